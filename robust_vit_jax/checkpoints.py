@@ -1,0 +1,142 @@
+"""The checkpoints of a work directory. `docs/workdir.md` describes the format."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint.experimental.v1 as ocp
+
+from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.create import parameter_shapes
+from robust_vit_jax.errors import UserError, first_line, unknown
+from robust_vit_jax.models.vit import ViT
+
+FORMAT_VERSION = 1
+FOLDER = "checkpoints"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A complete checkpoint on disk. `score` is its held-out PGD accuracy, if any was held out."""
+
+    path: Path
+    step: int
+    score: float | None
+    metadata: dict[str, Any]
+
+    def read_model(self) -> Classifier:
+        saved = self.metadata["model"]
+        network = ViT(**saved["network"])
+        params = self.read("params", parameter_shapes(network))
+        mean, std, class_names = (tuple(saved[field]) for field in ("mean", "std", "class_names"))
+        return Classifier(params, network, saved["name"], mean, std, class_names)
+
+    def read(self, item: str, like: Any) -> Any:
+        """That item's arrays on the default device, whatever devices they were saved from."""
+        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device), like
+        )
+        try:
+            return ocp.load_checkpointables(self.path, {item: shapes})[item]
+        except Exception as error:  # Orbax raises plain Exception for unreadable arrays.
+            raise _damaged(self.path, error) from error
+
+
+def find_checkpoint(workdir: Path, which: str) -> tuple[str, Checkpoint] | None:
+    """The `best` or `last` checkpoint and which it is; `auto` is the best if there are scores."""
+    folders = (workdir / FOLDER).resolve().glob("*")
+    found = sorted((_open(path) for path in folders if path.name.isdecimal()), key=lambda c: c.step)
+    scored = [checkpoint for checkpoint in found if checkpoint.score is not None]
+    if scored and which != "last":
+        return "best", max(scored, key=lambda checkpoint: (checkpoint.score, checkpoint.step))
+    if found and which == "best":
+        raise UserError(
+            f"{workdir} held out no images, so it has no best checkpoint. Take the last."
+        )
+    return ("last", found[-1]) if found else None
+
+
+def load(path: str | os.PathLike[str], *, checkpoint: str = "auto") -> Classifier:
+    """The model of a work directory, computing in float32.
+
+    Args:
+        path: the work directory.
+        checkpoint: `best`, `last`, or `auto`, which is the best if the run held images out.
+    """
+    if checkpoint not in ("auto", "best", "last"):
+        raise unknown("checkpoint", checkpoint, ("auto", "best", "last"))
+    found = find_checkpoint(Path(path).expanduser(), checkpoint)
+    if found is None:
+        raise UserError(f"{path} has no checkpoint. Give the work directory of a training run.")
+    return found[1].read_model()
+
+
+class CheckpointWriter:
+    """Saves in the background, and keeps the latest checkpoint and the best."""
+
+    def __init__(self, workdir: Path, metadata: dict[str, Any]) -> None:
+        policies = ocp.training.preservation_policies
+        best = policies.BestN(
+            get_metric_fn=lambda metrics: (metrics["score"], metrics["step"]),
+            n=1,
+            keep_checkpoints_without_metrics=False,
+        )
+        self._metadata = metadata
+        self._checkpointer = ocp.training.Checkpointer(
+            (workdir / FOLDER).resolve(),
+            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(1), best]),
+            cleanup_tmp_directories=True,
+        )
+
+    def save(
+        self, step: int, epoch: int, model: Classifier, momentum: Any, score: float | None
+    ) -> None:
+        network = {
+            field.name: getattr(model.network, field.name)
+            for field in dataclasses.fields(model.network)
+            if field.name not in ("parent", "name", "precision")
+        }
+        description = {
+            "name": model.name,
+            "family": "vit",
+            "network": network,
+            "mean": list(model.mean),
+            "std": list(model.std),
+            "class_names": list(model.class_names),
+        }
+        progress = {"format_version": FORMAT_VERSION, "epoch": epoch, "score": score}
+        self._checkpointer.save_checkpointables_async(
+            step,
+            {"params": model.params, "momentum": momentum},
+            force=True,
+            metrics=None if score is None else {"score": score, "step": step},
+            custom_metadata={**progress, "model": description, **self._metadata},
+        )
+
+    def close(self) -> None:
+        """Waits until all is on disk."""
+        self._checkpointer.close()
+
+
+def _open(path: Path) -> Checkpoint:
+    try:
+        metadata: Any = ocp.checkpointables_metadata(path).custom_metadata
+        version = metadata["format_version"]
+    except Exception as error:
+        raise _damaged(path, error) from error
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade robust_vit_jax."
+        )
+    return Checkpoint(path, int(path.name), metadata["score"], metadata)
+
+
+def _damaged(path: Path, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot read the checkpoint {path} ({first_line(error)[:200]}). Restore it from a copy, "
+        "or move it away to go on from an earlier one."
+    )

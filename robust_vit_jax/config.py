@@ -1,0 +1,117 @@
+"""A config: its defaults, and its validation. `config_keys` gives the meaning of each key."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config_keys import KEYS
+from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.models.catalog import make_network
+from robust_vit_jax.threat import checked_threat
+
+
+def default_config() -> ConfigDict:
+    """The paper's CIFAR-10 recipe, for DeiT-Ti on the built-in digits. Change what you need."""
+    return _nest({name: key.default for name, key in KEYS.items()})
+
+
+def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """The values by dotted key."""
+    nested = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    return dict(traverse_util.flatten_dict(nested, sep="."))
+
+
+def resolve(
+    config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """A checked copy with the overrides applied and every key present, in its proper type."""
+    given = {**flatten(config), **(overrides or {})}
+    values = {name: key.default for name, key in KEYS.items()}
+    values.update((name, _parse(name, value)) for name, value in given.items())
+    resolved = _nest(values)
+    _check_data(resolved)
+    _check_patches(resolved)
+    _check_threat(resolved)
+    return resolved
+
+
+def model_sizes(config: ConfigDict) -> dict[str, Any]:
+    """The config's sizes, as arguments of `create_model`."""
+    free = {size: config.model[size] or None for size in ("width", "depth", "heads", "mlp_ratio")}
+    return {**free, "patch_size": config.model.patch_size, "image_size": config.data.image_size}
+
+
+def mask_patch_size(config: ConfigDict) -> int:
+    return int(config.warmup.patch_size or config.model.patch_size)
+
+
+def _nest(values: Mapping[str, Any]) -> ConfigDict:
+    # Not type safe, so that "8/255" may stand for a float until `resolve` parses it.
+    config = ConfigDict(type_safe=False)
+    for name, value in values.items():
+        section, _, leaf = name.rpartition(".")
+        if section and section not in config:
+            config[section] = ConfigDict(type_safe=False)
+        (config[section] if section else config)[leaf] = value
+    return config
+
+
+def _parse(name: str, value: Any) -> Any:
+    if name not in KEYS:
+        # A key in the wrong section is a likelier slip than a distant spelling.
+        leaf = name.rpartition(".")[2]
+        same_leaf = [key for key in KEYS if key.rpartition(".")[2] == leaf]
+        if len(same_leaf) == 1:
+            raise UserError(f"Unknown config key {name!r}. Did you mean {same_leaf[0]!r}?")
+        raise UserError(f"{unknown('config key', name, KEYS)} --help lists the keys.")
+    parse = KEYS[name].parse
+    try:
+        return parse(value)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{name} is {value!r}, but must be {parse.__doc__}.") from error
+
+
+def _check_data(config: ConfigDict) -> None:
+    data = config.data
+    if data.name == "folder" and not data.dir:
+        raise UserError("data.name=folder needs data.dir. Set it to your folder of class folders.")
+    if data.name == "digits" and data.dir:
+        raise UserError("data.dir is set, but digits are built in. Set data.name=folder to use it.")
+    if config.eval.checkpoint == "best" and not data.holdout:
+        raise UserError(
+            "eval.checkpoint=best needs held-out training images to choose by. Set data.holdout, "
+            "for example to 0.1, or eval.checkpoint=last."
+        )
+
+
+def _check_patches(config: ConfigDict) -> None:
+    make_network(config.model.name, **model_sizes(config))
+    if not (config.warmup.prm and config.warmup.epochs and config.method != "natural"):
+        return
+    size, patch = config.data.image_size, mask_patch_size(config)
+    key = "warmup.patch_size" if config.warmup.patch_size else "model.patch_size"
+    if size % patch:
+        raise UserError(
+            f"{key}={patch} does not divide data.image_size={size}. Choose one that does."
+        )
+    if patch == size:
+        raise UserError(
+            f"{key}={patch} leaves one patch in an image of size {size}, too few for PRM to mask. "
+            "Choose a smaller patch size, or set warmup.prm=false."
+        )
+
+
+def _check_threat(config: ConfigDict) -> None:
+    norm, eps = config.threat.norm, config.threat.eps
+    checked_threat(norm, eps, 3 * config.data.image_size**2, "threat.eps")
+    for section in ("attack", "eval"):
+        size = config[section].step_size
+        if norm == "linf" and size >= 1:
+            raise UserError(
+                f"{section}.step_size={size:g} is longer than the range of a pixel, 0 to 1. For "
+                f"{size:g} levels out of 255, write {section}.step_size={size:g}/255."
+            )

@@ -1,0 +1,97 @@
+"""Every config key, with its default and meaning. The defaults are the paper's CIFAR-10 recipe."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from robust_vit_jax.config_values import Parser, boolean, integer, number, several, text
+from robust_vit_jax.errors import unknown
+from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attacks
+from robust_vit_jax.models.catalog import NETWORKS
+from robust_vit_jax.models.matmul import PRECISIONS
+from robust_vit_jax.threat import NORMS
+from robust_vit_jax.training.objectives import OBJECTIVES
+from robust_vit_jax.training.warmup import DRAWS
+
+
+class Key(NamedTuple):
+    default: Any
+    parse: Parser
+    meaning: str
+
+
+def _one_of(kind: str, options: Collection[str]) -> Parser:
+    def parse(value: Any) -> str:
+        if str(value).lower() not in options:
+            raise unknown(kind, str(value), options)
+        return str(value).lower()
+
+    return parse
+
+
+def _attacks(value: Any) -> str:
+    """a list of attacks with commas"""
+    return ",".join(attack.name for attack in parse_attacks(value))
+
+
+# fmt: off
+KEYS = {
+    "seed": Key(0, integer(), "Seeds the weights, the order of the data and every draw."),
+    "epochs": Key(40, integer(1), "An epoch is ⌊training images / batch_size⌋ steps."),
+    "batch_size": Key(64, integer(1), "Images in a step, over all devices."),
+    "log_every": Key(50, integer(1), "Steps between lines of metrics.jsonl."),
+    "method": Key("at", _one_of("method", OBJECTIVES), "at, trades, mart or natural."),
+    "beta": Key(6.0, number(), "β, the weight of the KL term in TRADES and MART."),
+    "precision": Key("auto", _one_of("precision", ("auto", *PRECISIONS)),
+        "Of matmul operands in training: bfloat16, float32, or auto for the faster."),
+
+    "model.name": Key("deit_tiny", _one_of("model name", NETWORKS), ", ".join(NETWORKS) + "."),
+    "model.patch_size": Key(4, integer(1), "The side of a patch, in pixels."),
+    "model.pretrained": Key("", text, "A Hugging Face Hub name, a folder or a file; empty for none."),
+    "model.width": Key(0, integer(), "0 for the named model's."),
+    "model.depth": Key(0, integer(), "0 for the named model's."),
+    "model.heads": Key(0, integer(), "0 for the named model's."),
+    "model.mlp_ratio": Key(0.0, number(), "0 for the named model's."),
+
+    "data.name": Key("digits", text, "digits, folder, or the name of a TFDS dataset."),
+    "data.dir": Key("", text, "The image folder, or TFDS's data directory."),
+    "data.image_size": Key(32, integer(1), "Images are resized to a square of this side."),
+    "data.train_limit": Key(0, integer(), "Use a sample of this many training images; 0 for all."),
+    "data.holdout": Key(0.1, number(0, 0.9),
+        "The share of training images held out to choose the best checkpoint; 0 for none."),
+    "data.split_seed": Key(0, integer(), "Seeds the splits and samples, which seed leaves alone."),
+    "data.mean": Key((), several(number(0, 1)), "Per channel; empty for the weights' own, or 0.5."),
+    "data.std": Key((), several(number(0.001, 1)), "Per channel; empty for the weights' own, or 0.5."),
+    "data.crop_padding": Key(4, integer(), "Pixels of zero padding before the random crop."),
+    "data.flip": Key(True, boolean, "Mirror half of the training images."),
+
+    "mix.prob": Key(0.3, number(0, 1), "The chance that a batch is mixed, for at and natural."),
+    "mix.mixup_alpha": Key(0.8, number(), "Mixup's α; 0 turns it off."),
+    "mix.cutmix_alpha": Key(1.0, number(), "CutMix's α; 0 turns it off."),
+
+    "threat.norm": Key("linf", _one_of("norm", NORMS), "linf or l2."),
+    "threat.eps": Key(8 / 255, number(), "ε, for pixels in [0, 1]."),
+    "attack.steps": Key(10, integer(1), "N, the PGD steps of the training attack."),
+    "attack.step_size": Key(2 / 255, number(), "α, the length of each."),
+
+    "warmup.epochs": Key(10.0, number(), "n_w, over which p falls from 1 to 0; 0 for no warm-up."),
+    "warmup.ard": Key(True, boolean, "Attention Random Dropping."),
+    "warmup.prm": Key(True, boolean, "Perturbation Random Masking."),
+    "warmup.patch_size": Key(0, integer(), "The side of PRM's patches; 0 for model.patch_size."),
+    "warmup.draws": Key("paper", _one_of("draws", DRAWS), "paper, or released for the authors' code's."),
+
+    "optimizer.lr": Key(0.1, number(), "SGD's learning rate."),
+    "optimizer.lr_drops": Key((35, 38), several(integer(1)),
+        "The rate is divided by 10 once each of these numbers of epochs is complete."),
+    "optimizer.momentum": Key(0.9, number(0, 1), "SGD's momentum."),
+    "optimizer.weight_decay": Key(1e-4, number(), "On every parameter, added after clipping."),
+    "optimizer.clip_norm": Key(1.0, number(), "The largest global gradient norm; 0 for no clipping."),
+
+    "eval.attacks": Key(",".join(DEFAULT_ATTACKS), _attacks,
+        "pgd or cw, each with its steps; empty for natural accuracy only."),
+    "eval.limit": Key(0, integer(), "Evaluate a sample of this many test images; 0 for all."),
+    "eval.step_size": Key(0.0, number(), "0 for attack.step_size."),
+    "eval.batch_size": Key(0, integer(), "0 for batch_size."),
+    "eval.checkpoint": Key("auto", _one_of("checkpoint", ("auto", "best", "last")),
+        "best, last, or auto: best if images are held out."),
+}
+# fmt: on

@@ -1,0 +1,70 @@
+"""Parsers for config values. Each takes a Python value or command-line text.
+
+A parser that cannot read its input raises ValueError or TypeError; its docstring says what it takes.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from numbers import Integral
+from os import PathLike, fspath
+from typing import Any
+
+Parser = Callable[[Any], Any]
+
+
+def described(description: str, parser: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        return parser(value)
+
+    parse.__doc__ = description
+    return parse
+
+
+def number(low: float = 0, high: float = math.inf) -> Parser:
+    def parse(value: Any) -> float:
+        if isinstance(value, str) and "/" in value:
+            top, bottom = map(float, value.split("/"))
+            value = top / bottom if bottom else math.nan
+        if isinstance(value, bool) or not (
+            math.isfinite(float(value)) and low <= float(value) <= high
+        ):
+            raise ValueError
+        return float(value)
+
+    span = f"{low:g} to {high:g}" if high < math.inf else f"{low:g} up"
+    return described(f"a number from {span}, as a decimal or a fraction", parse)
+
+
+def integer(low: int = 0) -> Parser:
+    def parse(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, str | Integral):
+            raise TypeError
+        if not low <= int(value) < 2**31:
+            raise ValueError
+        return int(value)
+
+    return described(f"a whole number from {low} up", parse)
+
+
+def boolean(value: Any) -> bool:
+    """true or false"""
+    word = str(value).lower()
+    if word not in ("true", "false", "1", "0"):
+        raise ValueError
+    return word in ("true", "1")
+
+
+def text(value: Any) -> str:
+    """text"""
+    if value is not None and not isinstance(value, str | PathLike):
+        raise TypeError
+    return "" if value is None else str(fspath(value))
+
+
+def several(parser: Parser) -> Parser:
+    def parse(value: Any) -> tuple[Any, ...]:
+        if isinstance(value, str):
+            value = [part for part in value.strip("()[] ").split(",") if part.strip()]
+        return tuple(map(parser, value if isinstance(value, Sequence) else [value]))
+
+    return described(f"a list with commas, each item {parser.__doc__}", parse)

@@ -1,0 +1,64 @@
+"""Messages and progress, on standard error."""
+
+import logging
+import sys
+import time
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+
+
+log = logging.getLogger("robust_vit_jax")
+log.addHandler(_AboveTheBar())
+log.propagate = False
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+
+class Progress:
+    """Throughput and time left: a bar on a terminal or in a notebook, plain lines elsewhere."""
+
+    def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
+        self._title, self._total, self._unit = title, total, unit
+        self._done = self._done_before = done
+        self._images = 0
+        self._started = self._printed = time.monotonic()
+        interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(
+            desc=title,
+            total=total,
+            initial=done,
+            unit=unit,
+            disable=not (interactive and log.isEnabledFor(logging.INFO)),
+            dynamic_ncols=True,
+            smoothing=0,
+            bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} {unit}, {remaining} left{postfix}",
+        )
+        self._plain = not interactive
+
+    def advance(self, count: int, images: int, note: str = "") -> None:
+        self._done += count
+        self._images += images
+        now = time.monotonic()
+        elapsed = max(now - self._started, 1e-9)
+        status = f"{self._images / elapsed:,.1f} images/s" + (f", {note}" if note else "")
+        if not self._plain:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(count)
+        elif now - self._printed >= _SECONDS_BETWEEN_LINES or self._done == self._total:
+            self._printed = now
+            left = elapsed * (self._total - self._done) / (self._done - self._done_before)
+            position = f"{self._done}/{self._total} {self._unit}"
+            log.info(
+                "%s: %s, %s left, %s", self._title, position, tqdm.format_interval(left), status
+            )
+
+    def close(self) -> None:
+        self._bar.close()

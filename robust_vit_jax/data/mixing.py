@@ -1,0 +1,47 @@
+"""Mixup (Zhang et al., 2018, arXiv 1710.09412) and CutMix (Yun et al., 2019, arXiv 1905.04899)."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixing:
+    """A batch is mixed with chance `prob`, by either kind whose α is not 0 with equal chance."""
+
+    prob: float
+    mixup_alpha: float
+    cutmix_alpha: float
+
+    def draw(self, key: jax.Array, height: int, width: int) -> jax.Array:
+        """float[height, width, 1]: the weight that each pixel keeps against its partner's."""
+        whole = jnp.ones((height, width, 1))
+        if not (self.prob and (self.mixup_alpha or self.cutmix_alpha)):
+            return whole
+        mix_key, kind_key, share_key, box_key = jax.random.split(key, 4)
+        cut_chance = bool(self.cutmix_alpha) / (bool(self.cutmix_alpha) + bool(self.mixup_alpha))
+        cut = jax.random.bernoulli(kind_key, cut_chance)
+        alpha = jnp.where(cut, self.cutmix_alpha, self.mixup_alpha)
+        share = jax.random.beta(share_key, alpha, alpha)
+        kept = jnp.where(cut, ~_box(box_key, height, width, 1 - share), share)
+        return jnp.where(jax.random.bernoulli(mix_key, self.prob), kept, whole)
+
+
+def mix(images: jax.Array, targets: jax.Array, kept: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Blends the batch with its reverse, and targets[batch, classes] in the same proportion."""
+    share = kept.mean()
+    images = jnp.clip(kept * images + (1 - kept) * images[::-1], 0, 1)
+    return images, share * targets + (1 - share) * targets[::-1]
+
+
+def _box(key: jax.Array, height: int, width: int, area: jax.Array) -> jax.Array:
+    """bool[height, width, 1]: a box of that share of the area, less what falls off the edge."""
+
+    def span(key: jax.Array, size: int) -> jax.Array:
+        half = (size * jnp.sqrt(area)).astype(int) // 2
+        offset = jnp.arange(size) - jax.random.randint(key, (), 0, size)
+        return (-half <= offset) & (offset < half)
+
+    row_key, column_key = jax.random.split(key)
+    return span(row_key, height)[:, None, None] & span(column_key, width)[None, :, None]

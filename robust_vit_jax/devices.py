@@ -1,0 +1,58 @@
+"""The device mesh, and what runs fastest on it."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+# About as many tokens as keep one block's activations in a CPU core's cache.
+_TOKENS_PER_CHUNK = 640
+
+
+def make_mesh(count: int | None = None) -> Mesh:
+    """A data-parallel mesh over the first `count` devices, or all."""
+    devices = jax.devices()[:count]
+    return jax.make_mesh((len(devices),), ("data",), axis_types=(AxisType.Auto,), devices=devices)
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def split_by_example(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec("data"))
+
+
+def fastest_precision() -> str:
+    """bfloat16 where the hardware multiplies it natively; emulating it is slower than float32."""
+    device = jax.devices()[0]
+    if device.platform == "cpu":
+        cpuinfo = Path("/proc/cpuinfo")
+        flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
+        native = "avx512_bf16" in flags or "amx_bf16" in flags
+    elif "cuda" in device.client.platform_version.lower():
+        native = float(device.compute_capability) >= 8
+    else:
+        native = True
+    return "bfloat16" if native else "float32"
+
+
+def chunk_count(mesh: Mesh, batch_size: int, tokens: int) -> int:
+    """Into how many equal chunks to cut a batch whose images have `tokens` tokens each."""
+    if mesh.devices.flat[0].platform != "cpu":
+        return 1
+    local = batch_size // mesh.size
+    fits = max(1, _TOKENS_PER_CHUNK // tokens)
+    return local // max(size for size in range(1, fits + 1) if local % size == 0)
+
+
+def in_chunks(function: Callable[..., jax.Array], chunks: int, *batch: jax.Array) -> jax.Array:
+    """`function(*batch)` for a function that treats each example alone, a chunk at a time."""
+    if chunks == 1:
+        return function(*batch)
+    # Strided chunks take equally from every device, so no example moves between devices.
+    strided = [jnp.moveaxis(x.reshape(-1, chunks, *x.shape[1:]), 1, 0) for x in batch]
+    result = jax.lax.map(lambda chunk: function(*chunk), strided)
+    return jnp.moveaxis(result, 0, 1).reshape(-1, *result.shape[2:])

@@ -1,0 +1,1 @@
+"""Natural and robust accuracy, and the report of them."""

@@ -1,0 +1,73 @@
+"""The command line's flags."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+from typing import NoReturn
+
+from robust_vit_jax.config_keys import KEYS
+from robust_vit_jax.errors import UserError, unknown
+
+_MODES = ("train", "eval", "check")
+
+
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    config: str | None
+    workdir: str | None
+    mode: str
+    overrides: dict[str, str]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def parse_flags(arguments: Sequence[str]) -> Flags:
+    keys = "\n".join(f"  {name:<23} {key.meaning}" for name, key in KEYS.items())
+    parser = _Parser(
+        prog="robust-vit",
+        usage="%(prog)s --config=FILE [--workdir=DIR] [--mode=MODE] [--config.KEY=VALUE ...]",
+        description="Adversarial training and robustness evaluation for Vision Transformers.",
+        epilog=f"config keys:\n{keys}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="such as configs/quickstart.py; by default the work directory's",
+    )
+    parser.add_argument("--workdir", metavar="DIR", help="runs/ and the config's name by default")
+    parser.add_argument(
+        "--mode",
+        default="train",
+        help="train (the default) trains or resumes, then evaluates; eval only evaluates; check "
+        "validates the config, data and weights and prints the plan",
+    )
+    known, rest = parser.parse_known_args(arguments)
+    if known.mode not in _MODES:
+        raise unknown("mode", known.mode, _MODES)
+    return Flags(known.config, known.workdir, known.mode, _overrides(rest))
+
+
+def _overrides(arguments: list[str]) -> dict[str, str]:
+    overrides = {}
+    while arguments:
+        flag, equals, value = arguments.pop(0).partition("=")
+        if not flag.startswith("--config."):
+            known = ["--config", "--workdir", "--mode", *(f"--config.{name}" for name in KEYS)]
+            if f"--config.{flag.lstrip('-')}" in known:
+                raise UserError(f"Unknown flag {flag!r}. Write --config.{flag.lstrip('-')}=VALUE.")
+            raise UserError(f"{unknown('flag', flag, known)} See --help.")
+        name = flag.removeprefix("--config.")
+        if not equals:
+            if arguments and not arguments[0].startswith("--"):
+                value = arguments.pop(0)
+            elif name in KEYS and not isinstance(KEYS[name].default, bool):
+                raise UserError(f"{flag} has no value. Write {flag}=VALUE.")
+            else:
+                value = "true"
+        overrides[name] = value
+    return overrides

@@ -1,0 +1,92 @@
+"""Transformer layers. Activations and parameters are float32; only matmul operands are rounded."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from robust_vit_jax.models.matmul import matmul
+
+# Recomputing a cheap function in the backward pass costs less than storing its intermediates.
+_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
+
+
+@_recomputed
+def gelu(x: jax.Array) -> jax.Array:
+    """The exact GELU, x·Φ(x), that pretrained ViTs use."""
+    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+
+
+@jax.custom_jvp
+def softmax(x: jax.Array) -> jax.Array:
+    """Softmax over the last axis, whose derivative needs its output alone."""
+    return jax.nn.softmax(x)
+
+
+softmax.defjvps(lambda dx, y, _: y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True)))
+
+
+@_recomputed
+def _standardize(x: jax.Array, eps: float) -> jax.Array:
+    x -= jnp.mean(x, axis=-1, keepdims=True)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+
+def drop_gradient(x: jax.Array, drop: jax.Array) -> jax.Array:
+    """ARD: the value of x as ever, through which no gradient flows where `drop` is true."""
+    return jnp.where(drop, jax.lax.stop_gradient(x), x)
+
+
+class LayerNorm(nn.Module):
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        return _standardize(x, self.eps) * scale + bias
+
+
+class Dense(nn.Module):
+    features: int
+    precision: str
+    kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        rows = matmul("ni,io->no", x.reshape(-1, x.shape[-1]), kernel, self.precision)
+        return rows.reshape(*x.shape[:-1], self.features) + bias
+
+
+class Attention(nn.Module):
+    """Multi-head attention of queries[batch, q, width] over tokens[batch, k, width]."""
+
+    heads: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, queries: jax.Array, tokens: jax.Array) -> jax.Array:
+        width = tokens.shape[-1]
+
+        def project(name: str, x: jax.Array) -> jax.Array:
+            x = Dense(width, self.precision, name=name)(x)
+            return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
+
+        q = project("query", queries) * (width // self.heads) ** -0.5
+        k, v = project("key", tokens), project("value", tokens)
+        weights = softmax(matmul("bhqd,bhkd->bhqk", q, k, self.precision))
+        mixed = matmul("bhqk,bhkd->bhqd", weights, v, self.precision)
+        return Dense(width, self.precision, name="out")(mixed.swapaxes(1, 2).reshape(queries.shape))
+
+
+class Mlp(nn.Module):
+    hidden: int
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        hidden = gelu(Dense(self.hidden, self.precision, name="fc1")(x))
+        return Dense(x.shape[-1], self.precision, name="fc2")(hidden)

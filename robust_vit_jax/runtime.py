@@ -1,0 +1,40 @@
+"""Process-wide JAX settings. Whatever the user has set stays as it is."""
+
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from robust_vit_jax.console import log
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs on disk, so that a restart skips compilation."""
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "robust_vit_jax"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        log.warning("No compilation cache: %s. Set JAX_COMPILATION_CACHE_DIR to get one.", error)
+        return
+    compilation_cache.set_cache_dir(str(folder))
+    # JAX decides at its first compilation whether it has a cache.
+    compilation_cache.reset_cache()
+
+
+def split_cpu(batch_size: int) -> None:
+    """Presents the CPU as two devices. Has no effect once JAX has run anything.
+
+    Two halves of the batch that run side by side are faster than one batch whose every small
+    operation is shared among threads. GPUs and TPUs are not affected.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags
+    if chosen or batch_size % 2 or (os.cpu_count() or 1) < 2:
+        return
+    try:
+        jax.config.update("jax_num_cpu_devices", 2)
+    except RuntimeError:
+        log.debug("JAX is running already, so the CPU stays one device.")

@@ -1,0 +1,91 @@
+"""What AT, TRADES, MART and natural training each put into the shared step.
+
+Below, q and q' are the clean and the adversarial probabilities, and y is float[batch, classes].
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from robust_vit_jax.attacks.inputs import Model
+from robust_vit_jax.threat import Threat
+
+# (model, x, x + δ, y, β) to the loss of each example and the logits at x + δ.
+Loss = Callable[[Model, jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """A training method.
+
+    Attributes:
+        loss: the training loss.
+        start: draws the attack's first δ; None for no attack.
+        attack_target: (model, x, y) to the distribution t; the attack raises CE(q', t).
+        mixes: whether mixup and CutMix apply.
+    """
+
+    loss: Loss
+    start: Callable[[Threat, jax.Array, tuple[int, ...]], jax.Array] | None
+    attack_target: Callable[[Model, jax.Array, jax.Array], jax.Array]
+    mixes: bool
+
+
+def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.asarray(optax.softmax_cross_entropy(logits, y))
+
+
+def _kl(clean_logits: jax.Array, logits: jax.Array) -> jax.Array:
+    log_q, log_q_adv = jax.nn.log_softmax(clean_logits), jax.nn.log_softmax(logits)
+    return jnp.asarray(optax.losses.kl_divergence_with_log_targets(log_q_adv, log_q))
+
+
+def _plain_loss(
+    model: Model, x: jax.Array, x_adv: jax.Array, y: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """CE(q', y). Madry et al., 2018, arXiv 1706.06083."""
+    logits = model(x_adv)
+    return cross_entropy(logits, y), logits
+
+
+def _trades_loss(
+    model: Model, x: jax.Array, x_adv: jax.Array, y: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """CE(q, y) + β·KL(q ‖ q'). Zhang et al., 2019, arXiv 1901.08573."""
+    clean, logits = model(x), model(x_adv)
+    return cross_entropy(clean, y) + beta * _kl(clean, logits), logits
+
+
+def _mart_loss(
+    model: Model, x: jax.Array, x_adv: jax.Array, y: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """CE(q', y) − log(1.0001 − max_{k≠y} q'_k) + β·KL(q ‖ q')·(1 − q_y). Wang et al., ICLR 2020."""
+    clean, logits = model(x), model(x_adv)
+    best_wrong = jnp.max(jax.nn.softmax(logits) * (1 - y), axis=-1)
+    doubt = 1 - jnp.sum(jax.nn.softmax(clean) * y, axis=-1)
+    boosted = cross_entropy(logits, y) - jnp.log(1.0001 - best_wrong)
+    return boosted + beta * _kl(clean, logits) * doubt, logits
+
+
+def _near_zero(threat: Threat, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return 0.001 * jax.random.normal(key, shape)
+
+
+def _label(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
+    return y
+
+
+def _clean_prediction(model: Model, x: jax.Array, y: jax.Array) -> jax.Array:
+    # CE(q', q) is KL(q ‖ q') plus the entropy of q, which δ does not change.
+    return jax.nn.softmax(model(x))
+
+
+OBJECTIVES = {
+    "at": Objective(_plain_loss, Threat.sample, _label, mixes=True),
+    "trades": Objective(_trades_loss, _near_zero, _clean_prediction, mixes=False),
+    "mart": Objective(_mart_loss, _near_zero, _label, mixes=False),
+    "natural": Objective(_plain_loss, None, _label, mixes=True),
+}

@@ -1,0 +1,58 @@
+"""What a training step takes besides the batch: the state, the settings and the random draws."""
+
+from typing import NamedTuple
+
+import jax
+import optax
+from flax import struct
+
+from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.data.mixing import Mixing
+from robust_vit_jax.threat import Threat
+from robust_vit_jax.training.objectives import Objective
+from robust_vit_jax.training.warmup import Warmup
+
+
+class TrainState(NamedTuple):
+    step: jax.Array  # steps complete
+    model: Classifier
+    opt_state: optax.OptState
+
+
+class Recipe(struct.PyTreeNode):
+    """The settings of a step. The first four are traced, so changing them compiles nothing."""
+
+    key: jax.Array
+    threat: Threat
+    step_size: float
+    beta: float
+    attack_steps: int = struct.field(pytree_node=False)
+    objective: Objective = struct.field(pytree_node=False)
+    warmup: Warmup = struct.field(pytree_node=False)
+    mixing: Mixing = struct.field(pytree_node=False)
+    optimizer: optax.GradientTransformation = struct.field(pytree_node=False)
+    chunks: int = struct.field(pytree_node=False, default=1)
+
+
+class Draws(NamedTuple):
+    """All that is random in one step. A part that the recipe does not use is None."""
+
+    kept: jax.Array | None  # see Mixing.draw
+    start: jax.Array | None  # the attack's first δ
+    skips: jax.Array | None  # see Warmup.draw_skips
+    masks: jax.Array | None  # see Warmup.draw_masks
+
+
+def draw(recipe: Recipe, step: jax.Array, shape: tuple[int, ...], blocks: int) -> Draws:
+    """The draws for images of `shape`. They depend on the seed and the step alone."""
+    keys = jax.random.split(jax.random.fold_in(recipe.key, step), 4)
+    objective, warmup = recipe.objective, recipe.warmup
+    kept = recipe.mixing.draw(keys[0], shape[1], shape[2]) if objective.mixes else None
+    if objective.start is None:
+        return Draws(kept, None, None, None)
+    return Draws(
+        kept,
+        objective.start(recipe.threat, keys[1], shape),
+        warmup.draw_skips(keys[2], step, recipe.attack_steps, blocks),
+        warmup.draw_masks(keys[3], step, recipe.attack_steps, shape[0]),
+    )

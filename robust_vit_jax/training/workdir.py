@@ -1,0 +1,112 @@
+"""The work directory: which experiment it holds, and the files that say so."""
+
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax import checkpoints
+from robust_vit_jax.config import flatten, resolve
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.report import to_markdown
+from robust_vit_jax.training.metrics import METRICS_FILE
+
+_RESULTS = (checkpoints.FOLDER, METRICS_FILE, "report.json", "report.md")
+# These leave the trained weights as they are. The data's fingerprint stands in for data.dir.
+_FREE_TO_RESUME = ("log_every", "eval.", "data.dir")
+_FREE_TO_EVALUATE = (*_FREE_TO_RESUME, "threat.")
+
+
+def as_workdir(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path):
+        raise UserError(f"The work directory {path} is not local. Give a folder on this machine.")
+    workdir = Path(path).expanduser()
+    nearest = next(folder for folder in (workdir, *workdir.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise UserError(f"{nearest} is a file. Choose a folder as the work directory.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"{nearest} is not writable. Choose another work directory.")
+    return workdir
+
+
+def saved_config(workdir: Path) -> ConfigDict | None:
+    """The experiment that the work directory holds, if any."""
+    file = workdir / "config.json"
+    if not file.exists():
+        for name in _RESULTS:
+            if (workdir / name).exists():
+                raise UserError(
+                    f"{workdir} has {name} but no config.json, so it holds an unknown experiment. "
+                    "Choose another --workdir."
+                )
+        return None
+    try:
+        saved = json.loads(file.read_bytes())
+        if not {"method", "model", "threat"} <= set(saved):
+            raise ValueError("it lacks the keys of a config")
+        return resolve(saved)
+    except (ValueError, TypeError) as error:
+        raise UserError(
+            f"{file} is not from a run of this release ({str(error).rstrip('.')}). Choose another "
+            "--workdir."
+        ) from error
+
+
+def check_same_experiment(workdir: Path, config: ConfigDict, *, training: bool) -> None:
+    saved = saved_config(workdir)
+    if saved is None:
+        return
+    old, new = flatten(saved), flatten(config)
+    free = _FREE_TO_RESUME if training else _FREE_TO_EVALUATE
+    # No schedule depends on the number of epochs, so a longer run passes through the shorter one.
+    if new["epochs"] > old["epochs"]:
+        free += ("epochs",)
+    changes = [
+        f"{key} is {old[key]!r} there and {new[key]!r} here"
+        for key in new
+        if old[key] != new[key] and not key.startswith(free)
+    ]
+    if changes:
+        more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
+        raise UserError(
+            f"{workdir} holds a different experiment: {'; '.join(changes[:4])}{more}. Choose "
+            "another --workdir, or leave out --config to go on with that one."
+        )
+
+
+def write_config(workdir: Path, config: ConfigDict) -> None:
+    workdir.mkdir(parents=True, exist_ok=True)
+    _write(workdir / "config.json", _to_json(config.to_dict()))
+
+
+def write_report(workdir: Path, report: Mapping[str, Any]) -> None:
+    """Writes the report, and moves an earlier one that differs to `earlier_reports/`."""
+    json_file, markdown_file, text = (
+        workdir / "report.json",
+        workdir / "report.md",
+        _to_json(report),
+    )
+    if json_file.exists() and json_file.read_bytes() != text.encode():
+        folder = workdir / "earlier_reports"
+        folder.mkdir(exist_ok=True)
+        number = next(n for n in itertools.count(1) if not (folder / f"{n}.json").exists())
+        for file in (markdown_file, json_file):
+            if file.exists():
+                file.rename(folder / f"{number}{file.suffix}")
+    _write(markdown_file, to_markdown(dict(report)))
+    _write(json_file, text)
+
+
+def _to_json(value: Mapping[str, Any]) -> str:
+    return json.dumps(value, indent=2) + "\n"
+
+
+def _write(path: Path, text: str) -> None:
+    """Whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_bytes(text.encode())
+    partial.replace(path)

@@ -1,0 +1,1 @@
+"""Pretrained weights: reading them, and fitting them to a network."""
