@@ -19,7 +19,7 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     """What `get_config()` in that file returns; `FILE.py:VARIANT` calls `get_config(VARIANT)`.
 
-    A path such as `configs/quickstart.py` that does not exist names a config shipped in the package.
+    A path such as `configs/quickstart.py` that does not exist names a shipped config.
     """
     name, variant = _split(os.fspath(path))
     file = _locate(name)

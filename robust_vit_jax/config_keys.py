@@ -46,7 +46,7 @@ KEYS = {
 
     "model.name": Key("deit_tiny", _one_of("model name", NETWORKS), ", ".join(NETWORKS) + "."),
     "model.patch_size": Key(4, integer(1), "The side of a patch, in pixels."),
-    "model.pretrained": Key("", text, "A Hugging Face Hub name, a folder or a file; empty for none."),
+    "model.pretrained": Key("", text, "A Hugging Face Hub name, folder or file; empty for none."),
     "model.width": Key(0, integer(), "0 for the named model's."),
     "model.depth": Key(0, integer(), "0 for the named model's."),
     "model.heads": Key(0, integer(), "0 for the named model's."),
@@ -60,7 +60,7 @@ KEYS = {
         "The share of training images held out to choose the best checkpoint; 0 for none."),
     "data.split_seed": Key(0, integer(), "Seeds the splits and samples, which seed leaves alone."),
     "data.mean": Key((), several(number(0, 1)), "Per channel; empty for the weights' own, or 0.5."),
-    "data.std": Key((), several(number(0.001, 1)), "Per channel; empty for the weights' own, or 0.5."),
+    "data.std": Key((), several(number(0.001, 1)), "The divisor after the mean, likewise."),
     "data.crop_padding": Key(4, integer(), "Pixels of zero padding before the random crop."),
     "data.flip": Key(True, boolean, "Mirror half of the training images."),
 
@@ -77,14 +77,15 @@ KEYS = {
     "warmup.ard": Key(True, boolean, "Attention Random Dropping."),
     "warmup.prm": Key(True, boolean, "Perturbation Random Masking."),
     "warmup.patch_size": Key(0, integer(), "The side of PRM's patches; 0 for model.patch_size."),
-    "warmup.draws": Key("paper", _one_of("draws", DRAWS), "paper, or released for the authors' code's."),
+    "warmup.draws": Key("paper", _one_of("draws", DRAWS),
+        "paper, or released to draw as the authors' code does."),
 
     "optimizer.lr": Key(0.1, number(), "SGD's learning rate."),
     "optimizer.lr_drops": Key((35, 38), several(integer(1)),
         "The rate is divided by 10 once each of these numbers of epochs is complete."),
     "optimizer.momentum": Key(0.9, number(0, 1), "SGD's momentum."),
     "optimizer.weight_decay": Key(1e-4, number(), "On every parameter, added after clipping."),
-    "optimizer.clip_norm": Key(1.0, number(), "The largest global gradient norm; 0 for no clipping."),
+    "optimizer.clip_norm": Key(1.0, number(), "The largest global gradient norm; 0 for no limit."),
 
     "eval.attacks": Key(",".join(DEFAULT_ATTACKS), _attacks,
         "pgd or cw, each with its steps; empty for natural accuracy only."),

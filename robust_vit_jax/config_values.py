@@ -1,6 +1,6 @@
 """Parsers for config values. Each takes a Python value or command-line text.
 
-A parser that cannot read its input raises ValueError or TypeError; its docstring says what it takes.
+A parser raises ValueError or TypeError on other input. Its docstring says what it takes.
 """
 
 import math

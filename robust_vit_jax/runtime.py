@@ -1,5 +1,6 @@
 """Process-wide JAX settings. Whatever the user has set stays as it is."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -7,6 +8,13 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from robust_vit_jax.console import log
+
+# XLA kills the process when one CPU device waits 40 s for another, as a long step on a busy
+# machine or a suspended process can make it do.
+_PATIENCE = (
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds=86400 "
+    "--xla_cpu_collective_call_terminate_timeout_seconds=604800"
+)
 
 
 def enable_compilation_cache() -> None:
@@ -28,13 +36,16 @@ def split_cpu(batch_size: int) -> None:
     """Presents the CPU as two devices. Has no effect once JAX has run anything.
 
     Two halves of the batch that run side by side are faster than one batch whose every small
-    operation is shared among threads. GPUs and TPUs are not affected.
+    operation is shared among threads.
     """
     flags = os.environ.get("XLA_FLAGS", "")
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags
-    if chosen or batch_size % 2 or (os.cpu_count() or 1) < 2:
+    accelerator = any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
+    if chosen or accelerator or batch_size % 2 or (os.cpu_count() or 1) < 2:
         return
     try:
         jax.config.update("jax_num_cpu_devices", 2)
     except RuntimeError:
         log.debug("JAX is running already, so the CPU stays one device.")
+    else:
+        os.environ["XLA_FLAGS"] = f"{_PATIENCE} {flags}".strip()

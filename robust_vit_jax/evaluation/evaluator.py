@@ -155,7 +155,7 @@ def evaluate(
     images, labels = np.asarray(images), np.asarray(labels)
     check_batch(as_pytree(model), images, labels)
     threat = checked_threat(norm, eps, images[0].size)
-    step_size = threat.eps / 4 if step_size is None else step_size
+    step_size = eps / 4 if step_size is None else step_size
     check_step_size(step_size)
     if batch_size < 1:
         raise UserError(f"batch_size={batch_size} holds no image. Give 1 or more.")

@@ -1,5 +1,7 @@
 """The named sizes."""
 
+from typing import Any
+
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.models.vit import ViT
 
@@ -17,7 +19,7 @@ def make_network(name: str, **sizes: float | None) -> ViT:
     """The named network with each of `sizes` that is not None in place of its own."""
     if name not in NETWORKS:
         raise unknown("model name", name, NETWORKS)
-    given = {size: value for size, value in sizes.items() if value is not None}
+    given: dict[str, Any] = {size: value for size, value in sizes.items() if value is not None}
     for size, value in given.items():
         if value <= 0:
             raise UserError(f"The model's {size} is {value}. Give a positive number.")

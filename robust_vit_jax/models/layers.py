@@ -8,11 +8,9 @@ import jax.numpy as jnp
 
 from robust_vit_jax.models.matmul import matmul
 
-# Recomputing a cheap function in the backward pass costs less than storing its intermediates.
-_recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
-
-@_recomputed
+# Recomputing this in the backward pass costs less than storing its intermediates.
+@functools.partial(jax.checkpoint, prevent_cse=False)
 def gelu(x: jax.Array) -> jax.Array:
     """The exact GELU, x·Φ(x), that pretrained ViTs use."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
@@ -27,10 +25,25 @@ def softmax(x: jax.Array) -> jax.Array:
 softmax.defjvps(lambda dx, y, _: y * (dx - jnp.sum(y * dx, axis=-1, keepdims=True)))
 
 
-@_recomputed
-def _standardize(x: jax.Array, eps: float) -> jax.Array:
-    x -= jnp.mean(x, axis=-1, keepdims=True)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+def _mean(x: jax.Array) -> jax.Array:
+    return jnp.mean(x, axis=-1, keepdims=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _standardize(eps: float, x: jax.Array) -> jax.Array:
+    x -= _mean(x)
+    return x * jax.lax.rsqrt(_mean(x * x) + eps)
+
+
+# The closed form stores one activation and takes two means; the automatic one needs more of both.
+@_standardize.defjvp
+def _standardize_jvp(
+    eps: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    x, dx = primals[0] - _mean(primals[0]), tangents[0]
+    scale = jax.lax.rsqrt(_mean(x * x) + eps)
+    y = x * scale
+    return y, scale * (dx - _mean(dx) - y * _mean(y * dx))
 
 
 def drop_gradient(x: jax.Array, drop: jax.Array) -> jax.Array:
@@ -45,7 +58,7 @@ class LayerNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        return _standardize(x, self.eps) * scale + bias
+        return _standardize(self.eps, x) * scale + bias
 
 
 class Dense(nn.Module):

@@ -13,7 +13,7 @@ METRICS_FILE = "metrics.jsonl"
 
 
 class MetricsWriter:
-    """Appends after `step`. What an interrupted run wrote past that step is done again, and goes."""
+    """Appends after `step`. Lines past that step, from an interrupted run, are dropped."""
 
     def __init__(self, workdir: Path, step: int) -> None:
         path = workdir / METRICS_FILE

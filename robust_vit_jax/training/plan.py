@@ -22,8 +22,9 @@ def describe_plan(
     techniques = " and ".join(name.upper() for name in ("ard", "prm") if config.warmup[name])
     if techniques and config.warmup.epochs:
         attack += f", {techniques} for {config.warmup.epochs:g} epochs"
+    origin = config.model.pretrained or "scratch"
     lines = {
-        "Model": f"{model.name}, {parameters:,} parameters, {config.model.pretrained or 'from scratch'}",
+        "Model": f"{model.name}, {parameters:,} parameters, from {origin}",
         "Data": f"{config.data.name}, {model.num_classes} classes: {len(experiment.train):,} to "
         f"train on, {len(experiment.holdout):,} held out, {len(experiment.test):,} to test",
         "Method": config.method + ("" if config.method == "natural" else attack),

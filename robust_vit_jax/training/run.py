@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from ml_collections import ConfigDict
@@ -26,7 +26,7 @@ from robust_vit_jax.training.workdir import (
     write_report,
 )
 
-Config = ConfigDict | Mapping[str, Any]
+Config: TypeAlias = ConfigDict | Mapping[str, Any]
 
 
 def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def check_same_experiment(workdir: Path, config: ConfigDict, *, training: bool) 
     if saved is None:
         return
     old, new = flatten(saved), flatten(config)
-    free = _FREE_TO_RESUME if training else _FREE_TO_EVALUATE
+    free: tuple[str, ...] = _FREE_TO_RESUME if training else _FREE_TO_EVALUATE
     # No schedule depends on the number of epochs, so a longer run passes through the shorter one.
     if new["epochs"] > old["epochs"]:
         free += ("epochs",)

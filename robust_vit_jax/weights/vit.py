@@ -48,7 +48,7 @@ def describe(pretrained: Pretrained) -> dict[str, Any]:
     tensors, config = _tensors(pretrained), pretrained.config
     if config.get("hidden_act", "gelu") != "gelu":
         raise UserError(
-            f"{pretrained.source} uses the activation {config['hidden_act']}. Choose a ViT with GELU."
+            f"{pretrained.source} uses {config['hidden_act']}. Choose a ViT with exact GELU."
         )
     kernel, positions = tensors.get("patch_embed.proj.weight"), tensors.get("pos_embed")
     grid = math.isqrt(positions.shape[1] - 1) if positions is not None else 0

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+# Every test runs on a mesh of two devices, as the command does on a CPU.
+jax.config.update("jax_num_cpu_devices", 2)
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache."""
+    from robust_vit_jax.runtime import enable_compilation_cache
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        enable_compilation_cache()
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_images():
+    folder = os.environ.get("ROBUST_VIT_TEST_DATA")
+    if not folder:
+        pytest.skip("ROBUST_VIT_TEST_DATA is not set")
+    return Path(folder)

@@ -1,0 +1,114 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import robust_vit_jax as rv
+from robust_vit_jax.evaluation import evaluator
+from tests.support import random_batch, tiny_model
+
+RANDOM = np.random.default_rng(0)
+WEIGHTS = RANDOM.standard_normal(12).astype(np.float32)
+IMAGES = RANDOM.uniform(0.25, 0.75, (101, 2, 2, 3)).astype(np.float32)
+SCORES = (IMAGES.reshape(101, -1) - 0.5) @ WEIGHTS
+LABELS = ((SCORES > 0) ^ (RANDOM.random(101) < 0.1)).astype(int)
+MARGINS = np.where(LABELS, SCORES, -SCORES)
+
+
+def linear(x):
+    score = (x.reshape(len(x), -1) - 0.5) @ WEIGHTS
+    return jnp.stack([-score, score], axis=1)
+
+
+@pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.03, 1), ("l2", 0.1, 2)])
+def test_a_linear_model_has_its_closed_form_accuracy(norm, eps, dual):
+    report = rv.evaluate(linear, IMAGES, LABELS, eps=eps, norm=norm, batch_size=16)
+    robust = 100 * np.mean(eps * np.linalg.norm(WEIGHTS, dual) < MARGINS)
+    expected = {
+        "natural": 100 * np.mean(MARGINS > 0),
+        "pgd20": robust,
+        "cw20": robust,
+        "pgd100": robust,
+    }
+    assert 20 < robust < expected["natural"] - 20
+    assert report["accuracy"] == pytest.approx(expected)
+    assert (report["examples"], report["warnings"]) == (101, [])
+
+
+def test_the_batch_size_changes_nothing():
+    # One short step, so that the result depends on each image's random start.
+    settings = {"eps": 0.2, "attacks": "pgd1", "step_size": 0.001}
+    reports = [
+        rv.evaluate(linear, IMAGES, LABELS, batch_size=n, **settings) for n in (1, 7, 100, 500)
+    ]
+    assert all(report == reports[0] for report in reports)
+    assert (
+        rv.evaluate(linear, IMAGES, LABELS, seed=1, **settings)["accuracy"]
+        != reports[0]["accuracy"]
+    )
+
+
+def test_an_attack_that_corrects_a_mistake_earns_nothing(monkeypatch):
+    def helpful(model, images, labels, *rest):
+        return images + 0.2 * ((2 * labels[:, None] - 1) * np.sign(WEIGHTS)).reshape(images.shape)
+
+    monkeypatch.setattr(evaluator, "run_pgd", helpful)
+    accuracy = rv.evaluate(linear, IMAGES, LABELS, eps=0.2)["accuracy"]
+    assert accuracy["pgd20"] == accuracy["natural"] < 100
+
+
+def test_an_attack_that_leaves_the_ball_is_an_error(monkeypatch):
+    monkeypatch.setattr(evaluator, "run_pgd", lambda model, images, *rest: images + 0.1001)
+    with pytest.raises(RuntimeError, match="left the threat model"):
+        rv.evaluate(linear, IMAGES, LABELS, eps=0.1)
+
+
+def test_nan_logits_do_not_count_as_class_zero():
+    report = rv.evaluate(
+        lambda x: linear(x) * jnp.nan, IMAGES, 0 * LABELS, eps=0.01, attacks="pgd20"
+    )
+    assert report["accuracy"] == {"natural": 0, "pgd20": 0}
+    assert "101 images were NaN" in report["warnings"][0]
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_nan_gradients_do_not_look_robust(norm):
+    def model(x):
+        return linear(x + jnp.sqrt(0 * x))
+
+    report = rv.evaluate(model, IMAGES, LABELS, eps=0.01, norm=norm, attacks="pgd20")
+    assert report["accuracy"]["natural"] > 80
+    assert report["accuracy"]["pgd20"] == 0
+    assert "NaN" in report["warnings"][0]
+
+
+def test_an_attack_too_short_to_reach_eps_is_flagged():
+    report = rv.evaluate(linear, IMAGES, LABELS, eps=0.1, step_size=0.004, attacks="pgd20,pgd100")
+    assert [warning.split()[0] for warning in report["warnings"]] == ["PGD-20"]
+
+
+def test_a_bfloat16_model_is_judged_in_float32():
+    model, images = tiny_model(), random_batch(2000)[0]
+    model = model.replace(
+        params={
+            **model.params,
+            "head": {
+                **model.params["head"],
+                "bias": model.params["head"]["bias"] - model(images).mean(axis=0),
+            },
+        }
+    )
+    fast, labels = model.with_precision("bfloat16"), model(images).argmax(axis=-1)
+    assert (fast(images).argmax(axis=-1) != labels).any()
+    assert rv.evaluate(fast, images, labels, eps=0.1, attacks="")["accuracy"] == {"natural": 100}
+
+
+def test_any_function_runs_at_the_highest_matmul_precision():
+    seen = []
+
+    def model(x):
+        seen.append(jax.config.jax_default_matmul_precision)
+        return linear(x)
+
+    rv.evaluate(model, IMAGES, LABELS, eps=0.1, attacks="pgd20")
+    assert set(seen[1:]) == {"highest"}  # The first call only asks for the shape.

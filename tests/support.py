@@ -1,0 +1,83 @@
+"""Small models, configs and datasets for the tests."""
+
+import json
+
+import jax
+import numpy as np
+import optax
+from PIL import Image
+
+import robust_vit_jax as rv
+from robust_vit_jax.config import resolve
+
+SIZES = {"width": 16, "depth": 3, "heads": 2, "mlp_ratio": 2.0, "image_size": 8, "patch_size": 2}
+
+
+def tiny_model(**changes):
+    """A ViT whose parameters are far from their initial zeros and ones."""
+    model = rv.create_model("vit", **{**SIZES, "num_classes": 5, **changes})
+    random = np.random.default_rng(0)
+    return jax.tree.map(lambda p: p + 0.2 * random.standard_normal(p.shape, np.float32), model)
+
+
+def random_batch(count=4, shape=(8, 8, 3), classes=5):
+    """Images with many pixels at exactly 0 and 1, and labels."""
+    random = np.random.default_rng(1)
+    images = random.uniform(-0.2, 1.2, (count, *shape)).clip(0, 1).astype(np.float32)
+    return images, random.integers(classes, size=count, dtype=np.int32)
+
+
+def relative_error(actual, expected):
+    return np.abs(np.asarray(actual) - np.asarray(expected)).max() / np.abs(expected).max()
+
+
+# Four epochs of five steps on digits, three of them in the warm-up.
+SHORT_RUN = {
+    "epochs": 4,
+    "batch_size": 16,
+    "log_every": 3,
+    "precision": "float32",
+    "model.width": 16,
+    "model.depth": 2,
+    "model.heads": 2,
+    "data.train_limit": 100,
+    "data.holdout": 0.16,
+    "data.crop_padding": 1,
+    "mix.prob": 0.5,
+    "attack.steps": 3,
+    "warmup.epochs": 3,
+    "optimizer.lr_drops": "3",
+    "eval.attacks": "pgd10",
+    "eval.limit": 37,
+}
+
+
+def short_config(**changes):
+    """Keyword `a__b` sets the key `a.b`."""
+    changes = {name.replace("__", "."): value for name, value in changes.items()}
+    return resolve(rv.load_config("configs/quickstart.py"), {**SHORT_RUN, **changes})
+
+
+def read_metrics(workdir):
+    return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_classes(root, counts, size=8):
+    """Class folders in which each image is one flat grey, from which its class can be read."""
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            Image.new("RGB", (size, size), (ord(name[0]),) * 3).save(root / name / f"{index}.png")
+    return root
+
+
+@jax.jit
+def input_gradient(model, images, labels, skip=None):
+    def loss(x):
+        return optax.softmax_cross_entropy_with_integer_labels(model(x, skip), labels).sum()
+
+    return jax.grad(loss)(images)

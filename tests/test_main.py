@@ -1,0 +1,183 @@
+import contextlib
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+
+from robust_vit_jax.main import main
+from tests.support import SHORT_RUN, contents, read_metrics, short_config
+
+QUICKSTART = "--config=configs/quickstart.py"
+SHORT = [QUICKSTART, *(f"--config.{key}={value}" for key, value in SHORT_RUN.items())]
+
+
+@pytest.fixture(autouse=True)
+def empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def refusal(capsys, *arguments):
+    assert main(arguments) == 2
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    return output.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--config.threat.epsilon=0.1", "Did you mean 'threat.eps'"),
+        ("--config.lr=0.1", "Did you mean 'optimizer.lr'"),
+        ("--config.model.name=vit_bsae", "Did you mean 'vit_base'"),
+        ("--config.method=trade", "Did you mean 'trades'"),
+        ("--config.eval.attacks=pdg20", "Did you mean 'pgd20'"),
+        ("--config.threat.eps=8", "threat.eps=8/255"),
+        ("--config.threat.eps=8 --config.threat.norm=l2", "threat.eps=8/255"),
+        ("--config.threat.eps=1/0", "must be a number"),
+        ("--config.threat.eps=nan", "must be a number"),
+        ("--config.attack.step_size=2", "attack.step_size=2/255"),
+        ("--config.epochs=1.5", "must be a whole number"),
+        ("--config.warmup.ard=maybe", "true or false"),
+        ("--config.epochs", "has no value"),
+        ("--config.model.patch_size=3", "does not divide"),
+        ("--config.warmup.patch_size=3", "does not divide"),
+        ("--config.model.patch_size=8", "too few for PRM"),
+        ("--config.data.name=folder --config.data.dir=nowhere", "nowhere does not exist"),
+        ("--config.data.name=folder", "needs data.dir"),
+        ("--config.data.dir=photos", "data.name=folder"),
+        ("--config.data.train_limit=10", "fewer than one batch"),
+        ("--config.batch_size=7", "does not divide over 2 devices"),
+        ("--config.data.holdout=0 --config.eval.checkpoint=best", "needs held-out"),
+        ("--config.model.pretrained=missing.safetensors", "do not exist"),
+        ("--config=configs/quikstart.py", "Did you mean 'configs/quickstart.py'"),
+        ("--config=configs/quickstart.py:fast", "no variants"),
+        ("--mode=eval", "no checkpoint"),
+        ("--mode=evaluate", "Did you mean 'eval'"),
+        ("--work_dir=x", "Did you mean '--workdir'"),
+        ("--epochs=3", "--config.epochs=VALUE"),
+        ("--workdir=gs://bucket/run", "not local"),
+    ],
+)
+def test_a_mistake_gets_status_2_and_one_line_and_writes_nothing(capsys, arguments, message):
+    assert message in refusal(capsys, QUICKSTART, *arguments.split())
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"run/config.json": short_config().to_json()}, "epochs is 4 there and 3 here"),
+        ({"run/config.json": '{"hidden_size": 768}'}, "not from a run"),
+        ({"run/config.json": "{"}, "not from a run"),
+        ({"run/report.json": "{}"}, "unknown experiment"),
+        ({"run": ""}, "is a file"),
+    ],
+)
+def test_a_work_directory_in_other_use_is_left_as_it_is(capsys, tmp_path, files, message):
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text)
+    before = contents(tmp_path)
+    assert message in refusal(capsys, *SHORT, "--config.epochs=3", "--workdir=run")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("def get_config():\n  return 1 / 0", "line 2: ZeroDivisionError"),
+        ("def get_config():\n  pass", "return config"),
+        ("config = {}", "no get_config"),
+    ],
+)
+def test_a_faulty_config_file_is_named(capsys, text, message):
+    Path("mine.py").write_text(text)
+    assert message in refusal(capsys, "--config=mine.py")
+
+
+def test_check_prints_the_plan_and_its_doubts_and_writes_nothing(capsys):
+    assert main([*SHORT, "--mode=check", "--config.epochs=2", "--config.attack.steps=1"]) == 0
+    output = capsys.readouterr()
+    assert "84 to train on, 16 held out, 37 to test" in output.out
+    assert "2 epochs × 5 steps × 16 images" in output.out
+    assert "before the attack is at full strength" in output.err
+    assert "training attack moves at most 0.04" in output.err
+    assert not list(Path().iterdir())
+
+
+def test_a_terminal_gets_a_bar_and_a_work_directory_needs_no_config(capsys):
+    reader, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
+        assert main([*SHORT, "--config.epochs=1"]) == 0
+    shown = os.read(reader, 100_000).decode()
+    os.close(reader)
+    assert re.search(r"\rTraining: 100%\|.+\| 5/5 steps, 00:00 left, [\d,.]+ images/s", shown)
+    assert main(["--workdir=runs/quickstart", "--mode=eval", "--config.eval.attacks=cw3"]) == 0
+    assert "CW-3" in capsys.readouterr().out
+
+
+# Runs the installed command with the network and PyTorch out of reach.
+GUARDED = """
+import runpy, sys
+
+def guard(event, arguments):
+    imports_torch = event == "import" and arguments[0] == "torch"
+    if imports_torch or event in ("socket.connect", "socket.getaddrinfo"):
+        print("Forbidden:", event, arguments[:1], file=sys.stderr)
+        raise RuntimeError(event)
+
+sys.addaudithook(guard)
+import robust_vit_jax
+assert robust_vit_jax.__file__.startswith(sys.argv[1])
+sys.argv = [sys.argv[1] + "/bin/robust-vit", *sys.argv[2:]]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_the_quickstart_from_a_wheel_is_robust_and_natural_training_is_not(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    leave_out = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(Path(__file__).parents[1], source, ignore=leave_out)
+    install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([sys.executable, "-m", "pip", *install, "--target", site, source], check=True)
+    shutil.rmtree(source)
+
+    def run(*arguments):
+        command = [sys.executable, "-c", GUARDED, site, QUICKSTART, *arguments]
+        environment = {**os.environ, "PYTHONPATH": str(site)}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        assert done.returncode == 0, done.stderr
+        ours = (
+            "Model",
+            "Data",
+            "Method",
+            "Steps",
+            "Devices",
+            "Workdir",
+            "Compiled",
+            "Training",
+            "Evaluating",
+        )
+        assert all(line.startswith(ours) for line in done.stderr.splitlines()), done.stderr
+        return done.stderr
+
+    assert "600/600 steps, 00:00 left" in run()
+    run("--config.method=natural", "--workdir=natural")
+    robust, natural = (
+        json.loads(Path(workdir, "report.json").read_text())["accuracy"]
+        for workdir in ("runs/quickstart", "natural")
+    )
+    assert list(robust) == ["natural", "pgd20", "cw20", "pgd100"]
+    assert robust["natural"] >= 96
+    assert robust["pgd20"] >= 80
+    assert natural["pgd20"] <= robust["pgd20"] - 25
+    assert read_metrics(Path("runs/quickstart"))[-1]["step"] == 600
+    assert any(Path(os.environ["XDG_CACHE_HOME"], "robust_vit_jax").glob("jit_train_step-*"))

@@ -1,0 +1,223 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import robust_vit_jax as rv
+from robust_vit_jax import checkpoints
+from robust_vit_jax.training import loop, run, step
+from robust_vit_jax.training.experiment import prepare
+from robust_vit_jax.training.monitor import Monitor
+from tests.support import contents, read_metrics, short_config, write_classes
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("run")
+    rv.train(short_config(), workdir)
+    return workdir
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+def without_timing(workdir):
+    return [{**line, "images_per_second": None} for line in read_metrics(workdir)]
+
+
+def assert_same_run(workdir, expected):
+    for which in ("last", "best"):
+        models = (rv.load(folder, checkpoint=which) for folder in (workdir, expected))
+        jax.tree.map(np.testing.assert_array_equal, *models)
+    assert (workdir / "report.json").read_text() == (expected / "report.json").read_text()
+
+
+def tensorboard_losses(workdir):
+    return {
+        event.step: event.value for event in EventAccumulator(str(workdir)).Reload().Scalars("loss")
+    }
+
+
+def test_metrics_come_every_log_every_steps_and_at_the_last(finished):
+    lines = [line for line in read_metrics(finished) if "loss" in line]
+    assert [line["step"] for line in lines] == [3, 6, 9, 12, 15, 18, 20]
+    assert [line["warmup_p"] for line in lines] == pytest.approx([0.8, 0.6, 0.4, 0.2, 0, 0, 0])
+    assert all(line["grad_norm"] > 0 and line["images_per_second"] > 0 for line in lines)
+    assert tensorboard_losses(finished) == {line["step"]: line["loss"] for line in lines}
+
+
+def test_the_report_is_what_evaluating_the_loaded_model_gives(finished):
+    report = json.loads((finished / "report.json").read_text())
+    test = prepare(short_config()).test
+    images = np.stack([np.asarray(image)[..., None] for image, _ in test]) / np.float32(255)
+    labels = [label for _, label in test]
+    again = rv.evaluate(rv.load(finished), images, labels, eps=0.1, step_size=0.04, attacks="pgd10")
+    assert (report["examples"], report["accuracy"]) == (37, again["accuracy"])
+    assert f"{report['accuracy']['pgd10']:.2f}" in (finished / "report.md").read_text()
+
+
+def test_the_best_is_chosen_on_training_images_that_are_not_trained_on(tmp_path, monkeypatch):
+    config, scores, seen = short_config(), iter([10.0, 40.0, 40.0, 20.0]), []
+
+    def measure(experiment, evaluator, model, split):
+        seen.append(set(split.indices))
+        return {"accuracy": {"natural": 0.0, "pgd10": next(scores)}, "warnings": []}
+
+    experiment = prepare(config)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(experiment), "measure", measure)
+        loop.fit(experiment, tmp_path, experiment.initial_model(), None)
+    assert len(seen[0]) == 16
+    assert seen[0] <= set(experiment.dataset.train.indices) - set(experiment.train.indices)
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["15", "20"]
+
+    (tmp_path / "config.json").write_text(config.to_json())
+    assert run.evaluate_run(config, tmp_path)["checkpoint"] == {
+        "kind": "best",
+        "step": 15,
+        "epoch": 3,
+    }
+    assert "best, after epoch 3" in (tmp_path / "report.md").read_text()
+    last = run.evaluate_run(short_config(eval__checkpoint="last"), tmp_path)
+    assert last["checkpoint"] == {"kind": "last", "step": 20, "epoch": 4}
+
+
+def test_a_run_interrupted_in_the_warmup_resumes_to_the_same_bits(finished, tmp_path, monkeypatch):
+    follow = Monitor.follow
+
+    def interrupt(self, step, metrics, checkpoint):
+        follow(self, step, metrics, checkpoint=True)
+        if step == 9:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "follow", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            rv.train(short_config(), tmp_path)
+    assert checkpoints.find_checkpoint(tmp_path, "last")[1].step == 5
+    assert read_metrics(tmp_path)[-1]["step"] == 9
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 1')
+
+    rv.train(short_config(), tmp_path)
+    assert_same_run(tmp_path, finished)
+    assert without_timing(tmp_path) == without_timing(finished)
+    assert tensorboard_losses(tmp_path) == tensorboard_losses(finished)
+
+
+def test_more_epochs_continue_to_what_the_longer_run_gives(finished, tmp_path):
+    rv.train(short_config(epochs=2), tmp_path)
+    rv.train(short_config(), tmp_path)
+    assert_same_run(tmp_path, finished)
+
+
+def test_training_compiles_once_across_the_warmup_and_the_drop_in_rate(
+    tmp_path, monkeypatch, caplog
+):
+    traces, update = [], step.update
+    monkeypatch.setattr(step, "update", lambda *args: traces.append(1) or update(*args))
+    follow, marks = Monitor.follow, {}
+
+    def mark(self, step, metrics, checkpoint):
+        marks[step] = sum("Compiling" in record.getMessage() for record in caplog.records)
+        follow(self, step, metrics, checkpoint=checkpoint)
+
+    monkeypatch.setattr(Monitor, "follow", mark)
+    with jax.log_compiles():
+        rv.train(short_config(), tmp_path)
+    assert len(traces) == 1
+    assert marks[1] > 0
+    assert marks[1] == marks[5]
+    assert marks[6] == marks[20]  # After the first epoch, the held-out evaluation is compiled too.
+
+
+def test_only_logged_and_saved_steps_are_fetched(tmp_path, monkeypatch):
+    fetched, device_get = [], jax.device_get
+
+    def spy(tree):
+        if isinstance(tree, dict) and "warmup_p" in tree:
+            fetched.append(round(15 * (1 - float(tree["warmup_p"]))))
+        return device_get(tree)
+
+    monkeypatch.setattr(jax, "device_get", spy)
+    rv.train(short_config(epochs=2, log_every=4), tmp_path)
+    assert fetched == [4, 5, 8, 10]
+
+
+def test_running_a_finished_run_again_changes_nothing(copy):
+    before = contents(copy)
+    rv.train(short_config(), copy)
+    assert contents(copy) == before
+
+
+def test_another_evaluation_keeps_the_earlier_report_and_the_config(copy):
+    before = contents(copy)
+    report = run.evaluate_run(short_config(threat__eps=0.05, eval__attacks=""), copy)
+    assert (list(report["accuracy"]), report["threat"]["eps"]) == (["natural"], 0.05)
+    for name in ("json", "md"):
+        assert (copy / f"earlier_reports/1.{name}").read_bytes() == before[copy / f"report.{name}"]
+    assert (copy / "config.json").read_bytes() == before[copy / "config.json"]
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"epochs": 3}, {"threat__eps": 0.05}])
+def test_a_different_experiment_is_refused_and_nothing_changes(copy, change):
+    before = contents(copy)
+    with pytest.raises(rv.UserError, match="different experiment"):
+        rv.train(short_config(**change), copy)
+    assert contents(copy) == before
+
+
+def test_a_damaged_or_newer_checkpoint_is_named(copy, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoints, "FORMAT_VERSION", 0)
+        with pytest.raises(rv.UserError, match="Upgrade"):
+            rv.load(copy)
+    for file in (copy / "checkpoints/20/params").rglob("d/*"):
+        file.write_bytes(b"")
+    with pytest.raises(rv.UserError, match="Cannot read the checkpoint"):
+        rv.load(copy, checkpoint="last")
+
+
+def test_divergence_stops_the_run_before_it_is_saved(tmp_path):
+    with pytest.raises(rv.UserError, match="diverged"):
+        rv.train(
+            short_config(method="natural", optimizer__lr=1e30, optimizer__clip_norm=0), tmp_path
+        )
+    assert checkpoints.find_checkpoint(tmp_path, "last") is None
+
+
+def test_a_folder_run_follows_its_images_when_they_move_and_notices_when_they_change(tmp_path):
+    def config(folder):
+        changes = {"data__name": "folder", "data__dir": folder, "data__holdout": 0}
+        return short_config(
+            **changes,
+            method="natural",
+            epochs=12,
+            optimizer__lr_drops="",
+            mix__prob=0,
+            data__crop_padding=0,
+        )
+
+    images, workdir = (
+        write_classes(tmp_path / "a`|b", {"0 dark": 20, "ñ light": 20}),
+        tmp_path / "run",
+    )
+    report = rv.train(config(images), workdir)
+    assert (report["accuracy"]["natural"], report["checkpoint"]["kind"]) == (100, "last")
+    assert rv.load(workdir).class_names == ("0 dark", "ñ light")
+    assert f"`` {images} ``" in (workdir / "report.md").read_text()
+    with pytest.raises(rv.UserError, match="no best checkpoint"):
+        rv.load(workdir, checkpoint="best")
+
+    moved = images.rename(tmp_path / "moved")
+    assert rv.train(config(moved), workdir)["accuracy"] == report["accuracy"]
+    (moved / "0 dark").rename(moved / "zebra")
+    with pytest.raises(rv.UserError, match="other images"):
+        rv.train(config(moved), workdir)
+    with pytest.raises(rv.UserError, match="other classes"):
+        run.evaluate_run(config(moved), workdir)

@@ -1,0 +1,122 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from robust_vit_jax.devices import make_mesh, replicated
+from robust_vit_jax.threat import Threat
+from robust_vit_jax.training import step
+from robust_vit_jax.training.experiment import make_recipe
+from robust_vit_jax.training.loop import initial_state
+from robust_vit_jax.training.recipe import Draws, draw
+from tests.support import input_gradient, random_batch, short_config, tiny_model
+
+ALPHA, EPS = 0.03, 0.1
+MODEL = tiny_model()
+X = np.clip(random_batch()[0], 0.2, 0.8)  # Away from the box, so that only the ball clips.
+LABELS = random_batch()[1]
+Y = np.eye(5, dtype=np.float32)[LABELS]
+START = np.random.default_rng(2).uniform(-EPS, EPS, X.shape).astype(np.float32)
+PIXELS = (255 * random_batch()[0]).astype(np.uint8)
+attack = jax.jit(step.attack)
+
+
+def recipe_for(**changes):
+    config = short_config(batch_size=4, model__patch_size=2, attack__step_size=ALPHA, **changes)
+    return make_recipe(config, steps_per_epoch=5, mesh=make_mesh())
+
+
+def test_a_masked_patch_loses_its_perturbation_and_then_steps_like_any_other():
+    masks = np.ones((1, 4, 4, 4), bool)
+    masks[0, :, 1, 2] = False
+    delta = attack(MODEL, X, Y, recipe_for(attack__steps=1), Draws(None, START, None, masks))
+
+    start = START.copy()
+    start[:, 2:4, 4:6] = 0
+    direction = np.sign(input_gradient(MODEL, X + start, LABELS))
+    np.testing.assert_allclose(delta, np.clip(start + ALPHA * direction, -EPS, EPS), atol=1e-7)
+    np.testing.assert_allclose(np.abs(delta[:, 2:4, 4:6]), ALPHA)
+
+
+def test_a_patch_that_is_masked_at_the_last_step_ends_at_one_step_size():
+    masks = np.ones((6, 4, 4, 4), bool)
+    masks[-1, 0, 0, 0] = False
+    delta = attack(MODEL, X, Y, recipe_for(attack__steps=6), Draws(None, START, None, masks))
+    np.testing.assert_allclose(np.abs(delta[0, :2, :2]), ALPHA)
+    assert np.abs(delta[1:, :2, :2]).max() == pytest.approx(EPS)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_with_every_block_skipped_the_attack_stays_at_its_start(norm):
+    start = START / 100
+    draws = Draws(None, start, np.ones((3, 3), bool), None)
+    np.testing.assert_array_equal(attack(MODEL, X, Y, recipe_for(threat__norm=norm), draws), start)
+
+
+def test_ard_leaves_the_training_gradient_alone():
+    recipe, update = recipe_for(threat__eps=0), jax.jit(step.update)
+    results = [
+        update(initial_state(MODEL, recipe), X, LABELS, recipe, Draws(None, START, skips, None))[0]
+        for skips in (np.ones((3, 3), bool), np.zeros((3, 3), bool))
+    ]
+    jax.tree.map(np.testing.assert_array_equal, *results)
+
+
+@pytest.mark.parametrize(("method", "norm"), [("at", "linf"), ("trades", "linf"), ("at", "l2")])
+def test_delta_stays_in_the_ball_and_the_box(method, norm):
+    base, x = recipe_for(method=method, threat__norm=norm), random_batch()[0]
+    drawn_attack = jax.jit(lambda r, at: step.attack(MODEL, x, Y, r, draw(r, at, x.shape, 3)))
+
+    @settings(max_examples=40)
+    @given(st.integers(0, 999), st.integers(0, 20), st.floats(0, 0.9), st.floats(0, 0.9))
+    def check(seed, at_step, eps, step_size):
+        recipe = base.replace(
+            key=jax.random.key(seed), threat=Threat(norm, eps), step_size=step_size
+        )
+        delta = np.asarray(drawn_attack(recipe, at_step))
+        lengths = np.linalg.norm(delta.reshape(4, -1), np.inf if norm == "linf" else 2, axis=1)
+        assert lengths.max() <= eps + 1e-6
+        assert 0 <= (x + delta).min() <= (x + delta).max() <= 1
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("method", "spread", "mixes"),
+    [("at", EPS / 3**0.5, True), ("trades", 0.001, False), ("mart", 0.001, False)],
+)
+def test_each_method_has_its_own_start_and_only_at_mixes(method, spread, mixes):
+    first, second = (
+        draw(recipe_for(method=method), jnp.int32(s), (64, 8, 8, 3), 3) for s in (0, 1)
+    )
+    assert first.start.std() == pytest.approx(spread, rel=0.03)
+    assert (first.kept is not None) == mixes
+    assert (first.start != second.start).mean() > 0.99
+
+
+def test_two_devices_in_chunks_take_the_step_that_one_device_takes_and_donate_the_state():
+    results = []
+    for devices, chunks in ((1, 1), (2, 2)):
+        mesh, recipe = make_mesh(devices), recipe_for(mix__prob=1).replace(chunks=chunks)
+        state = initial_state(jax.tree.map(jnp.copy, MODEL), recipe)._replace(step=jnp.int32(10))
+        state = jax.device_put(state, replicated(mesh))
+        results.append(jax.device_get(step.jit_train_step(mesh)(state, PIXELS, LABELS, recipe)))
+        assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+    assert results[0][1]["grad_norm"] > 1  # So that clipping took part.
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6), *results)
+
+
+def test_in_bfloat16_all_matmuls_but_the_heads_round_their_operands_and_nothing_else():
+    recipe = recipe_for()
+    state = initial_state(MODEL.with_precision("bfloat16"), recipe)
+    lowered = jax.jit(step.train_step).lower(state, PIXELS, LABELS, recipe)
+    pattern = r"dot_general.*: \(tensor<(\S+)>, tensor<(\S+)>\) -> tensor<(\S+)>"
+    products = [[t.split("x") for t in types] for types in re.findall(pattern, lowered.as_text())]
+    body = [types for types in products if not any("5" in dimensions for dimensions in types)]
+    assert len(body) > 50
+    assert {tuple(t[-1] for t in types) for types in body} == {("bf16", "bf16", "f32")}
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(lowered.out_info)} == {"float32", "int32"}
