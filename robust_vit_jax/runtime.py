@@ -9,7 +9,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from robust_vit_jax.console import log
 
-# XLA kills the process when one CPU device waits 40 s for another, as a long step on a busy
+# XLA kills the process when one CPU device waits a minute for another, as a long step on a busy
 # machine or a suspended process can make it do.
 _PATIENCE = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=86400 "

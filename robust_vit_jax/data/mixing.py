@@ -39,9 +39,9 @@ def _box(key: jax.Array, height: int, width: int, area: jax.Array) -> jax.Array:
     """bool[height, width, 1]: a box of that share of the area, less what falls off the edge."""
 
     def span(key: jax.Array, size: int) -> jax.Array:
-        half = (size * jnp.sqrt(area)).astype(int) // 2
-        offset = jnp.arange(size) - jax.random.randint(key, (), 0, size)
-        return (-half <= offset) & (offset < half)
+        side = (size * jnp.sqrt(area)).astype(int)
+        offset = jnp.arange(size) - jax.random.randint(key, (), 0, size) + side // 2
+        return (offset >= 0) & (offset < side)
 
     row_key, column_key = jax.random.split(key)
     return span(row_key, height)[:, None, None] & span(column_key, width)[None, :, None]
