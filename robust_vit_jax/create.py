@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.catalog import make_network
 from robust_vit_jax.models.vit import ViT
@@ -70,7 +71,14 @@ def create_model(
         params = vit_weights.load_params(
             weights, network, {**parameter_shapes(network), "head": head}
         )
-        normalization = weights.normalization or normalization
+        if weights.normalization:
+            normalization = weights.normalization
+        elif mean is None or std is None:
+            log.warning(
+                "%s does not say how to normalise images, so 0.5 stands for the mean and the "
+                "deviation. Set mean and std if it was trained with others.",
+                weights.source,
+            )
         class_names = weights.class_names if found.get("num_classes") == network.num_classes else ()
 
     mean = _per_channel("mean", normalization[0] if mean is None else mean, network.channels)

@@ -22,6 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
+    except OSError as error:
+        print(f"Error: {error}. Check the disk, then run the same command.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
         return 130

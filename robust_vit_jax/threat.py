@@ -56,8 +56,10 @@ def checked_threat(norm: str, eps: float, pixels: int, name: str = "eps") -> Thr
     """A threat for images of `pixels` values, refusing a radius that covers every image."""
     if norm not in NORMS:
         raise unknown("norm", norm, NORMS)
-    if not 0 <= eps < math.inf:
-        raise UserError(f"{name}={eps:g} is not a radius. Give a number from 0 up, such as 8/255.")
+    if isinstance(eps, jax.core.Tracer):
+        return Threat(norm, eps)
+    if isinstance(eps, str | None) or not 0 <= eps < math.inf:
+        raise UserError(f"{name}={eps!r} is not a radius. Give a number from 0 up, such as 8/255.")
     if eps >= (1 if norm == "linf" else math.sqrt(pixels)):
         raise UserError(
             f"{name}={eps:g} lets the attack turn any image into any other, because pixels run "

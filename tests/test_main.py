@@ -73,7 +73,7 @@ def test_a_mistake_gets_status_2_and_one_line_and_writes_nothing(capsys, argumen
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"run/config.json": short_config().to_json()}, "epochs is 4 there and 3 here"),
+        ({"run/config.json": short_config().to_json()}, "seed is 0 there and 3 here"),
         ({"run/config.json": '{"hidden_size": 768}'}, "not from a run"),
         ({"run/config.json": "{"}, "not from a run"),
         ({"run/report.json": "{}"}, "unknown experiment"),
@@ -85,7 +85,7 @@ def test_a_work_directory_in_other_use_is_left_as_it_is(capsys, tmp_path, files,
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     before = contents(tmp_path)
-    assert message in refusal(capsys, *SHORT, "--config.epochs=3", "--workdir=run")
+    assert message in refusal(capsys, *SHORT, "--config.seed=3", "--workdir=run")
     assert contents(tmp_path) == before
 
 
@@ -142,12 +142,20 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def test_the_quickstart_from_a_wheel_is_robust_and_natural_training_is_not(tmp_path):
+def test_the_installed_quickstart_is_robust_and_natural_training_is_not(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     leave_out = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
     shutil.copytree(Path(__file__).parents[1], source, ignore=leave_out)
+    for git in (
+        ["init"],
+        ["add", "."],
+        ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m."],
+    ):
+        subprocess.run(["git", *git], cwd=source, check=True, capture_output=True)
+    # From this URL, pip builds the wheel and installs it.
+    url = f"git+{source.as_uri()}"
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
-    subprocess.run([sys.executable, "-m", "pip", *install, "--target", site, source], check=True)
+    subprocess.run([sys.executable, "-m", "pip", *install, "--target", site, url], check=True)
     shutil.rmtree(source)
 
     def run(*arguments):
@@ -181,3 +189,8 @@ def test_the_quickstart_from_a_wheel_is_robust_and_natural_training_is_not(tmp_p
     assert natural["pgd20"] <= robust["pgd20"] - 25
     assert read_metrics(Path("runs/quickstart"))[-1]["step"] == 600
     assert any(Path(os.environ["XDG_CACHE_HOME"], "robust_vit_jax").glob("jit_train_step-*"))
+
+
+def test_a_broken_link_is_no_work_directory(capsys):
+    Path("runs").symlink_to("unmounted")
+    assert "broken link" in refusal(capsys, QUICKSTART)

@@ -59,5 +59,5 @@ def check_batch(model: Model, images: Any, labels: Any) -> None:
 
 
 def check_step_size(step_size: float) -> None:
-    if not 0 <= step_size < np.inf:
-        raise UserError(f"step_size={step_size:g} is not a length. Give one such as eps / 4.")
+    if not is_traced(step_size) and (isinstance(step_size, str) or not 0 <= step_size < np.inf):
+        raise UserError(f"step_size={step_size!r} is not a length. Give one such as eps / 4.")

@@ -42,6 +42,8 @@ def pgd(
     threat = checked_threat(norm, eps, images[0].size)
     if loss not in LOSSES:
         raise unknown("loss", loss, LOSSES)
+    if isinstance(key, int | None):
+        raise UserError(f"key={key} is not a random key. Give jax.random.key({key or 0}).")
     if steps < 1:
         raise UserError(f"steps={steps} makes no attack. Give 1 or more.")
     step_size = eps / 4 if step_size is None else step_size

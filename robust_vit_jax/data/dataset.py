@@ -32,13 +32,18 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """A source's splits. `fingerprint` changes with the training data, not with its location."""
+    """A source's splits.
+
+    `fingerprint` changes with the training data, not with its location. `drawn_test` says that the
+    test set was drawn from the same pool, so that another pool gives another division.
+    """
 
     train: Split
     test: Split
     class_names: tuple[str, ...]
     channels: int
     fingerprint: str
+    drawn_test: bool = False
 
 
 def divide_by_class(split: Split, labels: np.ndarray, seed: int) -> tuple[Split, Split]:

@@ -14,6 +14,8 @@ def decode(path: Path) -> Image.Image:
     try:
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
+            if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
+                raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
             if image.mode.startswith("I"):
                 # Pillow would clip 16-bit values at 255 rather than scale them.
                 image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))

@@ -16,4 +16,6 @@ def load_digits(seed: int) -> Dataset:
         return Image.fromarray(pixels[index]), int(digits.target[index])
 
     train, test = divide_by_class(Split(read, np.arange(len(pixels))), digits.target, seed)
-    return Dataset(train, test, tuple("0123456789"), channels=1, fingerprint="digits")
+    return Dataset(
+        train, test, tuple("0123456789"), channels=1, fingerprint="digits", drawn_test=True
+    )

@@ -19,13 +19,7 @@ def load_folder(directory: str, seed: int) -> Dataset:
     root = Path(directory).expanduser()
     if not root.is_dir():
         raise UserError(f"The folder {root} does not exist. Set data.dir to your class folders.")
-    parts = {folder.name.lower(): folder for folder in _subfolders(root)}
-    train_root = parts.get("train", root)
-    test_root = next((parts[name] for name in _TEST_FOLDERS if name in parts), None)
-    if test_root and train_root == root:
-        raise UserError(
-            f"{root} has {test_root.name}/ but no train/. Put the training classes in train/."
-        )
+    train_root, test_root = _layout(root)
     class_names = tuple(folder.name for folder in _subfolders(train_root))
     if len(class_names) < 2:
         raise UserError(
@@ -48,7 +42,29 @@ def load_folder(directory: str, seed: int) -> Dataset:
             f"{test_root or root} gives no test images. Put some in test/<class>/ beside train/."
         )
     fingerprint = _fingerprint(train_root, [files[index] for index in train.indices])
-    return Dataset(train, test, class_names, channels=3, fingerprint=fingerprint)
+    return Dataset(
+        train, test, class_names, channels=3, fingerprint=fingerprint, drawn_test=not test_root
+    )
+
+
+def _layout(root: Path) -> tuple[Path, Path | None]:
+    """The folder of training classes, and that of test classes if there is one."""
+    # A folder without subfolders is a class, even if it is a class of trains.
+    parts = {folder.name.lower(): folder for folder in _subfolders(root) if _subfolders(folder)}
+    test_root = next((parts[name] for name in _TEST_FOLDERS if name in parts), None)
+    if "train" not in parts:
+        if test_root:
+            raise UserError(
+                f"{root} has {test_root.name}/ but no train/. Put the training classes in train/."
+            )
+        return root, None
+    others = [folder.name for folder in _subfolders(root) if folder != parts["train"]]
+    if others and not test_root:
+        raise UserError(
+            f"{root} has {others[0]}/ beside train/, but no test/ or val/ with class folders. Put "
+            f"the test classes in test/, or set data.dir={parts['train']} to test on a fifth of it."
+        )
+    return parts["train"], test_root
 
 
 def _is_clutter(name: str) -> bool:

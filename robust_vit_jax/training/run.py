@@ -20,6 +20,7 @@ from robust_vit_jax.training.loop import fit
 from robust_vit_jax.training.plan import describe_plan, plan_warnings
 from robust_vit_jax.training.workdir import (
     as_workdir,
+    check_never_trained,
     check_same_experiment,
     saved_config,
     write_config,
@@ -35,10 +36,13 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     resumed = _resume_point(experiment, folder)
     if resumed and resumed.step >= experiment.total_steps:
         log.info("Training is complete already, at step %d.", resumed.step)
+        write_config(folder, experiment.config)
     else:
         model = resumed.read_model() if resumed else experiment.initial_model()
         log.info("%s", describe_plan(experiment, model, folder, resumed))
         _warn(plan_warnings(experiment))
+        if not resumed:
+            _read_test_images(experiment)
         write_config(folder, experiment.config)
         fit(experiment, folder, model, resumed)
     return _evaluate(experiment, folder)
@@ -50,13 +54,12 @@ def evaluate_run(config: Config, workdir: str | os.PathLike[str]) -> dict[str, A
 
 
 def check(config: Config, workdir: str | os.PathLike[str]) -> str:
-    """The plan of `train`, after all its checks and one batch of each split. Writes nothing."""
+    """The plan of `train`, after all its checks and one batch. Writes nothing."""
     experiment, folder = _open(config, workdir, training=True)
     resumed = _resume_point(experiment, folder)
     model = resumed.read_model() if resumed else experiment.initial_model()
     list(experiment.training_batches(range(1)))
-    for position in range(min(len(experiment.test), experiment.config.batch_size)):
-        experiment.test[position]
+    _read_test_images(experiment)
     _warn(plan_warnings(experiment))
     return describe_plan(experiment, model, folder, resumed)
 
@@ -73,12 +76,28 @@ def _open(
 def _resume_point(experiment: Experiment, workdir: Path) -> Checkpoint | None:
     experiment.check_trainable()
     found = find_checkpoint(workdir, "last")
-    if found and found[1].metadata["data_fingerprint"] != experiment.dataset.fingerprint:
+    if found is None:
+        check_never_trained(workdir)
+        return None
+    last, epochs = found[1], experiment.config.epochs
+    if last.metadata["data_fingerprint"] != experiment.dataset.fingerprint:
         raise UserError(
             f"{workdir} holds a different experiment: it was trained on other images than these. "
             "Choose another --workdir, or set data.dir to the images that it was trained on."
         )
-    return found[1] if found else None
+    if last.metadata["epoch"] > epochs:
+        raise UserError(
+            f"{workdir} holds a different experiment: it has trained for {last.metadata['epoch']} "
+            f"epochs, and epochs is {epochs} here. Choose another --workdir, or raise epochs."
+        )
+    return last
+
+
+def _read_test_images(experiment: Experiment) -> None:
+    """Finds an unreadable file before training, while removing it still costs nothing."""
+    if experiment.config.data.name == "folder":
+        for position in range(len(experiment.test)):
+            experiment.test[position]
 
 
 def _evaluate(experiment: Experiment, workdir: Path) -> dict[str, Any]:
@@ -102,9 +121,17 @@ def _evaluate(experiment: Experiment, workdir: Path) -> dict[str, Any]:
             "test_examples": len(experiment.dataset.test),
         },
     }
+    report["warnings"] += _unfinished(workdir)
     _warn(report["warnings"])
     write_report(workdir, report)
     return report
+
+
+def _unfinished(workdir: Path) -> list[str]:
+    saved, last = saved_config(workdir), find_checkpoint(workdir, "last")
+    if saved and last and (epoch := last[1].metadata["epoch"]) < saved.epochs:
+        return [f"Training is unfinished: {epoch} of {saved.epochs} epochs are complete."]
+    return []
 
 
 def _model_to_evaluate(experiment: Experiment, workdir: Path) -> tuple[Classifier, dict[str, Any]]:
@@ -116,6 +143,13 @@ def _model_to_evaluate(experiment: Experiment, workdir: Path) -> tuple[Classifie
             raise UserError(
                 f"The model in {workdir} was trained on other classes than this dataset has. Set "
                 "data.dir to images in class folders of the same names."
+            )
+        dataset = experiment.dataset
+        if dataset.drawn_test and dataset.fingerprint != checkpoint.metadata["data_fingerprint"]:
+            raise UserError(
+                f"These are not the files that {workdir} was trained on, so a test set drawn from "
+                "them may hold training images. Restore the files, or give a data.dir with train/ "
+                "and test/."
             )
         return model, {"kind": kind, "step": checkpoint.step, "epoch": checkpoint.metadata["epoch"]}
     if not config.model.pretrained:

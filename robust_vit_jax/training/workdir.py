@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ from robust_vit_jax.evaluation.report import to_markdown
 from robust_vit_jax.training.metrics import METRICS_FILE
 
 _RESULTS = (checkpoints.FOLDER, METRICS_FILE, "report.json", "report.md")
-# These leave the trained weights as they are. The data's fingerprint stands in for data.dir.
-_FREE_TO_RESUME = ("log_every", "eval.", "data.dir")
+# These leave each step as it is. No schedule depends on the number of epochs, so a longer run
+# passes through a shorter one. The data's fingerprint stands in for data.dir.
+_FREE_TO_RESUME = ("log_every", "eval.", "epochs", "data.dir")
 _FREE_TO_EVALUATE = (*_FREE_TO_RESUME, "threat.")
 
 
@@ -25,9 +27,13 @@ def as_workdir(path: str | os.PathLike[str]) -> Path:
     if "://" in os.fspath(path):
         raise UserError(f"The work directory {path} is not local. Give a folder on this machine.")
     workdir = Path(path).expanduser()
-    nearest = next(folder for folder in (workdir, *workdir.absolute().parents) if folder.exists())
+    nearest = next(
+        folder for folder in (workdir, *workdir.absolute().parents) if os.path.lexists(folder)
+    )
     if not nearest.is_dir():
-        raise UserError(f"{nearest} is a file. Choose a folder as the work directory.")
+        raise UserError(
+            f"{nearest} is a file or a broken link. Choose a folder as the work directory."
+        )
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise UserError(f"{nearest} is not writable. Choose another work directory.")
     return workdir
@@ -61,10 +67,7 @@ def check_same_experiment(workdir: Path, config: ConfigDict, *, training: bool) 
     if saved is None:
         return
     old, new = flatten(saved), flatten(config)
-    free: tuple[str, ...] = _FREE_TO_RESUME if training else _FREE_TO_EVALUATE
-    # No schedule depends on the number of epochs, so a longer run passes through the shorter one.
-    if new["epochs"] > old["epochs"]:
-        free += ("epochs",)
+    free = _FREE_TO_RESUME if training else _FREE_TO_EVALUATE
     changes = [
         f"{key} is {old[key]!r} there and {new[key]!r} here"
         for key in new
@@ -74,7 +77,23 @@ def check_same_experiment(workdir: Path, config: ConfigDict, *, training: bool) 
         more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
         raise UserError(
             f"{workdir} holds a different experiment: {'; '.join(changes[:4])}{more}. Choose "
-            "another --workdir, or leave out --config to go on with that one."
+            "another --workdir, or go on with that one: "
+            f"robust-vit --workdir={shlex.quote(str(workdir))}"
+        )
+
+
+def check_never_trained(workdir: Path) -> None:
+    """Refuses to start from step 0 over the results of a run whose checkpoints were taken away."""
+    metrics = workdir / METRICS_FILE
+    if not (metrics.exists() and metrics.stat().st_size):
+        return
+    # A run that was stopped before its first checkpoint has that folder, and no report of its own.
+    report = workdir / "report.json"
+    reported = report.exists() and b'"kind": "pretrained"' not in report.read_bytes()
+    if reported or not (workdir / checkpoints.FOLDER).exists():
+        raise UserError(
+            f"{workdir} has the results of a run, but not its checkpoints. Put them back, or "
+            "choose another --workdir."
         )
 
 

@@ -1,5 +1,6 @@
 """Reads a PyTorch-layout checkpoint from the Hugging Face Hub, a folder or a file."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -14,7 +15,8 @@ from huggingface_hub import errors as hub_errors
 from robust_vit_jax.errors import UserError, first_line
 
 _WEIGHTS = "model.safetensors"
-_CONFIGS = ("config.json", "preprocessor_config.json")
+_CONFIG = "config.json"
+_PREPROCESSOR = "preprocessor_config.json"
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz")
 
 
@@ -60,7 +62,9 @@ def read_pretrained(source: str) -> Pretrained:
             f"{file} is not a whole safetensors file ({first_line(error)}). Download it again, or "
             "convert it to that format."
         ) from error
-    return Pretrained(source, tensors, *(_read_json(file.parent / name) for name in _CONFIGS))
+    return Pretrained(
+        source, tensors, *(_read_json(file.parent / name) for name in (_CONFIG, _PREPROCESSOR))
+    )
 
 
 def _download(name: str) -> Path:
@@ -71,24 +75,23 @@ def _download(name: str) -> Path:
         )
     try:
         weights = Path(huggingface_hub.hf_hub_download(name, _WEIGHTS))
-        for config in _CONFIGS:
-            try:
-                huggingface_hub.hf_hub_download(name, config)
-            except hub_errors.EntryNotFoundError:
-                continue  # timm's repositories have no preprocessor file.
+        config = _read_json(Path(huggingface_hub.hf_hub_download(name, _CONFIG)))
+        if "pretrained_cfg" not in config:  # timm keeps its preprocessing there.
+            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+                huggingface_hub.hf_hub_download(name, _PREPROCESSOR)
     except hub_errors.LocalEntryNotFoundError as error:
         raise UserError(
             f"{name} is not in the local cache, and the Hugging Face Hub did not serve it. Check "
             "the name and the connection, or download it elsewhere and give the folder."
         ) from error
     except hub_errors.EntryNotFoundError as error:
-        raise UserError(f"{name} has no {_WEIGHTS}. Choose a repository that has.") from error
+        raise UserError(f"{name} lacks {_WEIGHTS} or {_CONFIG}. Choose another.") from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise UserError(
             f"{name} is neither a folder nor an open model on the Hugging Face Hub. Check the "
             "name; for a private or gated model, set HF_TOKEN."
         ) from error
-    except OSError as error:
+    except Exception as error:  # The Hub's HTTP library, and so its errors, varies by release.
         raise UserError(f"Downloading {name} failed ({first_line(error)}). Try again.") from error
     return weights.parent
 

@@ -126,7 +126,9 @@ def _fit(tensors: Tensors, network: ViT, fresh_head: Any) -> None:
         log.info(
             "Positions: resized from %d to %d patches.", positions.shape[1] - 1, network.grid**2
         )
-    if len(tensors.get("head.bias", ())) != network.num_classes:
+    if len(tensors.get("head.bias", ())) == network.num_classes:
+        log.info("Head: kept, with its %d classes.", network.num_classes)
+    else:
         tensors["head.weight"] = np.asarray(fresh_head["kernel"]).T
         tensors["head.bias"] = np.asarray(fresh_head["bias"])
         log.info("Head: new, for %d classes.", network.num_classes)

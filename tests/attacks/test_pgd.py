@@ -54,11 +54,11 @@ def test_a_function_is_attacked_with_the_weights_that_it_has_now():
 
 
 def test_it_runs_under_jit():
-    def attack(model, images, labels):
-        return rv.attacks.pgd(model, images, labels, key=KEY, eps=0.1, steps=2)
+    def attack(model, images, labels, eps):
+        return rv.attacks.pgd(model, images, labels, key=KEY, eps=eps, steps=2)
 
     np.testing.assert_allclose(
-        jax.jit(attack)(MODEL, *random_batch()), attack(MODEL, *random_batch()), atol=1e-6
+        jax.jit(attack)(MODEL, *random_batch(), 0.1), attack(MODEL, *random_batch(), 0.1), atol=1e-6
     )
 
 
@@ -67,6 +67,8 @@ def test_it_runs_under_jit():
     [
         ({"eps": 8}, "eps=8/255"),
         ({"eps": -1}, "not a radius"),
+        ({"eps": "8/255"}, "not a radius"),
+        ({"key": 0}, "not a random key"),
         ({"norm": "l1"}, "Unknown norm"),
         ({"loss": "cw"}, "Unknown loss"),
         ({"images": np.full((2, 4), 255.0)}, r"in \[0, 1\]"),
@@ -80,4 +82,4 @@ def test_it_runs_under_jit():
 def test_mistakes_are_named(changes, message):
     arguments = {"model": brightness, "images": np.ones((2, 4)), "labels": [0, 0], "eps": 0.1}
     with pytest.raises(rv.UserError, match=message):
-        rv.attacks.pgd(**{**arguments, **changes}, key=KEY)
+        rv.attacks.pgd(**{**arguments, "key": KEY, **changes})

@@ -11,6 +11,7 @@ from PIL import Image
 import robust_vit_jax as rv
 from robust_vit_jax.data.decode import decode
 from robust_vit_jax.data.sources import load_dataset
+from robust_vit_jax.training.experiment import prepare
 from tests.support import short_config, write_classes
 
 
@@ -73,6 +74,7 @@ def test_a_limit_is_a_sample_of_all_classes(real_images):
         ({"": {"a": 1, "b": 1}}, "no test images"),
         ({"train": {"a": 1, "b": 1}, "test": {"c": 1}}, "not a class of the training set"),
         ({"training": {"a": 5, "b": 5}, "test": {"a": 5}}, "no train/"),
+        ({"train": {"a": 5, "b": 5}, "testing": {"a": 5}}, "testing/ beside train/"),
     ],
 )
 def test_bad_folders_are_named(tmp_path, layout, message):
@@ -82,13 +84,28 @@ def test_bad_folders_are_named(tmp_path, layout, message):
         folder(tmp_path)
 
 
-def test_an_unreadable_image_is_named_through_the_loader(tmp_path):
+def test_a_class_may_be_called_train_or_test(tmp_path):
+    counts = {"bus": 5, "test": 5, "train": 5}
+    assert folder(write_classes(tmp_path, counts)).class_names == tuple(counts)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_without_a_fixed_range_are_refused(tmp_path, dtype):
+    Image.fromarray(np.ones((2, 2), dtype)).save(tmp_path / "image.tif")
+    with pytest.raises(rv.UserError, match="32-bit"):
+        decode(tmp_path / "image.tif")
+
+
+def test_an_unreadable_test_image_is_named_before_training(tmp_path):
     images = write_classes(tmp_path / "images", {"a": 5, "b": 5})
     for file in (images / "a").iterdir():
         file.write_bytes(file.read_bytes()[:40])
     config = short_config(data__name="folder", data__dir=images, batch_size=8, data__holdout=0)
     with pytest.raises(rv.UserError, match=r"Cannot read the image .*a/\d\.png"):
         rv.train(config, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(rv.UserError, match=r"Cannot read the image .*a/\d\.png"):
+        list(prepare(config).training_batches(range(1)))
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16", "rotated"])

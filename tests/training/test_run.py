@@ -71,7 +71,10 @@ def test_the_best_is_chosen_on_training_images_that_are_not_trained_on(tmp_path,
     experiment = prepare(config)
     with monkeypatch.context() as patch:
         patch.setattr(type(experiment), "measure", measure)
-        loop.fit(experiment, tmp_path, experiment.initial_model(), None)
+        # In two parts, so that the best checkpoint has to outlive a restart.
+        loop.fit(prepare(short_config(epochs=3)), tmp_path, experiment.initial_model(), None)
+        _, resumed = checkpoints.find_checkpoint(tmp_path, "last")
+        loop.fit(experiment, tmp_path, resumed.read_model(), resumed)
     assert len(seen[0]) == 16
     assert seen[0] <= set(experiment.dataset.train.indices) - set(experiment.train.indices)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["15", "20"]
@@ -172,6 +175,23 @@ def test_a_different_experiment_is_refused_and_nothing_changes(copy, change):
     assert contents(copy) == before
 
 
+@pytest.mark.parametrize("taken", ["checkpoints", "checkpoints/*"])
+def test_a_run_without_its_checkpoints_is_not_started_over(copy, taken):
+    for folder in list(copy.glob(taken)):
+        shutil.rmtree(folder)
+    before = contents(copy)
+    with pytest.raises(rv.UserError, match="but not its checkpoints"):
+        rv.train(short_config(), copy)
+    assert contents(copy) == before
+
+
+def test_a_run_that_stopped_short_says_so_and_can_be_declared_complete(copy):
+    (copy / "config.json").write_text(short_config(epochs=400).to_json())
+    (warning,) = run.evaluate_run(short_config(), copy)["warnings"]
+    assert "4 of 400 epochs" in warning
+    assert rv.train(short_config(), copy)["warnings"] == []
+
+
 def test_a_damaged_or_newer_checkpoint_is_named(copy, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "FORMAT_VERSION", 0)
@@ -216,6 +236,9 @@ def test_a_folder_run_follows_its_images_when_they_move_and_notices_when_they_ch
 
     moved = images.rename(tmp_path / "moved")
     assert rv.train(config(moved), workdir)["accuracy"] == report["accuracy"]
+    (moved / "0 dark/0.png").unlink()
+    with pytest.raises(rv.UserError, match="may hold training images"):
+        run.evaluate_run(config(moved), workdir)
     (moved / "0 dark").rename(moved / "zebra")
     with pytest.raises(rv.UserError, match="other images"):
         rv.train(config(moved), workdir)

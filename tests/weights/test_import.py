@@ -3,6 +3,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 
 import robust_vit_jax as rv
@@ -114,6 +115,25 @@ def test_a_hub_name_without_the_network_is_named(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(rv.UserError, match="not in the local cache"):
         rv.create_model("vit", pretrained="nobody/nothing")
+
+
+@pytest.mark.parametrize("missing", ["config.json", "preprocessor_config.json"])
+@pytest.mark.parametrize("error", [LocalEntryNotFoundError, RuntimeError])
+def test_a_partial_download_is_not_taken_for_the_model(tmp_path, monkeypatch, missing, error):
+    def download(name, file):
+        if file == missing:
+            raise error("The connection dropped.")
+        return tmp_path / file
+
+    transformers_vit(transformers.ViTForImageClassification).save_pretrained(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(rv.UserError, match="some/model"):
+        rv.create_model("vit", pretrained="some/model", **BODY)
+
+
+def test_weights_without_a_normalisation_get_a_warning(tmp_path, capsys):
+    oracles.imported(oracles.timm_vit(), tmp_path, mean=None)
+    assert "does not say how to normalise" in capsys.readouterr().err
 
 
 def test_vit_base_from_the_hub_matches_transformers_on_photos(real_images):
