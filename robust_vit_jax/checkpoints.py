@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
 from robust_vit_jax.classifier import Classifier
@@ -35,14 +36,12 @@ class Checkpoint:
 
     def read(self, item: str, like: Any) -> Any:
         """That item's arrays on the default device, whatever devices they were saved from."""
-        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=device), like
-        )
+        on_host = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
         try:
-            return ocp.load_checkpointables(self.path, {item: shapes})[item]
+            arrays = ocp.load_checkpointables(self.path, {item: on_host})[item]
         except Exception as error:  # Orbax raises plain Exception for unreadable arrays.
             raise _damaged(self.path, error) from error
+        return jax.device_put(arrays)
 
 
 def find_checkpoint(workdir: Path, which: str) -> tuple[str, Checkpoint] | None:
