@@ -4,13 +4,15 @@ The names below are the public interface. Everything else may change between rel
 """
 
 from robust_vit_jax import attacks
-from robust_vit_jax.checkpoints import load
 from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.config import default_config
 from robust_vit_jax.config_files import load_config
 from robust_vit_jax.create import create_model
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.evaluator import evaluate
+from robust_vit_jax.exporting.run import export
+from robust_vit_jax.loading import load
+from robust_vit_jax.paper import paper_config
 from robust_vit_jax.training.run import train
 
 __all__ = [
@@ -20,7 +22,9 @@ __all__ = [
     "create_model",
     "default_config",
     "evaluate",
+    "export",
     "load",
     "load_config",
+    "paper_config",
     "train",
 ]

@@ -1,7 +1,6 @@
 """The checkpoints of a work directory. `docs/workdir.md` describes the format."""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +8,13 @@ import jax
 import numpy as np
 import orbax.checkpoint.experimental.v1 as ocp
 
-from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.create import parameter_shapes
+from robust_vit_jax.classifier import Classifier, describe_model, variables, without_weights
 from robust_vit_jax.errors import UserError, first_line, unknown
-from robust_vit_jax.models.vit import ViT
+from robust_vit_jax.models.network import variable_shapes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER = "checkpoints"
+CHOICES = ("auto", "best", "last")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +27,11 @@ class Checkpoint:
     metadata: dict[str, Any]
 
     def read_model(self) -> Classifier:
-        saved = self.metadata["model"]
-        network = ViT(**saved["network"])
-        params = self.read("params", parameter_shapes(network))
-        mean, std, class_names = (tuple(saved[field]) for field in ("mean", "std", "class_names"))
-        return Classifier(params, network, saved["name"], mean, std, class_names)
+        model = without_weights(self.metadata)
+        shapes = variable_shapes(model.network)
+        return model.replace(
+            **{item: self.read(item, like) for item, like in shapes.items() if like}
+        )
 
     def read(self, item: str, like: Any) -> Any:
         """That item's arrays on the default device, whatever devices they were saved from."""
@@ -44,33 +43,25 @@ class Checkpoint:
         return jax.device_put(arrays)
 
 
-def find_checkpoint(workdir: Path, which: str) -> tuple[str, Checkpoint] | None:
-    """The `best` or `last` checkpoint and which it is; `auto` is the best if there are scores."""
+def list_checkpoints(workdir: Path) -> list[Checkpoint]:
+    """Oldest first."""
     folders = (workdir / FOLDER).resolve().glob("*")
-    found = sorted((_open(path) for path in folders if path.name.isdecimal()), key=lambda c: c.step)
+    return sorted((_open(path) for path in folders if path.name.isdecimal()), key=lambda c: c.step)
+
+
+def choose_checkpoint(found: list[Checkpoint], which: str) -> tuple[str, Checkpoint]:
+    """The `best` or `last` checkpoint and which it is; `auto` is the best if there are scores."""
+    if which not in CHOICES:
+        raise unknown("checkpoint", which, CHOICES)
     scored = [checkpoint for checkpoint in found if checkpoint.score is not None]
     if scored and which != "last":
         return "best", max(scored, key=lambda checkpoint: (checkpoint.score, checkpoint.step))
-    if found and which == "best":
+    if which == "best":
         raise UserError(
-            f"{workdir} held out no images, so it has no best checkpoint. Take the last."
+            f"{found[-1].path.parents[1]} held out no images, so it has no best checkpoint. Take "
+            "the last."
         )
-    return ("last", found[-1]) if found else None
-
-
-def load(path: str | os.PathLike[str], *, checkpoint: str = "auto") -> Classifier:
-    """The model of a work directory, computing in float32.
-
-    Args:
-        path: the work directory.
-        checkpoint: `best`, `last`, or `auto`, which is the best if the run held images out.
-    """
-    if checkpoint not in ("auto", "best", "last"):
-        raise unknown("checkpoint", checkpoint, ("auto", "best", "last"))
-    found = find_checkpoint(Path(path).expanduser(), checkpoint)
-    if found is None:
-        raise UserError(f"{path} has no checkpoint. Give the work directory of a training run.")
-    return found[1].read_model()
+    return "last", found[-1]
 
 
 class CheckpointWriter:
@@ -93,26 +84,14 @@ class CheckpointWriter:
     def save(
         self, step: int, epoch: int, model: Classifier, momentum: Any, score: float | None
     ) -> None:
-        network = {
-            field.name: getattr(model.network, field.name)
-            for field in dataclasses.fields(model.network)
-            if field.name not in ("parent", "name", "precision")
-        }
-        description = {
-            "name": model.name,
-            "family": "vit",
-            "network": network,
-            "mean": list(model.mean),
-            "std": list(model.std),
-            "class_names": list(model.class_names),
-        }
+        weights = {item: tree for item, tree in variables(model).items() if tree}
         progress = {"format_version": FORMAT_VERSION, "epoch": epoch, "score": score}
         self._checkpointer.save_checkpointables_async(
             step,
-            {"params": model.params, "momentum": momentum},
+            {**weights, "momentum": momentum},
             force=True,
             metrics=None if score is None else {"score": score, "step": step},
-            custom_metadata={**progress, "model": description, **self._metadata},
+            custom_metadata={**progress, **describe_model(model), **self._metadata},
         )
 
     def close(self) -> None:

@@ -1,34 +1,44 @@
 """A network with its weights and normalisation: a function from [0, 1] images to logits."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Self
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
+from PIL import Image
 
+from robust_vit_jax.arrays import check_floats
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.models.catalog import network_fields, network_from_fields
 from robust_vit_jax.models.matmul import PRECISIONS
-from robust_vit_jax.models.vit import ViT
+from robust_vit_jax.models.network import Network
+from robust_vit_jax.preprocessing import Preprocessing, upright_rgb
 
 
 class Classifier(struct.PyTreeNode):
-    """A pytree whose leaves are the parameters, so it passes through `jax.jit` and `jax.grad`.
+    """A pytree whose leaves are the weights, so it passes through `jax.jit` and `jax.grad`.
 
-    Get one from `create_model` or `load`. The layout of `params` and `network` is internal.
+    Get one from `create_model` or `load`. The layout of `params`, `batch_stats`, `network` and
+    `preprocessing` is internal.
     """
 
     params: Any = struct.field(repr=False)
-    network: ViT = struct.field(pytree_node=False, repr=False)
+    network: Network = struct.field(pytree_node=False, repr=False)
     name: str = struct.field(pytree_node=False)
     mean: tuple[float, ...] = struct.field(pytree_node=False)
     std: tuple[float, ...] = struct.field(pytree_node=False)
     class_names: tuple[str, ...] = struct.field(pytree_node=False, repr=False)
+    batch_stats: Any = struct.field(repr=False, default_factory=dict)
+    preprocessing: Preprocessing = struct.field(pytree_node=False, default=Preprocessing())
 
     @property
     def num_blocks(self) -> int:
-        return self.network.depth
+        """The blocks that have attention: 0 in a ResNet."""
+        return self.network.num_blocks
 
     @property
     def num_classes(self) -> int:
@@ -40,7 +50,7 @@ class Classifier(struct.PyTreeNode):
         return self.network.image_size, self.network.image_size, self.network.channels
 
     def __call__(self, images: jax.typing.ArrayLike, skip: Any = None) -> jax.Array:
-        """Logits, float32[batch, num_classes].
+        """Logits, float32[batch, num_classes], with no batch statistics or stochastic depth.
 
         Args:
             images: float[batch, *input_shape] in [0, 1].
@@ -52,14 +62,24 @@ class Classifier(struct.PyTreeNode):
                 f"The model takes NHWC images of shape (batch, {str(self.input_shape)[1:]}, not "
                 f"{images.shape}. Resize them, and put the channels last."
             )
-        if not jnp.issubdtype(images.dtype, jnp.floating):
-            raise UserError(
-                f"The images are {images.dtype}. Divide by 255 to get floats in [0, 1]."
-            )
+        check_floats(images)
         if skip is not None:
+            if not self.num_blocks:
+                raise UserError(f"{self.name} has no attention for ARD to drop. Leave out skip.")
             skip = jnp.asarray(skip, bool)
             chex.assert_shape(skip, (self.num_blocks,), exception_type=UserError)
         return _logits(self, images.astype(jnp.float32), skip)
+
+    def preprocess(self, image: Image.Image) -> np.ndarray:
+        """A Pillow image, resized and cropped as this model's were: float32[*input_shape]."""
+        if not isinstance(image, Image.Image):
+            raise UserError(
+                f"preprocess takes one Pillow image, not a {type(image).__name__}. Make one with "
+                "PIL.Image.open or PIL.Image.fromarray."
+            )
+        size, _, channels = self.input_shape
+        image = upright_rgb(image).convert("L" if channels == 1 else "RGB")
+        return self.preprocessing.apply(image, size) / np.float32(255)
 
     def with_precision(self, precision: str) -> Self:
         """The same weights, with matmul operands in `float32` or `bfloat16`."""
@@ -68,10 +88,43 @@ class Classifier(struct.PyTreeNode):
         return dataclasses.replace(self, network=self.network.clone(precision=precision))
 
 
+def variables(model: Classifier) -> dict[str, Any]:
+    return {"params": model.params, "batch_stats": model.batch_stats}
+
+
+def parameter_count(model: Classifier) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(model.params))
+
+
+def _normalized(model: Classifier, images: jax.Array) -> jax.Array:
+    return (images - jnp.array(model.mean)) / jnp.array(model.std)
+
+
 @jax.jit
 def _logits(model: Classifier, images: jax.Array, skip: jax.Array | None) -> jax.Array:
-    normalized = (images - jnp.array(model.mean)) / jnp.array(model.std)
-    return jnp.asarray(model.network.apply({"params": model.params}, normalized, skip))
+    return jnp.asarray(model.network.apply(variables(model), _normalized(model, images), skip))
+
+
+class TrainingMode:
+    """The model with batch statistics and stochastic depth, for use within one trace.
+
+    As in PyTorch, each call draws anew and moves the running statistics, which `model` keeps.
+    """
+
+    def __init__(self, model: Classifier, key: jax.Array) -> None:
+        self.model, self._key = model, key
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        self._key, key = jax.random.split(self._key)
+        logits, updated = self.model.network.apply(
+            variables(self.model),
+            _normalized(self.model, images),
+            train=True,
+            rngs={"drop_path": key},
+            mutable="batch_stats",
+        )
+        self.model = self.model.replace(batch_stats=updated["batch_stats"])
+        return jnp.asarray(logits)
 
 
 def with_rounded_kernels(model: Classifier) -> Classifier:
@@ -81,7 +134,31 @@ def with_rounded_kernels(model: Classifier) -> Classifier:
     """
 
     def rounded(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
-        is_operand = path[-1].key == "kernel" and path[0].key != "head"
+        is_operand = path[-1].key == "kernel" and not path[0].key.startswith("head")
         return leaf.astype(model.network.precision) if is_operand else leaf
 
     return model.replace(params=jax.tree_util.tree_map_with_path(rounded, model.params))
+
+
+def describe_model(model: Classifier) -> dict[str, Any]:
+    """All but the weights, as checkpoints and exports store it."""
+    return {
+        "model": {
+            "name": model.name,
+            "family": model.network.family,
+            "network": network_fields(model.network),
+            "mean": list(model.mean),
+            "std": list(model.std),
+            "class_names": list(model.class_names),
+        },
+        "preprocessing": dataclasses.asdict(model.preprocessing),
+    }
+
+
+def without_weights(description: Mapping[str, Any]) -> Classifier:
+    """The model that `describe_model` described. `replace` gives it its weights."""
+    saved = description["model"]
+    network = network_from_fields(saved["family"], saved["network"])
+    mean, std, class_names = (tuple(saved[field]) for field in ("mean", "std", "class_names"))
+    preprocessing = Preprocessing(**description["preprocessing"])
+    return Classifier(None, network, saved["name"], mean, std, class_names, {}, preprocessing)

@@ -8,7 +8,8 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config_keys import KEYS
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.models.catalog import make_network
+from robust_vit_jax.models.catalog import NETWORKS, make_network
+from robust_vit_jax.models.network import Network, Transformer
 from robust_vit_jax.threat import checked_threat
 
 
@@ -32,19 +33,62 @@ def resolve(
     values.update((name, _parse(name, value)) for name, value in given.items())
     resolved = _nest(values)
     _check_data(resolved)
-    _check_patches(resolved)
+    configured_network(resolved)
     _check_threat(resolved)
     return resolved
 
 
 def model_sizes(config: ConfigDict) -> dict[str, Any]:
     """The config's sizes, as arguments of `create_model`."""
-    free = {size: config.model[size] or None for size in ("width", "depth", "heads", "mlp_ratio")}
-    return {**free, "patch_size": config.model.patch_size, "image_size": config.data.image_size}
+    model = config.model
+    free = ("width", "depth", "heads", "mlp_ratio", "stages", "window_size")
+    return {
+        **{size: model[size] or None for size in free},
+        "stem": None if model.stem == "auto" else model.stem,
+        "patch_size": model.patch_size if isinstance(NETWORKS[model.name], Transformer) else None,
+        "image_size": config.data.image_size,
+    }
+
+
+def configured_network(config: ConfigDict) -> Network:
+    """The network, but for what the data and the pretrained weights decide."""
+    return make_network(config.model.name, **model_sizes(config))
 
 
 def mask_patch_size(config: ConfigDict) -> int:
-    return int(config.warmup.patch_size or config.model.patch_size)
+    if config.warmup.patch_size or _masks_own_patches(config):
+        return int(config.warmup.patch_size or config.model.patch_size)
+    # The paper masks 4 pixels at 32×32 and 16 at 224×224, in Swin too.
+    return 16 if config.data.image_size > 64 else 4
+
+
+def check_warmup(config: ConfigDict) -> None:
+    """Refuses a warm-up that cannot run. Evaluation and export do not ask."""
+    if not config.warmup.epochs or config.method == "natural":
+        return
+    if config.warmup.ard and not NETWORKS[config.model.name].num_blocks:
+        raise UserError(
+            f"ARD drops the gradient of attention, and {config.model.name} has no attention. Set "
+            "warmup.ard=false, or warmup.epochs=0 for no warm-up at all."
+        )
+    if not config.warmup.prm:
+        return
+    size, patch = config.data.image_size, mask_patch_size(config)
+    own = _masks_own_patches(config) and not config.warmup.patch_size
+    key = "model.patch_size" if own else "warmup.patch_size"
+    if size % patch:
+        raise UserError(
+            f"{key}={patch} does not divide data.image_size={size}. Choose one that does."
+        )
+    if patch == size:
+        raise UserError(
+            f"{key}={patch} leaves one patch in an image of size {size}, too few for PRM to mask. "
+            "Choose a smaller patch size, or set warmup.prm=false."
+        )
+
+
+def _masks_own_patches(config: ConfigDict) -> bool:
+    return NETWORKS[config.model.name].family in ("vit", "convit")
 
 
 def _nest(values: Mapping[str, Any]) -> ConfigDict:
@@ -85,23 +129,6 @@ def _check_data(config: ConfigDict) -> None:
         raise UserError(
             "eval.checkpoint=best needs held-out training images to choose by. Set data.holdout, "
             "for example to 0.1, or eval.checkpoint=last."
-        )
-
-
-def _check_patches(config: ConfigDict) -> None:
-    make_network(config.model.name, **model_sizes(config))
-    if not (config.warmup.prm and config.warmup.epochs and config.method != "natural"):
-        return
-    size, patch = config.data.image_size, mask_patch_size(config)
-    key = "warmup.patch_size" if config.warmup.patch_size else "model.patch_size"
-    if size % patch:
-        raise UserError(
-            f"{key}={patch} does not divide data.image_size={size}. Choose one that does."
-        )
-    if patch == size:
-        raise UserError(
-            f"{key}={patch} leaves one patch in an image of size {size}, too few for PRM to mask. "
-            "Choose a smaller patch size, or set warmup.prm=false."
         )
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from robust_vit_jax.checkpoints import CHOICES
 from robust_vit_jax.config_values import Parser, boolean, integer, number, several, text
 from robust_vit_jax.errors import unknown
 from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attacks
 from robust_vit_jax.models.catalog import NETWORKS
 from robust_vit_jax.models.matmul import PRECISIONS
+from robust_vit_jax.models.resnet import STEMS
 from robust_vit_jax.threat import NORMS
-from robust_vit_jax.training.objectives import OBJECTIVES
-from robust_vit_jax.training.warmup import DRAWS
 
 
 class Key(NamedTuple):
@@ -39,22 +39,31 @@ KEYS = {
     "epochs": Key(40, integer(1), "An epoch is ⌊training images / batch_size⌋ steps."),
     "batch_size": Key(64, integer(1), "Images in a step, over all devices."),
     "log_every": Key(50, integer(1), "Steps between lines of metrics.jsonl."),
-    "method": Key("at", _one_of("method", OBJECTIVES), "at, trades, mart or natural."),
+    "method": Key("at", _one_of("method", ("at", "trades", "mart", "natural")),
+        "at, trades, mart or natural."),
     "beta": Key(6.0, number(), "β, the weight of the KL term in TRADES and MART."),
     "precision": Key("auto", _one_of("precision", ("auto", *PRECISIONS)),
         "Of matmul operands in training: bfloat16, float32, or auto for the faster."),
 
-    "model.name": Key("deit_tiny", _one_of("model name", NETWORKS), ", ".join(NETWORKS) + "."),
-    "model.patch_size": Key(4, integer(1), "The side of a patch, in pixels."),
+    "model.name": Key("deit_tiny", _one_of("model name", NETWORKS),
+        ", ".join(NETWORKS) + "."),
+    "model.patch_size": Key(4, integer(1), "The side of a patch, in pixels; a ResNet has none."),
     "model.pretrained": Key("", text, "A Hugging Face Hub name, folder or file; empty for none."),
     "model.width": Key(0, integer(), "0 for the named model's."),
     "model.depth": Key(0, integer(), "0 for the named model's."),
     "model.heads": Key(0, integer(), "0 for the named model's."),
     "model.mlp_ratio": Key(0.0, number(), "0 for the named model's."),
+    "model.stages": Key((), several(integer(1)),
+        "Blocks in each stage of a Swin or a ResNet; empty for the named model's."),
+    "model.window_size": Key(0, integer(), "A Swin's, in patches; 0 for the weights' own, or 7."),
+    "model.stem": Key("auto", _one_of("stem", ("auto", *STEMS)),
+        "A ResNet's: imagenet, cifar, or auto for the weights' own, or else imagenet."),
 
     "data.name": Key("digits", text, "digits, folder, or the name of a TFDS dataset."),
     "data.dir": Key("", text, "The image folder, or TFDS's data directory."),
-    "data.image_size": Key(32, integer(1), "Images are resized to a square of this side."),
+    "data.image_size": Key(32, integer(1), "The side of the square that the model sees."),
+    "data.resize": Key("auto", _one_of("resize", ("auto", "square")),
+        "square, or auto: as the pretrained weights say, at their own image size."),
     "data.train_limit": Key(0, integer(), "Use a sample of this many training images; 0 for all."),
     "data.holdout": Key(0.1, number(0, 0.9),
         "The share of training images held out to choose the best checkpoint; 0 for none."),
@@ -76,8 +85,9 @@ KEYS = {
     "warmup.epochs": Key(10.0, number(), "n_w, over which p falls from 1 to 0; 0 for no warm-up."),
     "warmup.ard": Key(True, boolean, "Attention Random Dropping."),
     "warmup.prm": Key(True, boolean, "Perturbation Random Masking."),
-    "warmup.patch_size": Key(0, integer(), "The side of PRM's patches; 0 for model.patch_size."),
-    "warmup.draws": Key("paper", _one_of("draws", DRAWS),
+    "warmup.patch_size": Key(0, integer(),
+        "The side of PRM's patches; 0 for a ViT's or ConViT's own, or else the paper's."),
+    "warmup.draws": Key("paper", _one_of("draws", ("paper", "released")),
         "paper, or released to draw as the authors' code does."),
 
     "optimizer.lr": Key(0.1, number(), "SGD's learning rate."),
@@ -92,7 +102,7 @@ KEYS = {
     "eval.limit": Key(0, integer(), "Evaluate a sample of this many test images; 0 for all."),
     "eval.step_size": Key(0.0, number(), "0 for attack.step_size."),
     "eval.batch_size": Key(0, integer(), "0 for batch_size."),
-    "eval.checkpoint": Key("auto", _one_of("checkpoint", ("auto", "best", "last")),
+    "eval.checkpoint": Key("auto", _one_of("checkpoint", CHOICES),
         "best, last, or auto: best if images are held out."),
 }
 # fmt: on

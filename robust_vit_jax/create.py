@@ -1,21 +1,30 @@
 """Makes a classifier, new or pretrained."""
 
-import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.console import log
-from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.catalog import make_network
-from robust_vit_jax.models.vit import ViT
-from robust_vit_jax.weights import vit as vit_weights
-from robust_vit_jax.weights.read import read_pretrained
+from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.models.catalog import NETWORKS, make_network
+from robust_vit_jax.models.network import Network, initialize
+from robust_vit_jax.preprocessing import CIFAR10, HALVES, IMAGENET, Normalization, Preprocessing
+from robust_vit_jax.weights.architecture import TITLES, family_of, trained_fields
+from robust_vit_jax.weights.fit import Changes, fit_weights
+from robust_vit_jax.weights.inputs import Inputs, trained_inputs
+from robust_vit_jax.weights.read import Pretrained, read_pretrained
+
+# Of a checkpoint's fields, these must be the model's; these are defaults, to which the weights
+# can be fitted; and these are the checkpoint's own to say.
+_FIXED = ("stages", "depth", "width", "heads", "bottleneck", "widen")
+_FITTED = ("num_classes", "image_size", "patch_size", "channels", "window_size", "stem")
+_OWN = ("norm_eps", "attention_scale", "distilled")
+
+_initialize = jax.jit(initialize, static_argnums=0)
 
 
 def create_model(
@@ -30,6 +39,9 @@ def create_model(
     depth: int | None = None,
     heads: int | None = None,
     mlp_ratio: float | None = None,
+    stages: Sequence[int] | None = None,
+    window_size: int | None = None,
+    stem: str | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     precision: str = "float32",
@@ -38,81 +50,169 @@ def create_model(
     """A named model. Sizes left out come from the pretrained weights, or else from the name.
 
     Args:
-        name: `vit_base`, `vit_small`, `deit_small`, `deit_tiny`, or `vit` for a size of your own.
-        pretrained: a Hugging Face Hub name, a folder or a safetensors file. The weights are
-            fitted to the image size, patch size and channels, and get a new head if
+        name: such as `vit_base`, `deit_tiny`, `convit_tiny`, `swin_tiny` or `resnet50`.
+        pretrained: a Hugging Face Hub name, a folder or a file. The weights are fitted to the
+            image, patch and window sizes, the channels and the stem, and get a new head if
             `num_classes` differs from theirs.
+        stages: the blocks in each stage of a Swin or a ResNet, whose `width` and `heads` are those
+            of the first stage.
+        window_size: a Swin's, in patches.
+        stem: a ResNet's first convolution: `imagenet` (7×7, stride 2) or `cifar` (3×3, stride 1).
         mean: per channel, subtracted from [0, 1] pixels. By default the weights' own, or 0.5.
         std: per channel, the divisor that follows. By default the weights' own, or 0.5.
         precision: of matmul operands, `float32` or `bfloat16`.
         key: draws the parameters that are not pretrained; `jax.random.key(0)` by default.
     """
-    shape = {"width": width, "depth": depth, "heads": heads, "mlp_ratio": mlp_ratio}
-    task = {
+    sizes = {
         "num_classes": num_classes,
         "image_size": image_size,
         "patch_size": patch_size,
         "channels": channels,
+        "width": width,
+        "depth": depth,
+        "heads": heads,
+        "mlp_ratio": mlp_ratio,
+        "stages": stages,
+        "window_size": window_size,
+        "stem": stem,
     }
     key = jax.random.key(0) if key is None else key
-    normalization: tuple[Sequence[float], Sequence[float]] = ([0.5], [0.5])
-    class_names: Sequence[str] = ()
-    if not pretrained:
-        network = make_network(name, **shape, **task)
-        params = _initialize(network, key)
-    else:
-        body = make_network(name, **shape)
-        weights = read_pretrained(os.fspath(pretrained))
-        found = vit_weights.describe(weights)
-        _check_match(name, body, weights.source, found, num_classes)
-        task = {size: found[size] if value is None else value for size, value in task.items()}
-        network = make_network(name, **shape, **task, norm_eps=found.get("norm_eps"))
-        head = jax.jit(lambda key: _initialize(network, key)["head"])(key)
-        params = vit_weights.load_params(
-            weights, network, {**parameter_shapes(network), "head": head}
-        )
-        if weights.normalization:
-            normalization = weights.normalization
-        elif mean is None or std is None:
-            log.warning(
-                "%s does not say how to normalise images, so 0.5 stands for the mean and the "
-                "deviation. Set mean and std if it was trained with others.",
-                weights.source,
-            )
-        class_names = weights.class_names if found.get("num_classes") == network.num_classes else ()
+    model, _ = build_model(name, os.fspath(pretrained or ""), sizes, mean, std, key)
+    return model.with_precision(precision)
 
-    mean = _per_channel("mean", normalization[0] if mean is None else mean, network.channels)
-    std = _per_channel("std", normalization[1] if std is None else std, network.channels)
+
+def build_model(
+    name: str,
+    pretrained: str,
+    sizes: Mapping[str, Any],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    key: jax.Array,
+) -> tuple[Classifier, Changes]:
+    """`create_model`, and how the pretrained weights had to be changed."""
+    given = {size: value for size, value in sizes.items() if value is not None}
+    if not pretrained:
+        network = make_network(name, **given)
+        model = _assemble(name, network, _initialize(network, key), Inputs(), mean, std)
+        return model, Changes()
+
+    body = make_network(name, **{size: given[size] for size in given.keys() - set(_FITTED)})
+    weights = read_pretrained(pretrained)
+    found, inputs = _examine(weights, name, body)
+    if "num_classes" not in {**found, **given}:
+        raise UserError(
+            f"{pretrained} has no classification head that can be kept. Train first, to get a new "
+            "one; in Python, give num_classes."
+        )
+    _check_what_tensors_hide(weights, name, found, given)
+    network = make_network(name, **{size: found.get(size) for size in _FITTED} | given)
+    network = network.clone(**{field: found[field] for field in _OWN if field in found})
+    keep_head = found.get("num_classes") == network.num_classes
+    variables, changes = fit_weights(weights, network, keep_head=keep_head, key=key)
+    if found["image_size"] not in (None, network.image_size) and not changes.adapted:
+        changes.adapted[
+            f"Images: {network.image_size} pixels a side, not {found['image_size']}"
+        ] = []
+
+    normalization = inputs.normalization
+    if normalization is None and (mean is None or std is None):
+        normalization = _usual_normalization(weights, name, found.get("image_size"))
+    # A crop that suits large photos would spoil the 32×32 images that such weights get fitted to.
+    preprocessing = inputs.preprocessing if inputs.image_size == network.image_size else None
+    inputs = Inputs(None, preprocessing, normalization, inputs.class_names if keep_head else ())
+    model = _assemble(name, network, variables, inputs, mean, std)
+    return model, changes
+
+
+def _examine(weights: Pretrained, name: str, body: Network) -> tuple[dict[str, Any], Inputs]:
+    """The checkpoint's fields and inputs, once it is known to be of the same network as `body`."""
+    family = family_of(weights)
+    try:
+        found, inputs = trained_fields(weights), trained_inputs(weights)
+    except UserError:
+        raise
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
+        raise UserError(
+            f"{weights.source} has tensors or JSON files that no plain {TITLES[family]} has "
+            f"({type(error).__name__}: {first_line(error)}). Choose other weights."
+        ) from error
+    found = {"image_size": inputs.image_size, **found}
+
+    def differences(network: Network) -> list[str]:
+        if network.family != family:
+            return [f"is a {TITLES[family]}, but {name} is a {TITLES[network.family]}"]
+        return [
+            f"has {size} {found[size]}, but {name} has {size} {getattr(network, size)}"
+            for size in _FIXED
+            if size in found and not np.array_equal(found[size], getattr(network, size))
+        ]
+
+    if causes := differences(body):
+        matches = [other for other, network in NETWORKS.items() if not differences(network)]
+        cure = " or ".join(matches) or "the one that these weights were made for"
+        raise UserError(f"{weights.source} {causes[0]}. As the model, choose {cure}.")
+    return found, inputs
+
+
+def _check_what_tensors_hide(
+    weights: Pretrained, name: str, found: dict[str, Any], given: dict[str, Any]
+) -> None:
+    if found.get("stem") == "cifar" and weights.origin != "export" and "stem" not in given:
+        raise UserError(
+            f"{weights.source} starts with a 3×3 convolution. Ours follows that with max pooling, "
+            "as the paper does and most CIFAR ResNets do not. If these weights had it too, set "
+            "stem=cifar."
+        )
+    own_size = name == "vit" or "width" in given
+    if own_size and NETWORKS[name].family == "vit" and "heads" not in {**found, **given}:
+        log.warning(
+            "%s does not say how many heads it has, so it gets those of %s. Set heads to be sure.",
+            weights.source,
+            name,
+        )
+
+
+def _usual_normalization(weights: Pretrained, name: str, image_size: int | None) -> Normalization:
+    if weights.origin == "authors":
+        usual, user = (CIFAR10 if image_size == 32 else IMAGENET), "the code of Mo et al."
+    else:
+        from_google = name.startswith("vit") and name != "vit_small_legacy"
+        usual, user = (HALVES if from_google else IMAGENET), f"a published {name}"
+    log.warning(
+        "%s does not say how to normalise images, so it gets the mean %s and the deviation %s of "
+        "%s. Set mean and std if it was trained with others.",
+        weights.source,
+        *(",".join(map(str, values)) for values in usual),
+        user.rstrip("."),
+    )
+    return usual
+
+
+def _assemble(
+    name: str,
+    network: Network,
+    variables: Mapping[str, Any],
+    inputs: Inputs,
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+) -> Classifier:
+    own_mean, own_std = inputs.normalization or HALVES
+    mean = _per_channel("mean", own_mean if mean is None else mean, network.channels)
+    std = _per_channel("std", own_std if std is None else std, network.channels)
     if min(std) <= 0:
         raise UserError(f"std={std} must be positive in every channel.")
+    class_names = inputs.class_names
     if len(class_names) != network.num_classes:
-        class_names = [str(index) for index in range(network.num_classes)]
-    return Classifier(params, network, name, mean, std, tuple(class_names)).with_precision(
-        precision
+        class_names = tuple(str(index) for index in range(network.num_classes))
+    return Classifier(
+        network=network,
+        name=name,
+        mean=mean,
+        std=std,
+        class_names=class_names,
+        preprocessing=inputs.preprocessing or Preprocessing(),
+        **variables,
     )
-
-
-def parameter_shapes(network: ViT) -> Any:
-    return jax.eval_shape(lambda: _initialize(network, jax.random.key(0)))
-
-
-def _check_match(
-    name: str, body: ViT, source: str, found: dict[str, Any], num_classes: int | None
-) -> None:
-    for size in ("width", "depth", "heads"):
-        if found.get(size, getattr(body, size)) != getattr(body, size):
-            raise UserError(
-                f"{source} has {size} {found[size]}, but {name} has {size} {getattr(body, size)}. "
-                "Choose the model that these weights were made for."
-            )
-    if num_classes is None and "num_classes" not in found:
-        raise UserError(f"{source} has no classification head. Give num_classes to start one.")
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _initialize(network: ViT, key: jax.Array) -> Any:
-    images = jnp.zeros((1, network.image_size, network.image_size, network.channels))
-    return network.init(key, images)["params"]
 
 
 def _per_channel(name: str, values: Sequence[float], channels: int) -> tuple[float, ...]:

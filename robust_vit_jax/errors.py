@@ -15,7 +15,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     if nearest:
         message += f" Did you mean {nearest[0]!r}?"
-    if len(names) <= 12:
+    if len(names) <= 20:
         message += f" Choose from: {', '.join(names)}."
     return UserError(message)
 

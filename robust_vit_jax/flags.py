@@ -8,7 +8,7 @@ from typing import NoReturn
 from robust_vit_jax.config_keys import KEYS
 from robust_vit_jax.errors import UserError, unknown
 
-_MODES = ("train", "eval", "check")
+_MODES = ("train", "eval", "export", "check")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +43,9 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
     parser.add_argument(
         "--mode",
         default="train",
-        help="train (the default) trains or resumes, then evaluates; eval only evaluates; check "
-        "validates the config, data and weights and prints the plan",
+        help="train (the default) trains or resumes, then evaluates; eval only evaluates; export "
+        "writes the model for PyTorch to WORKDIR/export; check validates the config, data and "
+        "weights and prints the plan",
     )
     known, rest = parser.parse_known_args(arguments)
     if known.mode not in _MODES:

@@ -8,6 +8,7 @@ from robust_vit_jax.config import resolve
 from robust_vit_jax.config_files import default_workdir, load_config
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.report import accuracy_table, describe_checkpoint
+from robust_vit_jax.exporting.run import export_run
 from robust_vit_jax.flags import Flags, parse_flags
 from robust_vit_jax.runtime import split_cpu
 from robust_vit_jax.training import run
@@ -43,6 +44,8 @@ def _run(flags: Flags) -> str:
             "an earlier run."
         )
     config = resolve(base, flags.overrides)
+    if flags.mode == "export":
+        return f"Export: {export_run(config, workdir, workdir / 'export')}"
     split_cpu(config.batch_size)
     if flags.mode == "check":
         return run.check(config, workdir)

@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
+from robust_vit_jax.arrays import is_traced
 from robust_vit_jax.errors import UserError, unknown
 
 NORMS = ("linf", "l2")
@@ -56,7 +57,7 @@ def checked_threat(norm: str, eps: float, pixels: int, name: str = "eps") -> Thr
     """A threat for images of `pixels` values, refusing a radius that covers every image."""
     if norm not in NORMS:
         raise unknown("norm", norm, NORMS)
-    if isinstance(eps, jax.core.Tracer):
+    if is_traced(eps):
         return Threat(norm, eps)
     if isinstance(eps, str | None) or not 0 <= eps < math.inf:
         raise UserError(f"{name}={eps!r} is not a radius. Give a number from 0 up, such as 8/255.")

@@ -5,6 +5,12 @@ import hypothesis
 import jax
 import pytest
 
+# Compiling is most of a test's time, and optimising is most of that. The test of the installed
+# command takes these flags away again.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 # Every test runs on a mesh of two devices, as the command does on a CPU.
 jax.config.update("jax_num_cpu_devices", 2)
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -1,10 +1,10 @@
-"""The tiny ViT in timm. Importing this skips a test module where PyTorch is not installed."""
+"""The small models in timm. Importing this skips a test module where PyTorch is not installed."""
 
 import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from tests.support import SIZES
+from tests.support import SMALL, input_gradient, random_batch, relative_error
 
 torch = pytest.importorskip("torch")
 timm = pytest.importorskip("timm")
@@ -12,11 +12,15 @@ transformers = pytest.importorskip("transformers")
 
 
 def shaken(module):
-    """Moves every parameter well away from its initial value."""
+    """Moves every parameter and BatchNorm statistic well away from its initial value."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.add_(0.2 * torch.randn(parameter.shape, generator=generator))
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.running_mean.normal_(0, 0.5, generator=generator)
+                layer.running_var.uniform_(0.3, 3, generator=generator)
     return module.eval()
 
 
@@ -28,6 +32,40 @@ def timm_vit(**changes):
     )
 
 
+def timm_model(kind, **changes):
+    """The counterpart of SMALL[kind]."""
+    if kind == "vit":
+        return timm_vit(**changes)
+    if kind == "legacy":
+        module = timm_vit(qkv_bias=False, norm_layer=torch.nn.LayerNorm, **changes)
+        for block in module.blocks:
+            block.attn.scale, block.attn.fused_attn = 768**-0.5, False
+        return module
+    vit = {"img_size": 8, "patch_size": 2, "mlp_ratio": 2}
+    swin = {"patch_size": 2, "window_size": 4, "embed_dim": 8, "num_heads": (2, 4, 8)}
+    resnet = {"layers": (2, 1, 1, 1), "channels": (4, 8, 16, 32)}
+    name, sizes = {
+        "distilled": (
+            "deit_tiny_distilled_patch16_224",
+            {**vit, "embed_dim": 16, "depth": 3, "num_heads": 2},
+        ),
+        "convit": ("convit_tiny", {**vit, "embed_dim": 4, "depth": 4, "local_up_to_layer": 2}),
+        "swin": ("swin_tiny_patch4_window7_224", {**swin, "img_size": 32, "depths": (2, 2, 2)}),
+        "swin_padded": (
+            "swin_tiny_patch4_window7_224",
+            {**swin, "img_size": 18, "depths": (2, 3, 1)},
+        ),
+        "resnet18": ("resnet18", resnet),
+        "resnet50": ("resnet50", resnet),
+        "wide_cifar": ("wide_resnet50_2", resnet),
+    }[kind]
+    torch.manual_seed(0)
+    module = timm.create_model(name, **{**sizes, "num_classes": 5, **changes})
+    if kind == "wide_cifar":
+        module.conv1 = torch.nn.Conv2d(3, 64, 3, stride=1, padding=1, bias=False)
+    return shaken(module)
+
+
 def save(module, folder):
     from safetensors.torch import save_file
 
@@ -37,23 +75,30 @@ def save(module, folder):
     return folder
 
 
-def imported(module, folder, **changes):
+def imported(module, folder, kind="vit", **changes):
     """The timm model as ours. Neither normalises."""
-    arguments = {**SIZES, "mean": [0], "std": [1], **changes}
-    return rv.create_model("vit", pretrained=save(module, folder), **arguments)
+    return create(kind, save(module, folder), **changes)
+
+
+def create(kind, pretrained, **changes):
+    name, sizes = SMALL[kind]
+    arguments = {**sizes, "mean": [0], "std": [1], **changes}
+    return rv.create_model(name, pretrained=pretrained, **arguments)
 
 
 def nchw(images):
-    return torch.tensor(np.asarray(images)).permute(0, 3, 1, 2)
+    # Left channels-last, PyTorch gets the weight gradient of narrow strided convolutions wrong.
+    return torch.tensor(np.asarray(images)).permute(0, 3, 1, 2).contiguous()
 
 
 def with_skips(module, skip):
     """The model as a function, with the output of each skipped attention detached."""
 
     def call(x):
+        blocks = [block for block in module.modules() if hasattr(block, "attn")]
         hooks = [
             block.attn.register_forward_hook(lambda module, inputs, output: output.detach())
-            for block, skipped in zip(module.blocks, skip, strict=True)
+            for block, skipped in zip(blocks, skip, strict=True)
             if skipped
         ]
         logits = module(x)
@@ -71,3 +116,10 @@ def logits_and_gradient(function, images, labels):
         logits, torch.tensor(labels).long(), reduction="sum"
     ).backward()
     return logits.detach().numpy(), x.grad.permute(0, 2, 3, 1).numpy()
+
+
+def assert_same_function(ours, theirs):
+    images, labels = random_batch(shape=ours.input_shape)
+    logits, gradient = logits_and_gradient(theirs, images, labels)
+    assert relative_error(ours(images), logits) < 1e-5
+    assert relative_error(input_gradient(ours, images, labels), gradient) < 1e-4

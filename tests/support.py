@@ -11,13 +11,54 @@ import robust_vit_jax as rv
 from robust_vit_jax.config import resolve
 
 SIZES = {"width": 16, "depth": 3, "heads": 2, "mlp_ratio": 2.0, "image_size": 8, "patch_size": 2}
+# A small network of each kind, as a name and arguments of create_model. tests/oracles.py has each
+# in timm.
+_RESNET = {"width": 4, "stages": (2, 1, 1, 1)}
+SMALL = {
+    "vit": ("vit", SIZES),
+    "legacy": ("vit_small_legacy", SIZES),
+    "distilled": ("deit_tiny", SIZES),
+    "convit": ("convit_tiny", {**SIZES, "depth": 4, "heads": 4}),
+    # Stages of 16, 8 and 4 tokens a side: the last is one window, and does not shift.
+    "swin": (
+        "swin_tiny",
+        {
+            "width": 8,
+            "heads": 2,
+            "stages": (2, 2, 2),
+            "image_size": 32,
+            "patch_size": 2,
+            "window_size": 4,
+        },
+    ),
+    # Stages of 9, 5 and 3: windows and merging pad, and the last window shrinks.
+    "swin_padded": (
+        "swin_tiny",
+        {
+            "width": 8,
+            "heads": 2,
+            "stages": (2, 3, 1),
+            "image_size": 18,
+            "patch_size": 2,
+            "window_size": 4,
+        },
+    ),
+    "resnet18": ("resnet18", {**_RESNET, "image_size": 64}),
+    "resnet50": ("resnet50", {**_RESNET, "image_size": 45}),
+    "wide_cifar": ("wide_resnet50_2", {**_RESNET, "image_size": 32, "stem": "cifar"}),
+}
 
 
-def tiny_model(**changes):
-    """A ViT whose parameters are far from their initial zeros and ones."""
-    model = rv.create_model("vit", **{**SIZES, "num_classes": 5, **changes})
+def tiny_model(kind="vit", **changes):
+    """A model whose parameters are far from their initial zeros and ones."""
+    name, sizes = SMALL[kind]
+    model = rv.create_model(name, **{**sizes, "num_classes": 5, **changes})
     random = np.random.default_rng(0)
-    return jax.tree.map(lambda p: p + 0.2 * random.standard_normal(p.shape, np.float32), model)
+
+    def shake(leaf):
+        return np.asarray(leaf) + 0.2 * random.standard_normal(leaf.shape, np.float32)
+
+    return model.replace(params=jax.device_put(jax.tree.map(shake, model.params)))
 
 
 def random_batch(count=4, shape=(8, 8, 3), classes=5):

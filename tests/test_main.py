@@ -59,6 +59,16 @@ def refusal(capsys, *arguments):
         ("--config=configs/quikstart.py", "Did you mean 'configs/quickstart.py'"),
         ("--config=configs/quickstart.py:fast", "no variants"),
         ("--mode=eval", "no checkpoint"),
+        ("--mode=export", "no checkpoint"),
+        ("--config.model.name=resnet18", "resnet18 has no attention. Set warmup.ard=false"),
+        ("--config=configs/cifar_resnet50.py --config.warmup.ard", "has no attention"),
+        ("--config.model.name=swin_tiny --config.model.depth=4", "Set stages instead"),
+        ("--config.model.stem=cifar", "vit has no stem"),
+        ("--config=configs/cifar_deit.py:vanila", "Did you mean 'vanilla'"),
+        ("--config=configs/cifar_deit.py:trades,mart", "exclude each other"),
+        ("--config=configs/cifar_deit.py:vanilla,ard,prm", "exclude each other"),
+        ("--config=configs/cifar_swin.py:small,base", "exclude each other"),
+        ("--config=configs/cifar_wrn50.py:ard,prm", "Unknown variant 'ard'"),
         ("--mode=evaluate", "Did you mean 'eval'"),
         ("--work_dir=x", "Did you mean '--workdir'"),
         ("--epochs=3", "--config.epochs=VALUE"),
@@ -160,12 +170,13 @@ def test_the_installed_quickstart_is_robust_and_natural_training_is_not(tmp_path
 
     def run(*arguments):
         command = [sys.executable, "-c", GUARDED, site, QUICKSTART, *arguments]
-        environment = {**os.environ, "PYTHONPATH": str(site)}
+        environment = {**os.environ, "PYTHONPATH": str(site), "XLA_FLAGS": ""}
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stderr
         ours = (
             "Model",
             "Data",
+            "Images",
             "Method",
             "Steps",
             "Devices",
@@ -173,12 +184,15 @@ def test_the_installed_quickstart_is_robust_and_natural_training_is_not(tmp_path
             "Compiled",
             "Training",
             "Evaluating",
+            "Checkpoint",
         )
         assert all(line.startswith(ours) for line in done.stderr.splitlines()), done.stderr
         return done.stderr
 
     assert "600/600 steps, 00:00 left" in run()
     run("--config.method=natural", "--workdir=natural")
+    run("--mode=export")
+    assert Path("runs/quickstart/export/robust_model.py").exists()
     robust, natural = (
         json.loads(Path(workdir, "report.json").read_text())["accuracy"]
         for workdir in ("runs/quickstart", "natural")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robust_vit_jax.arrays import check_floats, is_traced
 from robust_vit_jax.errors import UserError
 
 Model = Callable[[jax.Array], jax.Array]
@@ -21,16 +22,11 @@ def as_pytree(model: Model) -> Model:
     return jax.tree_util.Partial(lambda images: model(images))
 
 
-def is_traced(*arrays: Any) -> bool:
-    return any(isinstance(array, jax.core.Tracer) for array in arrays)
-
-
 def check_batch(model: Model, images: Any, labels: Any) -> None:
     """Refuses images and labels that would give a wrong number rather than an error."""
     if images.ndim < 2 or len(images) == 0:
         raise UserError(f"The images have shape {images.shape}. Give a batch of at least one.")
-    if not jnp.issubdtype(images.dtype, jnp.floating):
-        raise UserError(f"The images are {images.dtype}. Divide by 255 to get floats in [0, 1].")
+    check_floats(images)
     if labels.shape != images.shape[:1] or not jnp.issubdtype(labels.dtype, jnp.integer):
         raise UserError(
             f"The labels are {labels.dtype}{list(labels.shape)}. Give one integer class index for "

@@ -5,7 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.attacks.inputs import Model, as_pytree, check_batch, check_step_size, is_traced
+from robust_vit_jax.arrays import is_traced
+from robust_vit_jax.attacks.inputs import Model, as_pytree, check_batch, check_step_size
 from robust_vit_jax.attacks.losses import LOSSES
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.threat import Threat, checked_threat

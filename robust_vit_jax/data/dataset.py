@@ -35,7 +35,8 @@ class Dataset:
     """A source's splits.
 
     `fingerprint` changes with the training data, not with its location. `drawn_test` says that the
-    test set was drawn from the same pool, so that another pool gives another division.
+    test set was drawn from the same pool, so that another pool gives another division. `checked`
+    says that every image is known to decode.
     """
 
     train: Split
@@ -44,6 +45,7 @@ class Dataset:
     channels: int
     fingerprint: str
     drawn_test: bool = False
+    checked: bool = True
 
 
 def divide_by_class(split: Split, labels: np.ndarray, seed: int) -> tuple[Split, Split]:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.preprocessing import upright_rgb
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 
@@ -13,14 +13,7 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", "
 def decode(path: Path) -> Image.Image:
     try:
         with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
-                raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
-            if image.mode.startswith("I"):
-                # Pillow would clip 16-bit values at 255 rather than scale them.
-                image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
-            # Through RGBA, so that a palette with transparency converts without a warning.
-            return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+            return upright_rgb(opened)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UserError(
             f"Cannot read the image {path} ({first_line(error)}). Repair or remove it."

@@ -43,7 +43,13 @@ def load_folder(directory: str, seed: int) -> Dataset:
         )
     fingerprint = _fingerprint(train_root, [files[index] for index in train.indices])
     return Dataset(
-        train, test, class_names, channels=3, fingerprint=fingerprint, drawn_test=not test_root
+        train,
+        test,
+        class_names,
+        channels=3,
+        fingerprint=fingerprint,
+        drawn_test=not test_root,
+        checked=False,
     )
 
 

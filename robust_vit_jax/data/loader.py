@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from robust_vit_jax.data.dataset import Split
-from robust_vit_jax.data.transforms import crop_and_flip, resize_square
+from robust_vit_jax.data.transforms import crop_and_flip
+from robust_vit_jax.preprocessing import Preprocessing
 
 Batch = tuple[np.ndarray, np.ndarray]
 Batches = Generator[Batch, None, None]
@@ -19,6 +20,7 @@ def training_batches(
     *,
     batch_size: int,
     image_size: int,
+    preprocessing: Preprocessing,
     padding: int,
     flip: bool,
     seed: int,
@@ -30,18 +32,20 @@ def training_batches(
     """
 
     def augment(example: tuple[Image.Image, int], random: np.random.Generator) -> Batch:
-        pixels = resize_square(example[0], image_size)
+        pixels = preprocessing.apply(example[0], image_size)
         return crop_and_flip(pixels, random, padding, flip), np.array(example[1], np.int32)
 
     examples = grain.MapDataset.source(split).seed(seed).shuffle().repeat().random_map(augment)
     return _prefetched(examples.batch(batch_size)[steps.start : steps.stop])
 
 
-def evaluation_batches(split: Split, *, batch_size: int, image_size: int) -> Batches:
+def evaluation_batches(
+    split: Split, *, batch_size: int, image_size: int, preprocessing: Preprocessing
+) -> Batches:
     """Every example once, in order. The last batch may be short."""
 
     def prepare(example: tuple[Image.Image, int]) -> Batch:
-        return resize_square(example[0], image_size), np.array(example[1], np.int32)
+        return preprocessing.apply(example[0], image_size), np.array(example[1], np.int32)
 
     return _prefetched(grain.MapDataset.source(split).map(prepare).batch(batch_size))
 

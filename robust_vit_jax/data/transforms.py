@@ -1,14 +1,6 @@
-"""Preprocessing and augmentation of one image, on the host. Pixels stay uint8."""
+"""Augmentation of one image, on the host. Pixels stay uint8."""
 
 import numpy as np
-from PIL import Image
-
-
-def resize_square(image: Image.Image, size: int) -> np.ndarray:
-    """uint8[size, size, channels], as torchvision's `Resize((size, size))` gives."""
-    if image.size != (size, size):
-        image = image.resize((size, size), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image))
 
 
 def crop_and_flip(

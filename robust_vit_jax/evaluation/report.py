@@ -54,9 +54,10 @@ def to_markdown(report: dict[str, Any]) -> str:
     facts = {
         "Checkpoint": describe_checkpoint(report["checkpoint"]),
         "Model": f"{model['name']}, {model['parameters']:,} parameters",
-        "Pretrained weights": _verbatim(model["pretrained"]) if model["pretrained"] else "none",
+        "Pretrained weights": verbatim(model["pretrained"]) if model["pretrained"] else "none",
         "Training method": report["method"] or "none",
-        "Data": " in ".join(_verbatim(text) for text in (data["name"], data["dir"]) if text),
+        "Data": " in ".join(verbatim(text) for text in (data["name"], data["dir"]) if text),
+        "Preprocessing": data.get("preprocessing", "bilinear resize to a square"),
         "Test images": f"{report['examples']:,} of {data['test_examples']:,}",
         "Threat": f"{threat['norm']}, ε = {format_length(threat['eps'])}",
         "Attack step": format_length(report["step_size"]),
@@ -74,7 +75,7 @@ def to_markdown(report: dict[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _verbatim(text: str) -> str:
+def verbatim(text: str) -> str:
     """A code span that the text cannot break out of."""
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     longest = max((len(run) for run in re.findall("`+", text)), default=0)

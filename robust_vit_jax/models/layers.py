@@ -8,6 +8,12 @@ import jax.numpy as jnp
 
 from robust_vit_jax.models.matmul import matmul
 
+small_normal = nn.initializers.normal(0.02)
+# A scan over identical blocks, with their parameters stacked, compiles one block in place of all.
+stacked = functools.partial(
+    nn.scan, variable_axes={"params": 0}, split_rngs={"params": True, "drop_path": True}
+)
+
 
 # Recomputing this in the backward pass costs less than storing its intermediates.
 @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -46,9 +52,9 @@ def _standardize_jvp(
     return y, scale * (dx - _mean(dx) - y * _mean(y * dx))
 
 
-def drop_gradient(x: jax.Array, drop: jax.Array) -> jax.Array:
+def drop_gradient(x: jax.Array, drop: jax.Array | None) -> jax.Array:
     """ARD: the value of x as ever, through which no gradient flows where `drop` is true."""
-    return jnp.where(drop, jax.lax.stop_gradient(x), x)
+    return x if drop is None else jnp.where(drop, jax.lax.stop_gradient(x), x)
 
 
 class LayerNorm(nn.Module):
@@ -65,13 +71,19 @@ class Dense(nn.Module):
     features: int
     precision: str
     kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
+    use_bias: bool = True
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
         rows = matmul("ni,io->no", x.reshape(-1, x.shape[-1]), kernel, self.precision)
-        return rows.reshape(*x.shape[:-1], self.features) + bias
+        y = rows.reshape(*x.shape[:-1], self.features)
+        return y + self.param("bias", nn.initializers.zeros, y.shape[-1:]) if self.use_bias else y
+
+
+def head(num_classes: int, name: str = "head") -> Dense:
+    # In float32: it costs nothing, and TRADES compares logits that differ very little.
+    return Dense(num_classes, "float32", small_normal, name=name)
 
 
 class Attention(nn.Module):
@@ -79,20 +91,34 @@ class Attention(nn.Module):
 
     heads: int
     precision: str
+    qkv_bias: bool = True
+    scale: float | None = None  # of q·k; by default one over the root of a head's width
+    value_init: nn.initializers.Initializer = Dense.kernel_init
 
     @nn.compact
-    def __call__(self, queries: jax.Array, tokens: jax.Array) -> jax.Array:
+    def __call__(
+        self, queries: jax.Array, tokens: jax.Array, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """`mask` is float[n, 1, q, k], added to the scores of each n consecutive batch entries."""
         width = tokens.shape[-1]
 
-        def project(name: str, x: jax.Array) -> jax.Array:
-            x = Dense(width, self.precision, name=name)(x)
+        def project(name: str, x: jax.Array, init: nn.initializers.Initializer) -> jax.Array:
+            x = Dense(width, self.precision, init, self.qkv_bias, name=name)(x)
             return x.reshape(*x.shape[:2], self.heads, -1).swapaxes(1, 2)
 
-        q = project("query", queries) * (width // self.heads) ** -0.5
-        k, v = project("key", tokens), project("value", tokens)
-        weights = softmax(matmul("bhqd,bhkd->bhqk", q, k, self.precision))
+        scale = self.scale or (width // self.heads) ** -0.5
+        q = project("query", queries, Dense.kernel_init) * scale
+        k, v = project("key", tokens, Dense.kernel_init), project("value", tokens, self.value_init)
+        scores = matmul("bhqd,bhkd->bhqk", q, k, self.precision)
+        if mask is not None:
+            scores = (scores.reshape(-1, len(mask), *scores.shape[1:]) + mask).reshape(scores.shape)
+        weights = self.weigh(scores)
         mixed = matmul("bhqk,bhkd->bhqd", weights, v, self.precision)
         return Dense(width, self.precision, name="out")(mixed.swapaxes(1, 2).reshape(queries.shape))
+
+    def weigh(self, scores: jax.Array) -> jax.Array:
+        """From scores[batch, heads, q, k] to weights that sum to 1 over k."""
+        return softmax(scores)
 
 
 class Mlp(nn.Module):

@@ -1,4 +1,4 @@
-"""Matrix products at a chosen precision, always accumulated in float32."""
+"""Matrix products and convolutions at a chosen precision, always accumulated in float32."""
 
 import functools
 
@@ -14,6 +14,24 @@ def matmul(subscripts: str, a: jax.Array, b: jax.Array, precision: str) -> jax.A
         # By default GPUs and TPUs round float32 operands.
         return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
     return _mixed(subscripts, a, b)
+
+
+def convolve(x: jax.Array, kernel: jax.Array, stride: int, precision: str) -> jax.Array:
+    """x[batch, h, w, in] with kernel[size, size, in, out], padded by size // 2 on every side."""
+    size = len(kernel)
+    if size == 1:
+        x = x[:, ::stride, ::stride]
+        rows = matmul("ni,io->no", x.reshape(-1, x.shape[-1]), kernel[0, 0], precision)
+        return rows.reshape(*x.shape[:-1], -1)
+    # The result is rounded too: JAX cannot differentiate a convolution of mixed types.
+    return jax.lax.conv_general_dilated(
+        x.astype(precision),
+        kernel.astype(precision),
+        (stride, stride),
+        [(size // 2, size // 2)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=jax.lax.Precision.HIGHEST if precision == "float32" else None,
+    ).astype(jnp.float32)
 
 
 def _rounded(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -1,75 +1,91 @@
 """The Vision Transformer (Dosovitskiy et al., 2021, arXiv 2010.11929), which DeiT also is."""
 
 import functools
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.models.layers import Attention, Dense, LayerNorm, Mlp, drop_gradient
-
-small_normal = nn.initializers.normal(0.02)
+from robust_vit_jax.models.layers import (
+    Attention,
+    Dense,
+    LayerNorm,
+    Mlp,
+    drop_gradient,
+    head,
+    small_normal,
+    stacked,
+)
+from robust_vit_jax.models.network import Transformer
 
 
 class Block(nn.Module):
-    heads: int
+    attention_layer: Callable[..., Attention]
     hidden: int
     norm_eps: float
     precision: str
-    class_token_only: bool = False
+    outputs: int | None = None  # computes this many leading tokens only
 
     @nn.compact
     def __call__(self, x: jax.Array, skip: jax.Array | None) -> tuple[jax.Array, None]:
-        queries = tokens = LayerNorm(self.norm_eps, name="norm1")(x)
-        if self.class_token_only:
-            x, queries = x[:, :1], tokens[:, :1]
-        attended = Attention(self.heads, self.precision, name="attention")(queries, tokens)
-        x += attended if skip is None else drop_gradient(attended, skip)
+        tokens = LayerNorm(self.norm_eps, name="norm1")(x)
+        x, queries = x[:, : self.outputs], tokens[:, : self.outputs]
+        attention = self.attention_layer(precision=self.precision, name="attention")
+        x += drop_gradient(attention(queries, tokens), skip)
         x += Mlp(self.hidden, self.precision, name="mlp")(LayerNorm(self.norm_eps, name="norm2")(x))
         return x, None
 
 
-class ViT(nn.Module):
-    """Maps float[batch, size, size, channels] and a skip vector bool[depth] to logits.
+def prepend(token: jax.Array, x: jax.Array) -> jax.Array:
+    """token[width] in front of each sequence of x[batch, tokens, width]."""
+    return jnp.concatenate([jnp.broadcast_to(token, (len(x), 1, len(token))), x], axis=1)
 
-    The parameters of all blocks but the last are stacked under `blocks`: a scan over them compiles
-    one block in place of `depth`. The last stands alone, since only its class token is read.
+
+class ViT(Transformer):
+    """All blocks but the last are stacked. Of the last, only what the head reads is computed.
+
+    A `distilled` DeiT (Touvron et al., 2021, arXiv 2012.12877) has a second token with its own
+    head, and averages the two heads.
     """
 
-    width: int
-    depth: int
-    heads: int
-    mlp_ratio: float = 4.0
-    patch_size: int = 16
-    image_size: int = 224
-    channels: int = 3
-    num_classes: int = 1000
+    family = "vit"
+    depth: int = 12
     norm_eps: float = 1e-6
-    precision: str = "float32"
+    qkv_bias: bool = True
+    attention_scale: float | None = None
+    distilled: bool = False
 
     @property
-    def grid(self) -> int:
-        """Patches along one side of the image."""
-        return self.image_size // self.patch_size
+    def num_blocks(self) -> int:
+        return self.depth
+
+    @property
+    def tokens(self) -> int:
+        return 1 + self.distilled + self.grid**2
 
     @nn.compact
-    def __call__(self, images: jax.Array, skip: jax.Array | None = None) -> jax.Array:
-        batch, grid, patch = len(images), self.grid, self.patch_size
-        patches = images.reshape(batch, grid, patch, grid, patch, self.channels).swapaxes(2, 3)
-        x = Dense(self.width, self.precision, name="embed")(patches.reshape(batch, grid**2, -1))
+    def __call__(
+        self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
+    ) -> jax.Array:
+        x = Dense(self.width, self.precision, name="embed")(self.patches(images))
         class_token = self.param("class_token", small_normal, (self.width,))
-        x = jnp.concatenate([jnp.broadcast_to(class_token, (batch, 1, self.width)), x], axis=1)
-        x += self.param("positions", small_normal, (1 + grid**2, self.width))
+        if self.distilled:
+            x = prepend(self.param("distillation_token", small_normal, (self.width,)), x)
+        x = prepend(class_token, x)
+        x += self.param("positions", small_normal, (self.tokens, self.width))
 
-        sizes = (self.heads, int(self.width * self.mlp_ratio), self.norm_eps, self.precision)
+        attention = functools.partial(
+            Attention, self.heads, qkv_bias=self.qkv_bias, scale=self.attention_scale
+        )
+        sizes = (attention, int(self.width * self.mlp_ratio), self.norm_eps, self.precision)
         early_skip, last_skip = (None, None) if skip is None else (skip[:-1], skip[-1])
         if self.depth > 1:
-            x, _ = _stacked(Block, length=self.depth - 1)(*sizes, name="blocks")(x, early_skip)
-        x, _ = Block(*sizes, class_token_only=True, name="last_block")(x, last_skip)
+            x, _ = stacked(Block, length=self.depth - 1)(*sizes, name="blocks")(x, early_skip)
+        x, _ = Block(*sizes, outputs=1 + self.distilled, name="last_block")(x, last_skip)
 
-        x = LayerNorm(self.norm_eps, name="norm")(x[:, 0])
-        # The head costs nothing, and TRADES compares logits that differ very little.
-        return Dense(self.num_classes, "float32", small_normal, name="head")(x)
-
-
-_stacked = functools.partial(nn.scan, variable_axes={"params": 0}, split_rngs={"params": True})
+        x = LayerNorm(self.norm_eps, name="norm")(x)
+        logits = head(self.num_classes)(x[:, 0])
+        if self.distilled:
+            return (logits + head(self.num_classes, "head_dist")(x[:, 1])) / 2
+        return logits

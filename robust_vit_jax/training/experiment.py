@@ -10,9 +10,9 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.config import mask_patch_size, model_sizes
+from robust_vit_jax.config import configured_network, mask_patch_size, model_sizes
 from robust_vit_jax.console import Progress
-from robust_vit_jax.create import create_model
+from robust_vit_jax.create import build_model
 from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.loader import Batches, evaluation_batches, training_batches
 from robust_vit_jax.data.mixing import Mixing
@@ -21,11 +21,13 @@ from robust_vit_jax.devices import chunk_count, fastest_precision, make_mesh
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import parse_attacks
 from robust_vit_jax.evaluation.evaluator import Evaluator
+from robust_vit_jax.preprocessing import Preprocessing
 from robust_vit_jax.threat import Threat, checked_threat
 from robust_vit_jax.training.objectives import OBJECTIVES
 from robust_vit_jax.training.optimizer import clipped_sgd, step_schedule
 from robust_vit_jax.training.recipe import Recipe
 from robust_vit_jax.training.warmup import Warmup
+from robust_vit_jax.weights.fit import Changes
 
 HOLDOUT_ATTACK = "pgd10"
 
@@ -65,31 +67,32 @@ class Experiment:
                 f"out: fewer than one batch of {batch_size}. Lower batch_size, or use more images."
             )
 
-    def initial_model(self, *, keep_head: bool = False) -> Classifier:
-        """The model before training; with `keep_head`, for the pretrained weights' own classes."""
-        config, class_names = self.config, self.dataset.class_names
-        model = create_model(
-            config.model.name,
-            pretrained=config.model.pretrained,
-            num_classes=None if keep_head else len(class_names),
-            channels=self.dataset.channels,
-            mean=config.data.mean or None,
-            std=config.data.std or None,
-            key=jax.random.split(jax.random.key(config.seed))[0],
-            **model_sizes(config),
-        )
-        return model if keep_head else model.replace(class_names=class_names)
+    def initial_model(self) -> Classifier:
+        """The model before training."""
+        class_names = self.dataset.class_names
+        model, _ = configured_model(self.config, self.dataset.channels, len(class_names))
+        return model.replace(class_names=class_names)
 
-    def training_batches(self, steps: range) -> Batches:
+    def training_batches(self, model: Classifier, steps: range) -> Batches:
         config = self.config
         return training_batches(
             self.train,
             batch_size=config.batch_size,
             image_size=config.data.image_size,
+            preprocessing=model.preprocessing,
             padding=config.data.crop_padding,
             flip=config.data.flip,
             seed=config.seed,
             steps=steps,
+        )
+
+    def evaluation_batches(self, model: Classifier, split: Split) -> Batches:
+        config = self.config
+        return evaluation_batches(
+            split,
+            batch_size=config.eval.batch_size or config.batch_size,
+            image_size=config.data.image_size,
+            preprocessing=model.preprocessing,
         )
 
     def test_evaluator(self) -> Evaluator:
@@ -110,11 +113,7 @@ class Experiment:
         split: Split,
         progress: Progress | None = None,
     ) -> dict[str, Any]:
-        config = self.config
-        batch_size = config.eval.batch_size or config.batch_size
-        batches = evaluation_batches(
-            split, batch_size=batch_size, image_size=config.data.image_size
-        )
+        batches = self.evaluation_batches(model, split)
         floats = ((pixels / np.float32(255), labels) for pixels, labels in batches)
         return evaluator.run(model, floats, lambda n: progress.advance(n, n) if progress else None)
 
@@ -129,6 +128,23 @@ def prepare(config: ConfigDict) -> Experiment:
     holdout, train = available.divide(held_out, seed)
     test = dataset.test.limit(config.eval.limit, seed)
     return Experiment(config, dataset, train, holdout, test, threat, make_mesh())
+
+
+def configured_model(
+    config: ConfigDict, channels: int | None = None, num_classes: int | None = None
+) -> tuple[Classifier, Changes]:
+    """The config's model. What is left out comes from the pretrained weights."""
+    model, changes = build_model(
+        config.model.name,
+        config.model.pretrained,
+        {**model_sizes(config), "channels": channels, "num_classes": num_classes},
+        config.data.mean or None,
+        config.data.std or None,
+        jax.random.split(jax.random.key(config.seed))[0],
+    )
+    if config.data.resize == "square":
+        model = model.replace(preprocessing=Preprocessing())
+    return model, changes
 
 
 def make_recipe(config: ConfigDict, steps_per_epoch: int, mesh: Mesh) -> Recipe:
@@ -157,7 +173,7 @@ def make_recipe(config: ConfigDict, steps_per_epoch: int, mesh: Mesh) -> Recipe:
             optimizer.weight_decay,
             optimizer.clip_norm,
         ),
-        chunks=chunk_count(mesh, config.batch_size, 1 + (size // config.model.patch_size) ** 2),
+        chunks=chunk_count(mesh, config.batch_size, configured_network(config).tokens),
     )
 
 

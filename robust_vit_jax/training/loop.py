@@ -48,7 +48,7 @@ def fit(
     with (
         contextlib.closing(_checkpoint_writer(experiment, workdir)) as checkpoints,
         contextlib.closing(MetricsWriter(workdir, steps.start)) as writer,
-        contextlib.closing(experiment.training_batches(steps)) as batches,
+        contextlib.closing(experiment.training_batches(model, steps)) as batches,
         contextlib.closing(Monitor(writer, steps, config.batch_size, config.log_every)) as monitor,
     ):
         for step, batch in enumerate(batches, start=steps.start + 1):
@@ -84,7 +84,6 @@ def _checkpoint_writer(experiment: Experiment, workdir: Path) -> CheckpointWrite
         workdir,
         {
             "threat": config.threat.to_dict(),
-            "preprocessing": {"resize": "square", "interpolation": "bilinear"},
             "data_fingerprint": experiment.dataset.fingerprint,
         },
     )

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import jax
-
 from robust_vit_jax.checkpoints import Checkpoint
-from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.classifier import Classifier, parameter_count
 from robust_vit_jax.evaluation.report import format_length
 from robust_vit_jax.training.experiment import Experiment
 
@@ -14,7 +12,6 @@ def describe_plan(
     experiment: Experiment, model: Classifier, workdir: Path, resumed: Checkpoint | None
 ) -> str:
     config, mesh = experiment.config, experiment.mesh
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(model))
     attack = (
         f", PGD-{config.attack.steps} with {config.threat.norm} ε = "
         f"{format_length(config.threat.eps)} and step {format_length(config.attack.step_size)}"
@@ -24,9 +21,10 @@ def describe_plan(
         attack += f", {techniques} for {config.warmup.epochs:g} epochs"
     origin = config.model.pretrained or "scratch"
     lines = {
-        "Model": f"{model.name}, {parameters:,} parameters, from {origin}",
+        "Model": f"{model.name}, {parameter_count(model):,} parameters, from {origin}",
         "Data": f"{config.data.name}, {model.num_classes} classes: {len(experiment.train):,} to "
         f"train on, {len(experiment.holdout):,} held out, {len(experiment.test):,} to test",
+        "Images": model.preprocessing.describe(config.data.image_size),
         "Method": config.method + ("" if config.method == "natural" else attack),
         "Steps": f"{config.epochs} epochs × {experiment.steps_per_epoch:,} steps × "
         f"{config.batch_size} images",

@@ -41,18 +41,20 @@ class Draws(NamedTuple):
     start: jax.Array | None  # the attack's first δ
     skips: jax.Array | None  # see Warmup.draw_skips
     masks: jax.Array | None  # see Warmup.draw_masks
+    paths: jax.Array  # the key of stochastic depth
 
 
 def draw(recipe: Recipe, step: jax.Array, shape: tuple[int, ...], blocks: int) -> Draws:
     """The draws for images of `shape`. They depend on the seed and the step alone."""
-    keys = jax.random.split(jax.random.fold_in(recipe.key, step), 4)
+    keys = jax.random.split(jax.random.fold_in(recipe.key, step), 5)
     objective, warmup = recipe.objective, recipe.warmup
     kept = recipe.mixing.draw(keys[0], shape[1], shape[2]) if objective.mixes else None
     if objective.start is None:
-        return Draws(kept, None, None, None)
+        return Draws(kept, None, None, None, keys[4])
     return Draws(
         kept,
         objective.start(recipe.threat, keys[1], shape),
         warmup.draw_skips(keys[2], step, recipe.attack_steps, blocks),
         warmup.draw_masks(keys[3], step, recipe.attack_steps, shape[0]),
+        keys[4],
     )

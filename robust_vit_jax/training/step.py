@@ -1,12 +1,14 @@
 """One training step: Algorithm 1 of Mo et al., 2022, arXiv 2210.07540."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
 from robust_vit_jax.attacks.patch_mask import apply_patch_mask
-from robust_vit_jax.classifier import Classifier, with_rounded_kernels
+from robust_vit_jax.classifier import Classifier, TrainingMode, with_rounded_kernels
 from robust_vit_jax.data.mixing import mix
 from robust_vit_jax.devices import in_chunks, replicated, split_by_example
 from robust_vit_jax.training.objectives import cross_entropy
@@ -18,7 +20,7 @@ Metrics = dict[str, jax.Array]
 def attack(
     model: Classifier, x: jax.Array, y: jax.Array, recipe: Recipe, draws: Draws
 ) -> jax.Array:
-    """The perturbation δ that PGD finds, weakened by ARD and PRM."""
+    """The perturbation δ that PGD finds, weakened by ARD and PRM, in evaluation mode."""
     threat, model = recipe.threat, with_rounded_kernels(model)
     target = recipe.objective.attack_target(model, x, y)
 
@@ -45,17 +47,18 @@ def update(
         x, y = mix(x, y, draws.kept)
     x_adv = x if draws.start is None else x + attack(model, x, y, recipe, draws)
 
-    def mean_loss(model: Classifier) -> tuple[jax.Array, jax.Array]:
-        losses, logits = recipe.objective.loss(model, x, x_adv, y, jnp.asarray(recipe.beta))
-        return losses.mean(), logits
+    def mean_loss(params: Any) -> tuple[jax.Array, tuple[jax.Array, Any]]:
+        training = TrainingMode(model.replace(params=params), draws.paths)
+        losses, logits = recipe.objective.loss(training, x, x_adv, y, jnp.asarray(recipe.beta))
+        return losses.mean(), (logits, training.model.batch_stats)
 
-    (loss, logits), gradient = jax.value_and_grad(mean_loss, has_aux=True)(model)
-    updates, opt_state = recipe.optimizer.update(gradient.params, state.opt_state, model.params)
-    model = model.replace(params=optax.apply_updates(model.params, updates))
+    (loss, (logits, stats)), gradient = jax.value_and_grad(mean_loss, has_aux=True)(model.params)
+    updates, opt_state = recipe.optimizer.update(gradient, state.opt_state, model.params)
+    model = model.replace(params=optax.apply_updates(model.params, updates), batch_stats=stats)
     return TrainState(state.step + 1, model, opt_state), {
         "loss": loss,
         "accuracy": 100 * jnp.mean(logits.argmax(axis=-1) == y.argmax(axis=-1)),
-        "grad_norm": optax.tree.norm(gradient.params),
+        "grad_norm": optax.tree.norm(gradient),
         "warmup_p": recipe.warmup.rate(state.step),
     }
 

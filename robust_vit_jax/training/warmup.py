@@ -7,8 +7,6 @@ import jax.numpy as jnp
 
 from robust_vit_jax.attacks.patch_mask import draw_patch_mask
 
-DRAWS = ("paper", "released")
-
 
 @dataclasses.dataclass(frozen=True)
 class Warmup:

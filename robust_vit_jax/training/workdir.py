@@ -14,6 +14,7 @@ from robust_vit_jax import checkpoints
 from robust_vit_jax.config import flatten, resolve
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.report import to_markdown
+from robust_vit_jax.files import read_json, to_json, write_whole
 from robust_vit_jax.training.metrics import METRICS_FILE
 
 _RESULTS = (checkpoints.FOLDER, METRICS_FILE, "report.json", "report.md")
@@ -62,6 +63,11 @@ def saved_config(workdir: Path) -> ConfigDict | None:
         ) from error
 
 
+def saved_report(workdir: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    return read_json(workdir / "report.json")
+
+
 def check_same_experiment(workdir: Path, config: ConfigDict, *, training: bool) -> None:
     saved = saved_config(workdir)
     if saved is None:
@@ -88,8 +94,8 @@ def check_never_trained(workdir: Path) -> None:
     if not (metrics.exists() and metrics.stat().st_size):
         return
     # A run that was stopped before its first checkpoint has that folder, and no report of its own.
-    report = workdir / "report.json"
-    reported = report.exists() and b'"kind": "pretrained"' not in report.read_bytes()
+    report = saved_report(workdir)
+    reported = report and report.get("checkpoint") != {"kind": "pretrained"}
     if reported or not (workdir / checkpoints.FOLDER).exists():
         raise UserError(
             f"{workdir} has the results of a run, but not its checkpoints. Put them back, or "
@@ -99,7 +105,7 @@ def check_never_trained(workdir: Path) -> None:
 
 def write_config(workdir: Path, config: ConfigDict) -> None:
     workdir.mkdir(parents=True, exist_ok=True)
-    _write(workdir / "config.json", _to_json(config.to_dict()))
+    write_whole(workdir / "config.json", to_json(config.to_dict()))
 
 
 def write_report(workdir: Path, report: Mapping[str, Any]) -> None:
@@ -107,7 +113,7 @@ def write_report(workdir: Path, report: Mapping[str, Any]) -> None:
     json_file, markdown_file, text = (
         workdir / "report.json",
         workdir / "report.md",
-        _to_json(report),
+        to_json(report),
     )
     if json_file.exists() and json_file.read_bytes() != text.encode():
         folder = workdir / "earlier_reports"
@@ -116,16 +122,5 @@ def write_report(workdir: Path, report: Mapping[str, Any]) -> None:
         for file in (markdown_file, json_file):
             if file.exists():
                 file.rename(folder / f"{number}{file.suffix}")
-    _write(markdown_file, to_markdown(dict(report)))
-    _write(json_file, text)
-
-
-def _to_json(value: Mapping[str, Any]) -> str:
-    return json.dumps(value, indent=2) + "\n"
-
-
-def _write(path: Path, text: str) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(text.encode())
-    partial.replace(path)
+    write_whole(markdown_file, to_markdown(dict(report)))
+    write_whole(json_file, text)

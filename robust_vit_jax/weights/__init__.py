@@ -1,1 +1,1 @@
-"""Pretrained weights: reading them, and fitting them to a network."""
+"""Pretrained weights. All pass through timm's names and layout, on the way in and out."""

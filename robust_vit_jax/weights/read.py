@@ -1,105 +1,103 @@
-"""Reads a PyTorch-layout checkpoint from the Hugging Face Hub, a folder or a file."""
+"""Reads a checkpoint from the Hugging Face Hub, a folder or a file."""
 
-import contextlib
 import dataclasses
-import json
 import re
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import numpy as np
-import safetensors
-from huggingface_hub import errors as hub_errors
 
-from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.console import log
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.files import read_json
+from robust_vit_jax.weights import hub
+from robust_vit_jax.weights.foreign import google_heads, in_timm_layout
+from robust_vit_jax.weights.formats import Tensors, read_tensors
 
-_WEIGHTS = "model.safetensors"
-_CONFIG = "config.json"
-_PREPROCESSOR = "preprocessor_config.json"
-_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".npz")
+EXPORT_SECTION = "robust_vit_jax"  # Our own part of an export's config.json.
+EXPORT_VERSION = 1
+_SUFFIXES = (".safetensors", ".npz", ".pth", ".pt", ".bin", ".pth.tar")
 
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """Tensors by their names in the file, and what the JSON files beside it say."""
+    """Tensors in timm's layout, and what the JSON files beside them say."""
 
     source: str
-    tensors: dict[str, np.ndarray]
+    tensors: Tensors
     config: dict[str, Any]
     preprocessor: dict[str, Any]
-
-    @property
-    def normalization(self) -> tuple[list[float], list[float]] | None:
-        if self.preprocessor.get("do_normalize") is False:
-            return [0.0], [1.0]
-        if "image_mean" in self.preprocessor:
-            return self.preprocessor["image_mean"], self.preprocessor["image_std"]
-        timm = self.config.get("pretrained_cfg", {})
-        return (timm["mean"], timm["std"]) if "mean" in timm else None
-
-    @property
-    def class_names(self) -> list[str]:
-        by_index = self.config.get("id2label", {})
-        return [by_index[i] for i in sorted(by_index, key=int)] or self.config.get(
-            "label_names", []
-        )
+    origin: str  # see Contents
 
 
 def read_pretrained(source: str) -> Pretrained:
-    path = Path(source).expanduser()
-    if not path.exists():
-        path = _download(source)
-    file = path / _WEIGHTS if path.is_dir() else path
-    if not file.exists():
-        raise UserError(f"The folder {source} has no {_WEIGHTS}. Name the weights file itself.")
     try:
-        with safetensors.safe_open(file, framework="numpy") as opened:
-            names = opened.keys()
-            tensors = {name: opened.get_tensor(name).astype(np.float32) for name in names}
-    except (safetensors.SafetensorError, OSError) as error:
-        raise UserError(
-            f"{file} is not a whole safetensors file ({first_line(error)}). Download it again, or "
-            "convert it to that format."
-        ) from error
-    return Pretrained(
-        source, tensors, *(_read_json(file.parent / name) for name in (_CONFIG, _PREPROCESSOR))
+        file = _locate(source)
+        tensors, origin = read_tensors(file)
+        heads = google_heads(tensors)
+        # Google's and the authors' files come alone, so any JSON beside them is another model's.
+        config, preprocessor = ({}, {}) if heads or origin == "authors" else _json_beside(file)
+        _check_version(source, config)
+    except OSError as error:
+        raise UserError(f"Cannot read the weights ({error}). Check that path.") from error
+    for name, tensor in tensors.items():
+        if not np.isfinite(tensor).all():
+            raise UserError(f"{name} in {source} holds NaN or infinity. Choose other weights.")
+    if heads:  # Google trained them all on pixels in [−1, 1].
+        config = {"num_attention_heads": heads}
+        preprocessor = {"image_mean": [0.5], "image_std": [0.5]}
+    return Pretrained(source, in_timm_layout(tensors), config, preprocessor, origin)
+
+
+def is_export(folder: Path) -> bool:
+    return EXPORT_SECTION in read_json(folder / hub.CONFIG)
+
+
+def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    paths = [file.parent / name for name in (hub.CONFIG, hub.PREPROCESSOR)]
+    if file.name not in hub.WEIGHT_FILES:
+        for path in filter(Path.is_file, paths):
+            log.warning("%s is taken to describe %s. If it does not, part them.", path, file.name)
+    return read_json(paths[0]), read_json(paths[1])
+
+
+def _locate(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return _in_folder(path)
+    if path.exists():
+        return path
+    name = re.sub(r"^hf[-_]hub:", "", source)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_SUFFIXES):
+        return hub.download(name)
+    raise UserError(
+        f"The pretrained weights {source} do not exist. Give a file, a folder, or a Hugging Face "
+        "Hub name such as google/vit-base-patch16-224 or timm/resnet50.a1_in1k."
     )
 
 
-def _download(name: str) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or name.endswith(_FILE_SUFFIXES):
+def _in_folder(folder: Path) -> Path:
+    for name in hub.WEIGHT_FILES:
+        if (folder / name).exists():
+            return folder / name
+    if (folder / "checkpoints").is_dir() and (folder / hub.CONFIG).exists():
         raise UserError(
-            f"The pretrained weights {name} do not exist. Give a file, a folder, or a Hugging Face "
-            "Hub name such as google/vit-base-patch16-224."
+            f"{folder} is a work directory. Run --mode=export on it, and give {folder / 'export'}."
         )
-    try:
-        weights = Path(huggingface_hub.hf_hub_download(name, _WEIGHTS))
-        config = _read_json(Path(huggingface_hub.hf_hub_download(name, _CONFIG)))
-        if "pretrained_cfg" not in config:  # timm keeps its preprocessing there.
-            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(name, _PREPROCESSOR)
-    except hub_errors.LocalEntryNotFoundError as error:
+    files = [file for file in folder.glob("[!.]*") if file.name.endswith(_SUFFIXES)]
+    if len(files) != 1:
         raise UserError(
-            f"{name} is not in the local cache, and the Hugging Face Hub did not serve it. Check "
-            "the name and the connection, or download it elsewhere and give the folder."
-        ) from error
-    except hub_errors.EntryNotFoundError as error:
-        raise UserError(f"{name} lacks {_WEIGHTS} or {_CONFIG}. Choose another.") from error
-    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
-        raise UserError(
-            f"{name} is neither a folder nor an open model on the Hugging Face Hub. Check the "
-            "name; for a private or gated model, set HF_TOKEN."
-        ) from error
-    except Exception as error:  # The Hub's HTTP library, and so its errors, varies by release.
-        raise UserError(f"Downloading {name} failed ({first_line(error)}). Try again.") from error
-    return weights.parent
+            f"The folder {folder} has no {hub.WEIGHT_FILES[0]}, and {len(files)} other weights "
+            "files. Name the one file that holds the whole model."
+        )
+    return files[0]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{path} is not a JSON object ({error}). Download it again.") from error
+def _check_version(source: str, config: dict[str, Any]) -> None:
+    section = config.get(EXPORT_SECTION)
+    version = section.get("format_version") if isinstance(section, dict) else None
+    if isinstance(version, int) and version > EXPORT_VERSION:
+        raise UserError(
+            f"{source} has format version {version}, and this release reads up to "
+            f"{EXPORT_VERSION}. Upgrade robust_vit_jax."
+        )

@@ -1,10 +1,10 @@
 import numpy as np
-import pytest
 from PIL import Image
 
 from robust_vit_jax.data.dataset import Split
 from robust_vit_jax.data.loader import evaluation_batches, training_batches
-from robust_vit_jax.data.transforms import crop_and_flip, resize_square
+from robust_vit_jax.data.transforms import crop_and_flip
+from robust_vit_jax.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(1, 256, (20, 6, 6, 3), np.uint8)
 SPLIT = Split(lambda index: (Image.fromarray(PIXELS[index]), index), np.arange(20))
@@ -12,7 +12,9 @@ SPLIT = Split(lambda index: (Image.fromarray(PIXELS[index]), index), np.arange(2
 
 def batches(steps, seed=0):
     settings = {"batch_size": 5, "image_size": 6, "padding": 1, "flip": True}
-    return list(training_batches(SPLIT, **settings, seed=seed, steps=steps))
+    return list(
+        training_batches(SPLIT, **settings, preprocessing=Preprocessing(), seed=seed, steps=steps)
+    )
 
 
 def test_each_pass_has_every_example_once_in_a_new_order_with_new_crops():
@@ -29,7 +31,9 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
 
 
 def test_evaluation_sees_every_image_once_unchanged():
-    found = list(evaluation_batches(SPLIT, batch_size=8, image_size=6))
+    found = list(
+        evaluation_batches(SPLIT, batch_size=8, image_size=6, preprocessing=Preprocessing())
+    )
     np.testing.assert_array_equal(np.concatenate([pixels for pixels, _ in found]), PIXELS)
 
 
@@ -38,9 +42,3 @@ def test_augmentation_gives_every_padded_crop_and_its_mirror_and_nothing_else():
     crops = [padded[top : top + 6, left : left + 6] for top in range(3) for left in range(3)]
     expected = {crop[:, ::direction].tobytes() for crop in crops for direction in (1, -1)}
     assert {crop_and_flip(PIXELS[0], random, 1, True).tobytes() for _ in range(500)} == expected
-
-
-def test_resizing_is_torchvisions():
-    transforms = pytest.importorskip("torchvision.transforms")
-    image = Image.fromarray(PIXELS.reshape(20, 36, 3))
-    np.testing.assert_array_equal(resize_square(image, 8), transforms.Resize((8, 8))(image))

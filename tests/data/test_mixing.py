@@ -35,5 +35,7 @@ def test_targets_are_mixed_in_the_proportion_of_the_pixels():
     images = np.arange(2, dtype=np.float32)[:, None, None, None] * np.ones((16, 24, 3))
     for kept in draws(Mixing(1.0, 0.8, 1.0), 20):
         mixed, targets = mix(images, np.eye(2), kept[..., None])
-        np.testing.assert_allclose(mixed.mean(axis=(1, 2, 3)), targets[:, 1], atol=1e-5)
+        np.testing.assert_allclose(
+            np.asarray(mixed, float).mean(axis=(1, 2, 3)), targets[:, 1], atol=1e-5
+        )
         np.testing.assert_allclose(targets.sum(axis=1), 1, atol=1e-6)

@@ -104,8 +104,9 @@ def test_an_unreadable_test_image_is_named_before_training(tmp_path):
     with pytest.raises(rv.UserError, match=r"Cannot read the image .*a/\d\.png"):
         rv.train(config, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+    experiment = prepare(config)
     with pytest.raises(rv.UserError, match=r"Cannot read the image .*a/\d\.png"):
-        list(prepare(config).training_batches(range(1)))
+        list(experiment.training_batches(experiment.initial_model(), range(1)))
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16", "rotated"])

@@ -4,31 +4,74 @@ import jax
 import numpy as np
 import pytest
 
-from robust_vit_jax.create import parameter_shapes
-from robust_vit_jax.models.catalog import make_network
+import robust_vit_jax as rv
+from robust_vit_jax.classifier import TrainingMode
+from robust_vit_jax.models.catalog import NETWORKS
+from robust_vit_jax.models.network import variable_shapes
+from robust_vit_jax.weights.names import links, timm_shape, to_timm
 from tests import oracles
 from tests.oracles import timm, torch
-from tests.support import input_gradient, random_batch, relative_error
+from tests.support import SMALL, input_gradient, random_batch, relative_error
 
 
-@pytest.mark.parametrize("name", ["vit_base", "vit_small", "deit_tiny", "deit_small"])
+@pytest.mark.parametrize("name", [name for name in NETWORKS if name != "vit"])
 def test_named_sizes_are_timms(name):
+    network = NETWORKS[name]
+    suffix = {"vit": "_patch16_224", "swin": "_patch4_window7_224"}.get(network.family, "")
     with torch.device("meta"):
-        theirs = timm.create_model(f"{name}_patch16_224")
-    network = make_network(name)
-    ours = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(network)))
+        if name == "vit_small_legacy":  # As the authors' code defines it.
+            sizes = {"embed_dim": 768, "depth": 8, "num_heads": 8, "mlp_ratio": 3}
+            theirs = timm.models.VisionTransformer(**sizes, qkv_bias=False)
+        else:
+            theirs = timm.create_model(name + suffix)
+    ours = sum(leaf.size for leaf in jax.tree.leaves(variable_shapes(network)["params"]))
     assert ours == sum(parameter.numel() for parameter in theirs.parameters())
-    assert network.heads == theirs.blocks[0].attn.num_heads
+    shapes = {name: t.shape for name, t in theirs.state_dict().items() if "tracked" not in name}
+    assert {name: timm_shape(parts) for name, parts in links(network).items()} == shapes
+    heads = [layer.num_heads for layer in theirs.modules() if hasattr(layer, "num_heads")]
+    assert len(heads) == network.num_blocks
+    assert heads[:1] == ([] if network.family == "resnet" else [network.heads])
 
 
-@pytest.mark.parametrize("depth", [1, 3])
-def test_ard_is_timm_with_those_attention_outputs_detached(tmp_path, depth):
-    theirs = oracles.timm_vit(depth=depth)
-    ours = oracles.imported(theirs, tmp_path, depth=depth)
-    images, labels = random_batch()
-    for skip in itertools.product([False, True], repeat=depth):
+@pytest.mark.parametrize("kind", SMALL)
+def test_logits_and_input_gradients_are_timms(tmp_path, kind):
+    theirs = oracles.timm_model(kind)
+    oracles.assert_same_function(oracles.imported(theirs, tmp_path, kind), theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("vit", {"depth": 1}), ("vit", {}), ("convit", {}), ("swin", {})]
+)
+def test_ard_is_timm_with_those_attention_outputs_detached(tmp_path, kind, changes):
+    theirs = oracles.timm_model(kind, **changes)
+    ours = oracles.imported(theirs, tmp_path, kind, **changes)
+    images, labels = random_batch(shape=ours.input_shape)
+    for skip in itertools.product([False, True], repeat=ours.num_blocks):
         function = oracles.with_skips(theirs, skip)
         logits, gradient = oracles.logits_and_gradient(function, images, labels)
         assert relative_error(ours(images, skip), logits) < 1e-5
         actual = input_gradient(ours, images, labels, np.array(skip))
         np.testing.assert_allclose(actual, gradient, rtol=0, atol=1e-4 * np.abs(gradient).max())
+
+
+def test_stochastic_depth_has_timms_distribution(tmp_path):
+    theirs = oracles.timm_model("swin_padded", drop_path_rate=0.5)
+    ours = oracles.imported(theirs, tmp_path, "swin_padded")
+    assert ours.network.drop_path == 0.1
+    ours = ours.replace(network=ours.network.clone(drop_path=0.5))
+    copies = random_batch(1, ours.input_shape)[0].repeat(2000, axis=0)
+    logits = jax.jit(lambda model, x: TrainingMode(model, jax.random.key(0))(x))(ours, copies)
+    with torch.no_grad():
+        expected = theirs.train()(oracles.nchw(copies)).numpy()
+    spread = expected.std(axis=0)
+    np.testing.assert_allclose(logits.std(axis=0), spread, rtol=0.1)
+    assert (np.abs(logits.mean(axis=0) - expected.mean(axis=0)) < 0.13 * spread).all()
+
+
+def test_a_new_convit_attends_as_timms_does():
+    theirs = timm.create_model("convit_small", embed_dim=2, depth=3, local_up_to_layer=1)
+    ours = rv.create_model("convit_small", width=18, depth=3, image_size=32)
+    tensors = to_timm(ours.network, {"params": ours.params})
+    for name in ("gating_param", "pos_proj.weight", "pos_proj.bias", "v.weight"):
+        name = f"blocks.0.attn.{name}"
+        np.testing.assert_array_equal(tensors[name], theirs.state_dict()[name])

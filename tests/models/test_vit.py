@@ -6,6 +6,7 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.classifier import with_rounded_kernels
+from robust_vit_jax.models.catalog import NETWORKS
 from tests.support import input_gradient, random_batch, relative_error, tiny_model
 
 SKIPS = list(itertools.product([False, True], repeat=3))
@@ -60,6 +61,16 @@ def test_rounding_the_kernels_beforehand_changes_nothing(model):
     )
 
 
+@pytest.mark.parametrize("kind", ["convit", "swin_padded", "resnet18"])
+def test_the_other_families_run_in_bfloat16(kind):
+    model = tiny_model(kind)
+    batch = random_batch(shape=model.input_shape)
+    fast = with_rounded_kernels(model.with_precision("bfloat16"))
+    assert 1e-4 < relative_error(fast(batch[0]), model(batch[0])) < 0.03
+    rounded, exact = (np.ravel(input_gradient(m, *batch)) for m in (fast, model))
+    assert np.corrcoef(rounded, exact)[0, 1] > 0.98  # Rounding flips a few of a ResNet's ReLUs.
+
+
 def test_the_model_normalises(model):
     images, _ = random_batch()
     mean, std = (0.1, 0.5, 0.7), (0.2, 0.3, 0.9)
@@ -77,6 +88,19 @@ def test_the_model_normalises(model):
         (lambda m: rv.create_model("vit_bsae"), "Did you mean 'vit_base'"),
         (lambda m: rv.create_model("vit", image_size=30, patch_size=4), "does not divide"),
         (lambda m: rv.create_model("vit", width=10, heads=4), "multiple of heads"),
+        (lambda m: rv.create_model("vit", depth=2.5), "positive whole number"),
+        (lambda m: rv.create_model("resnet50", patch_size=4), "resnet50 has no patch_size"),
+        (lambda m: rv.create_model("resnet50", stem="small"), "Unknown stem"),
+        (lambda m: rv.create_model("resnet50", stages=(1, 1)), "4 stages"),
+        (lambda m: rv.create_model("swin_tiny", stages=3), "each stage's blocks"),
+        (lambda m: rv.create_model("convit_tiny", depth=2), "no gated block"),
+        (
+            lambda m: m.replace(network=NETWORKS["resnet18"].clone(image_size=8))(
+                np.zeros((2, 8, 8, 3)), skip=[]
+            ),
+            "no attention",
+        ),
+        (lambda m: m.preprocess("cat.jpg"), "one Pillow image"),
         (lambda m: tiny_model(mean=(0.5, 0.5)), "2 values for 3 channels"),
     ],
 )

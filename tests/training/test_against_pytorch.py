@@ -63,11 +63,11 @@ def fixed_draws(method, random, shape):
     kept[1:5, 2:8] = 0
     kept = kept if method in ("at", "natural") else None
     if method == "natural":
-        return Draws(kept, None, None, None)
+        return Draws(kept, None, None, None, jax.random.key(0))
     skips = np.array([[0, 1, 0], [0, 0, 1], [1, 0, 0]], bool)
     # As wide for TRADES as for AT: at δ ≈ 0 the sign of its gradient is rounding noise.
     start = random.uniform(-EPS, EPS, shape).astype(np.float32)
-    return Draws(kept, start, skips, random.random((3, shape[0], 4, 4)) > 0.4)
+    return Draws(kept, start, skips, random.random((3, shape[0], 4, 4)) > 0.4, jax.random.key(0))
 
 
 @pytest.mark.parametrize("method", ["at", "trades", "mart", "natural"])

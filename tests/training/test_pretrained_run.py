@@ -1,9 +1,14 @@
+import json
+
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 import robust_vit_jax as rv
+from robust_vit_jax.config import resolve
 from robust_vit_jax.training import run
+from robust_vit_jax.training.choice import choose_model
 from tests import oracles
 from tests.support import short_config
 
@@ -34,3 +39,42 @@ def test_eval_takes_the_pretrained_weights_but_never_a_random_head(tmp_path):
     assert not (tmp_path / "run").exists()
     report = run.evaluate_run(config_for(tmp_path, 10, eval__attacks=""), tmp_path / "run")
     assert (report["checkpoint"], report["examples"]) == ({"kind": "pretrained"}, 37)
+    assert "not trained at these sizes (Patch kernel: summed" in report["warnings"][0]
+
+
+def test_a_resnet_at_another_image_size_gets_a_warning(tmp_path):
+    oracles.save(oracles.timm_model("resnet18"), tmp_path)
+    (tmp_path / "config.json").write_text('{"pretrained_cfg": {"input_size": [3, 224, 224]}}')
+    model = {"name": "resnet18", "width": 4, "stages": "2,1,1,1", "pretrained": tmp_path}
+    (warning,) = choose_model(resolve({"model": model}), tmp_path / "run").warnings
+    assert "32 pixels a side, not 224" in warning
+
+
+def test_eval_never_takes_a_random_stem(tmp_path):
+    oracles.save(oracles.timm_model("resnet18", num_classes=10), tmp_path)
+    model = {"name": "resnet18", "width": 4, "stages": "2,1,1,1", "stem": "cifar"}
+    with pytest.raises(rv.UserError, match="would be random"):
+        run.evaluate_run({"model": {**model, "pretrained": tmp_path}}, tmp_path / "run")
+
+
+@pytest.mark.parametrize(("resize", "accuracy"), [("auto", 100), ("square", 50)])
+def test_a_run_sees_its_images_through_the_weights_own_preprocessing(tmp_path, resize, accuracy):
+    # A dark and a light centre, in surroundings that make both classes one grey when squashed.
+    for name, centre in ("dark", 64), ("light", 192):
+        pixels = np.full((8, 1024), 128, np.uint8)
+        pixels[:, 508:516] = centre
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for index in range(20):
+            Image.fromarray(pixels).save(tmp_path / "images" / name / f"{index}.png")
+    oracles.save(oracles.timm_vit(depth=2, patch_size=4), tmp_path)
+    settings = {"input_size": [3, 8, 8], "crop_pct": 1, "interpolation": "nearest"}
+    (tmp_path / "config.json").write_text(json.dumps({"pretrained_cfg": settings}))
+    data = {"data__name": "folder", "data__dir": tmp_path / "images", "data__resize": resize}
+    plain = {"data__holdout": 0, "data__crop_padding": 0, "mix__prob": 0, "eval__attacks": ""}
+    config = short_config(
+        **data, **plain, model__pretrained=tmp_path, method="natural", optimizer__lr_drops=""
+    )
+    config.epochs = 8 if resize == "auto" else 1
+    assert rv.train(config, tmp_path / "run")["accuracy"]["natural"] == accuracy
+    seen = rv.load(tmp_path / "run").preprocess(Image.fromarray(pixels))
+    assert (seen == np.float32(192 / 255)).all() == (resize == "auto")

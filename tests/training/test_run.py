@@ -1,5 +1,7 @@
 import json
 import shutil
+import tarfile
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from robust_vit_jax import checkpoints
 from robust_vit_jax.training import loop, run, step
 from robust_vit_jax.training.experiment import prepare
 from robust_vit_jax.training.monitor import Monitor
-from tests.support import contents, read_metrics, short_config, write_classes
+from tests.support import contents, random_batch, read_metrics, short_config, write_classes
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +75,7 @@ def test_the_best_is_chosen_on_training_images_that_are_not_trained_on(tmp_path,
         patch.setattr(type(experiment), "measure", measure)
         # In two parts, so that the best checkpoint has to outlive a restart.
         loop.fit(prepare(short_config(epochs=3)), tmp_path, experiment.initial_model(), None)
-        _, resumed = checkpoints.find_checkpoint(tmp_path, "last")
+        resumed = checkpoints.list_checkpoints(tmp_path)[-1]
         loop.fit(experiment, tmp_path, resumed.read_model(), resumed)
     assert len(seen[0]) == 16
     assert seen[0] <= set(experiment.dataset.train.indices) - set(experiment.train.indices)
@@ -102,7 +104,7 @@ def test_a_run_interrupted_in_the_warmup_resumes_to_the_same_bits(finished, tmp_
         patch.setattr(Monitor, "follow", interrupt)
         with pytest.raises(KeyboardInterrupt):
             rv.train(short_config(), tmp_path)
-    assert checkpoints.find_checkpoint(tmp_path, "last")[1].step == 5
+    assert checkpoints.list_checkpoints(tmp_path)[-1].step == 5
     assert read_metrics(tmp_path)[-1]["step"] == 9
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 1')
@@ -203,12 +205,29 @@ def test_a_damaged_or_newer_checkpoint_is_named(copy, monkeypatch):
         rv.load(copy, checkpoint="last")
 
 
+def test_a_run_of_format_version_1_opens_exports_and_resumes(tmp_path):
+    # Two epochs of short_config(), and the logits that its release gave then and after four.
+    with tarfile.open(Path(__file__).parents[1] / "fixtures/format_1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    workdir, expected = tmp_path / "run", json.loads((tmp_path / "logits.json").read_text())
+    assert checkpoints.list_checkpoints(workdir)[-1].metadata["format_version"] == 1
+    images, _ = random_batch(2, shape=(8, 8, 1))
+    for model in (
+        rv.load(workdir, checkpoint="last"),
+        rv.load(rv.export(workdir, checkpoint="last")),
+    ):
+        np.testing.assert_allclose(model(images), expected["after_2_epochs"], atol=1e-5)
+    rv.train(short_config(), workdir)
+    logits = rv.load(workdir, checkpoint="last")(images)
+    np.testing.assert_allclose(logits, expected["after_4_epochs"], atol=1e-3)
+
+
 def test_divergence_stops_the_run_before_it_is_saved(tmp_path):
     with pytest.raises(rv.UserError, match="diverged"):
         rv.train(
             short_config(method="natural", optimizer__lr=1e30, optimizer__clip_norm=0), tmp_path
         )
-    assert checkpoints.find_checkpoint(tmp_path, "last") is None
+    assert checkpoints.list_checkpoints(tmp_path) == []
 
 
 def test_a_folder_run_follows_its_images_when_they_move_and_notices_when_they_change(tmp_path):

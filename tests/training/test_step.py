@@ -25,6 +25,10 @@ PIXELS = (255 * random_batch()[0]).astype(np.uint8)
 attack = jax.jit(step.attack)
 
 
+def draws_of(start, skips, masks):
+    return Draws(None, start, skips, masks, jax.random.key(0))
+
+
 def recipe_for(**changes):
     config = short_config(batch_size=4, model__patch_size=2, attack__step_size=ALPHA, **changes)
     return make_recipe(config, steps_per_epoch=5, mesh=make_mesh())
@@ -33,7 +37,7 @@ def recipe_for(**changes):
 def test_a_masked_patch_loses_its_perturbation_and_then_steps_like_any_other():
     masks = np.ones((1, 4, 4, 4), bool)
     masks[0, :, 1, 2] = False
-    delta = attack(MODEL, X, Y, recipe_for(attack__steps=1), Draws(None, START, None, masks))
+    delta = attack(MODEL, X, Y, recipe_for(attack__steps=1), draws_of(START, None, masks))
 
     start = START.copy()
     start[:, 2:4, 4:6] = 0
@@ -45,7 +49,7 @@ def test_a_masked_patch_loses_its_perturbation_and_then_steps_like_any_other():
 def test_a_patch_that_is_masked_at_the_last_step_ends_at_one_step_size():
     masks = np.ones((6, 4, 4, 4), bool)
     masks[-1, 0, 0, 0] = False
-    delta = attack(MODEL, X, Y, recipe_for(attack__steps=6), Draws(None, START, None, masks))
+    delta = attack(MODEL, X, Y, recipe_for(attack__steps=6), draws_of(START, None, masks))
     np.testing.assert_allclose(np.abs(delta[0, :2, :2]), ALPHA)
     assert np.abs(delta[1:, :2, :2]).max() == pytest.approx(EPS)
 
@@ -53,14 +57,14 @@ def test_a_patch_that_is_masked_at_the_last_step_ends_at_one_step_size():
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_with_every_block_skipped_the_attack_stays_at_its_start(norm):
     start = START / 100
-    draws = Draws(None, start, np.ones((3, 3), bool), None)
+    draws = draws_of(start, np.ones((3, 3), bool), None)
     np.testing.assert_array_equal(attack(MODEL, X, Y, recipe_for(threat__norm=norm), draws), start)
 
 
 def test_ard_leaves_the_training_gradient_alone():
     recipe, update = recipe_for(threat__eps=0), jax.jit(step.update)
     results = [
-        update(initial_state(MODEL, recipe), X, LABELS, recipe, Draws(None, START, skips, None))[0]
+        update(initial_state(MODEL, recipe), X, LABELS, recipe, draws_of(START, skips, None))[0]
         for skips in (np.ones((3, 3), bool), np.zeros((3, 3), bool))
     ]
     jax.tree.map(np.testing.assert_array_equal, *results)

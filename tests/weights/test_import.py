@@ -1,12 +1,13 @@
+import itertools
 import json
 
 import jax
 import numpy as np
 import pytest
-from huggingface_hub.errors import LocalEntryNotFoundError
-from PIL import Image
 
 import robust_vit_jax as rv
+from robust_vit_jax.classifier import variables
+from robust_vit_jax.weights.names import to_timm
 from tests import oracles
 from tests.oracles import torch, transformers
 from tests.support import SIZES, input_gradient, random_batch, relative_error
@@ -76,6 +77,66 @@ def test_positions_are_resized_as_pytorch_resizes_them(tmp_path, grid):
     np.testing.assert_allclose(ours[1:], resized.reshape(-1, grid**2).T, atol=1e-5)
 
 
+def test_positions_of_a_convit_have_no_class_token(tmp_path):
+    theirs = oracles.timm_model("convit", img_size=14)
+    ours = oracles.imported(theirs, tmp_path, "convit").params["positions"]
+    patches = theirs.pos_embed.detach()[0].T.reshape(1, -1, 7, 7)
+    resized = torch.nn.functional.interpolate(patches, size=4, mode="bilinear")
+    np.testing.assert_allclose(ours, resized.reshape(-1, 16).T, atol=1e-5)
+
+
+@pytest.mark.parametrize("window", [2, 7])
+def test_each_offset_keeps_its_bias_in_another_window(tmp_path, window):
+    theirs = oracles.timm_model("swin")
+    ours = oracles.imported(theirs, tmp_path, "swin", window_size=window)
+    old = theirs.layers[0].blocks[1].attn.relative_position_bias_table.detach().reshape(7, 7, 2)
+    table = np.reshape(
+        ours.params["stage0"]["attention"]["position_table"][1], (2 * window - 1, -1, 2)
+    )
+    for dy, dx in itertools.product(range(1 - window, window), repeat=2):
+        nearest = old[3 + np.clip(dy, -3, 3), 3 + np.clip(dx, -3, 3)]
+        np.testing.assert_array_equal(table[window - 1 + dy, window - 1 + dx], nearest)
+
+
+def test_a_resnet_for_grey_images_sees_them_as_the_old_one_did(tmp_path):
+    theirs = oracles.timm_model("resnet18")
+    ours = oracles.imported(theirs, tmp_path, "resnet18", channels=1)
+    images, _ = random_batch(shape=(64, 64, 1))
+    expected = theirs(oracles.nchw(images.repeat(3, axis=3))).detach().numpy()
+    assert relative_error(ours(images), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "logged"),
+    [
+        ("resnet18", {"stem": "cifar"}, {"conv1.weight": "Stem: a new 3×3"}),
+        ("vit", {"num_classes": 2}, {"head.weight": "Head: new", "head.bias": "Head: new"}),
+        (
+            "convit",
+            {"patch_size": 1},
+            {"patch_embed.proj.weight": "Patch kernel: summed", "pos_embed": "Positions: resized"},
+        ),
+        (
+            "swin",
+            {"image_size": 16},
+            {
+                f"layers.2.blocks.{block}.attn.relative_position_bias_table": "4 to one of 2"
+                for block in (0, 1)
+            },
+        ),
+    ],
+)
+def test_every_tensor_that_changes_is_logged(tmp_path, capsys, kind, changes, logged):
+    theirs = oracles.timm_model(kind)
+    ours = oracles.imported(theirs, tmp_path, kind, **changes)
+    tensors, lines = to_timm(ours.network, variables(ours)), capsys.readouterr().err.splitlines()
+    old = theirs.state_dict()
+    assert {name for name in tensors if not np.array_equal(tensors[name], old[name])} == set(logged)
+    assert f"{len(tensors) - len(logged)} tensors loaded as they are" in lines[0]
+    for name, reason in logged.items():
+        assert any(name in line and reason in line for line in lines)
+
+
 def test_half_precision_files_load_as_float32(tmp_path):
     theirs = oracles.timm_vit().bfloat16()
     ours = oracles.imported(theirs, tmp_path)
@@ -100,56 +161,62 @@ def test_weights_for_another_model_are_refused(tmp_path, theirs, ours, message):
         oracles.imported(oracles.timm_vit(**theirs), tmp_path, **ours)
 
 
-def test_damaged_and_missing_files_are_named(tmp_path):
-    with pytest.raises(rv.UserError, match="has no model"):
-        rv.create_model("vit", pretrained=tmp_path)
-    with pytest.raises(rv.UserError, match="do not exist"):
-        rv.create_model("vit", pretrained="weights/vit.safetensors")
-    file = oracles.save(oracles.timm_vit(), tmp_path) / "model.safetensors"
-    file.write_bytes(file.read_bytes()[:-100])
-    with pytest.raises(rv.UserError, match="not a whole safetensors file"):
-        rv.create_model("vit", pretrained=file)
+@pytest.mark.parametrize(
+    ("theirs", "name", "message"),
+    [
+        ("swin", "vit_base", "is a Swin, but vit_base is a ViT"),
+        ("convit", "deit_tiny", "is a ConViT, but deit_tiny is a ViT"),
+        ("vit", "resnet50", "is a ViT, but resnet50 is a ResNet"),
+        ("swin", "swin_tiny", r"has stages \(2, 2, 2\)"),
+    ],
+)
+def test_another_family_is_named(tmp_path, theirs, name, message):
+    with pytest.raises(rv.UserError, match=message):
+        rv.create_model(name, pretrained=oracles.save(oracles.timm_model(theirs), tmp_path))
 
 
-def test_a_hub_name_without_the_network_is_named(monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(rv.UserError, match="not in the local cache"):
-        rv.create_model("vit", pretrained="nobody/nothing")
+@pytest.mark.parametrize(
+    ("theirs", "ours", "config", "message"),
+    [
+        ("wide_cifar", "resnet50", {}, "has widen 2"),
+        ("resnet18", "resnet50", {}, "has bottleneck False"),
+        ("resnet50", "resnet50", {"architecture": "resnetblur50"}, "architecture resnetblur50"),
+        ("resnet50", "resnet50", {"downsample_in_bottleneck": True}, "does not compute"),
+        ("vit", "vit", {"hidden_act": "gelu_new"}, "hidden_act gelu_new"),
+        ("vit", "vit", {"global_pool": "avg"}, "global_pool avg"),
+        ("vit", "vit", {"model_args": {"num_heads": 4}}, "has heads 4"),
+        ("vit", "vit", {"pretrained_cfg": {"mean": "grey", "std": 1}}, "JSON files"),
+        ("vit", "vit", {"robust_vit_jax": {"format_version": 99}}, "Upgrade"),
+        ("swin", "swin", {"layer_norm_eps": 1e-12}, "layer_norm_eps 1e-12"),
+    ],
+)
+def test_a_near_relative_is_refused(tmp_path, theirs, ours, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(rv.UserError, match=message):
+        oracles.imported(oracles.timm_model(theirs), tmp_path, ours)
 
 
-@pytest.mark.parametrize("missing", ["config.json", "preprocessor_config.json"])
-@pytest.mark.parametrize("error", [LocalEntryNotFoundError, RuntimeError])
-def test_a_partial_download_is_not_taken_for_the_model(tmp_path, monkeypatch, missing, error):
-    def download(name, file):
-        if file == missing:
-            raise error("The connection dropped.")
-        return tmp_path / file
+def test_what_the_tensors_cannot_show_is_not_guessed_in_silence(tmp_path, capsys):
+    with pytest.raises(rv.UserError, match="max pooling"):
+        oracles.imported(oracles.timm_model("wide_cifar"), tmp_path, "wide_cifar", stem=None)
+    oracles.imported(oracles.timm_vit(), tmp_path, heads=None)
+    assert "does not say how many heads" in capsys.readouterr().err
+    (tmp_path / "config.json").write_text("{}")
+    oracles.create("vit", (tmp_path / "model.safetensors").rename(tmp_path / "other.safetensors"))
+    assert "config.json is taken to describe other.safetensors" in capsys.readouterr().err
+    with pytest.raises(rv.UserError, match="NumPy cannot read"):
+        oracles.imported(oracles.timm_vit().to(torch.float8_e4m3fn), tmp_path)
 
-    transformers_vit(transformers.ViTForImageClassification).save_pretrained(tmp_path)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    with pytest.raises(rv.UserError, match="some/model"):
-        rv.create_model("vit", pretrained="some/model", **BODY)
+
+def test_an_unknown_network_and_a_diverged_one_are_refused(tmp_path):
+    layer = torch.nn.Linear(2, 2)
+    with pytest.raises(rv.UserError, match="is not a ViT, DeiT, ConViT, Swin or ResNet"):
+        oracles.imported(layer, tmp_path)
+    torch.nn.init.constant_(layer.bias, torch.nan)
+    with pytest.raises(rv.UserError, match="holds NaN"):
+        oracles.imported(layer, tmp_path)
 
 
 def test_weights_without_a_normalisation_get_a_warning(tmp_path, capsys):
     oracles.imported(oracles.timm_vit(), tmp_path, mean=None)
     assert "does not say how to normalise" in capsys.readouterr().err
-
-
-def test_vit_base_from_the_hub_matches_transformers_on_photos(real_images):
-    name = "google/vit-base-patch16-224"
-    files = sorted((real_images / "imagenet-photos").glob("*/*"))[::60]
-    photos = [Image.open(file).convert("RGB").resize((224, 224)) for file in files]
-    images = np.stack(photos).astype(np.float32) / 255
-    labels = np.arange(len(images))
-    ours = rv.create_model("vit_base", pretrained=name)
-    theirs = transformers.ViTForImageClassification.from_pretrained(name).eval()
-
-    logits, gradient = oracles.logits_and_gradient(
-        lambda x: theirs(2 * x - 1).logits, images, labels
-    )
-    logit_error = np.abs(ours(images) - logits).max()
-    gradient_error = relative_error(input_gradient(ours, images, labels), gradient)
-    print(f"{len(images)} photos: logits {logit_error:.1e}, gradients {gradient_error:.1e}")
-    assert logit_error < 1e-3
-    assert gradient_error < 1e-3

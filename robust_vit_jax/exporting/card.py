@@ -1,0 +1,97 @@
+"""The model card: an export's README.md."""
+
+import dataclasses
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax.classifier import Classifier, parameter_count
+from robust_vit_jax.evaluation.report import (
+    describe_checkpoint,
+    format_length,
+    to_markdown,
+    verbatim,
+)
+from robust_vit_jax.exporting.timm_format import TIMM_VIT_EPS
+from robust_vit_jax.files import to_json
+
+_HEADER = """\
+---
+library_name: timm
+pipeline_tag: image-classification
+---"""
+_WRAPPER = """\
+With this folder on Python's path, `RobustModel` is the module that RobustBench and AutoAttack take:
+
+```python
+import torch
+from robust_model import RobustModel
+
+model = RobustModel()
+logits = model(torch.rand(1, {channels}, {size}, {size}))  # NCHW pixels in [0, 1]
+```"""
+_TIMM = """\
+timm's own loader gives the bare network, which takes normalised pixels:
+
+```python
+import timm
+
+model = timm.create_model("local-dir:.", pretrained=True).eval()
+```"""
+_CIFAR_STEM = """\
+timm has no argument for this model's 3×3 first convolution, so its own loader stops at a size
+mismatch in `conv1`. `RobustModel` replaces that layer before it loads the weights, and
+`RobustModel().model` is the timm network."""
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """How a work directory's model came to be. `report` is empty unless it is of that model."""
+
+    config: ConfigDict
+    origin: dict[str, Any]
+    warnings: list[str]
+    report: dict[str, Any]
+
+
+def model_card(model: Classifier, history: History | None) -> str:
+    size, _, channels = model.input_shape
+    parts = [
+        _HEADER,
+        f"# {model.name}",
+        f"An image classifier with {model.num_classes:,} classes and {parameter_count(model):,} "
+        f"parameters, exported by robust_vit_jax. Its preprocessing is a "
+        f"{model.preprocessing.describe(size)}. `config.json` has the class names and the "
+        "normalisation.",
+        "## Use",
+        _WRAPPER.format(channels=channels, size=size),
+        _CIFAR_STEM if getattr(model.network, "stem", "") == "cifar" else _TIMM,
+    ]
+    if (eps := getattr(model.network, "norm_eps", TIMM_VIT_EPS)) != TIMM_VIT_EPS:
+        parts.append(
+            f"That loader leaves LayerNorm's ε at {TIMM_VIT_EPS:g}, which moves the logits "
+            f"slightly. `RobustModel` sets this model's {eps:g}."
+        )
+    parts += ["## Recipe", *(_recipe(history) if history else ["Not recorded."])]
+    if history and history.report:
+        parts.append("#" + to_markdown(history.report).rstrip())
+    else:
+        parts += ["## Robustness report", "No evaluation of these weights is on record."]
+    return "\n\n".join(parts) + "\n"
+
+
+def _recipe(history: History) -> list[str]:
+    config = history.config
+    warnings = [f"**Warning:** {warning}" for warning in history.warnings]
+    start = verbatim(config.model.pretrained) if config.model.pretrained else "scratch"
+    if history.origin["kind"] == "pretrained":
+        return [f"These are the weights of {start}, without further training.", *warnings]
+    threat = f" against {config.threat.norm} ε = {format_length(config.threat.eps)}"
+    return [
+        f"Trained from {start} on {verbatim(config.data.name)} with the method `{config.method}`"
+        f"{'' if config.method == 'natural' else threat}. Checkpoint: "
+        f"{describe_checkpoint(history.origin)}.",
+        *warnings,
+        # JSON escapes line breaks, so no text of the user's can close the fence.
+        f"```json\n{to_json(config.to_dict())}```",
+    ]

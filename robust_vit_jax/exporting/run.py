@@ -1,0 +1,63 @@
+"""Exports a work directory's model, or one in memory."""
+
+import os
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.config import resolve
+from robust_vit_jax.console import log
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.report import describe_checkpoint
+from robust_vit_jax.exporting.card import History
+from robust_vit_jax.exporting.folder import write_export
+from robust_vit_jax.training.choice import choose_model
+from robust_vit_jax.training.workdir import check_same_experiment, saved_config, saved_report
+from robust_vit_jax.weights.read import is_export
+
+
+def export(
+    source: Classifier | str | os.PathLike[str],
+    destination: str | os.PathLike[str] | None = None,
+    *,
+    checkpoint: str | None = None,
+) -> Path:
+    """Writes a folder that timm and `load` open, and returns it.
+
+    Args:
+        source: a model, or a work directory, whose recipe and report go into the model card.
+        destination: the folder; for a work directory, its `export/` by default.
+        checkpoint: a work directory's `best` or `last`; by default the one that it evaluates.
+    """
+    if "://" in os.fspath(destination or ""):
+        raise UserError(f"{destination} is not local. Export to a folder, and upload that.")
+    folder = Path(destination).expanduser() if destination else None
+    if isinstance(source, Classifier):
+        if folder is None or checkpoint:
+            raise UserError("To export a model, give a destination folder and no checkpoint.")
+        return write_export(source, None, folder)
+    workdir = Path(source).expanduser()
+    config = None if is_export(workdir) else saved_config(workdir)
+    if config is None:
+        raise UserError(f"{source} is not a work directory. Give that of a run, or a model.")
+    config = resolve(config, {"eval.checkpoint": checkpoint} if checkpoint else {})
+    return export_run(config, workdir, folder or workdir / "export")
+
+
+def export_run(config: ConfigDict, workdir: Path, folder: Path) -> Path:
+    """Exports the work directory's model or, where it has none, `model.pretrained`."""
+    check_same_experiment(workdir, config, training=False)
+    chosen = choose_model(config, workdir)
+    if chosen.checkpoint is None and chosen.warnings:
+        raise UserError(f"{workdir} has no checkpoint to export. {chosen.warnings[0]}")
+    log.info("Checkpoint: %s.", describe_checkpoint(chosen.origin))
+    for warning in chosen.warnings:
+        log.warning("%s", warning)
+    report = saved_report(workdir)
+    if "checkpoint" not in report or report["checkpoint"].get("step") != chosen.origin.get("step"):
+        log.warning("The model card has no figures. For those, run --mode=eval and export again.")
+        report = {}
+    # The saved config is the one that trained: this one's threat may be another.
+    history = History(saved_config(workdir) or config, chosen.origin, chosen.warnings, report)
+    return write_export(chosen.model, history, folder)

@@ -1,0 +1,42 @@
+"""Opens a model that this package saved."""
+
+import os
+from pathlib import Path
+
+import jax
+
+from robust_vit_jax.checkpoints import choose_checkpoint, list_checkpoints
+from robust_vit_jax.classifier import Classifier, without_weights
+from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.weights.fit import fit_weights
+from robust_vit_jax.weights.read import EXPORT_SECTION, is_export, read_pretrained
+
+
+def load(path: str | os.PathLike[str], *, checkpoint: str = "auto") -> Classifier:
+    """The model of a work directory or an export, computing in float32.
+
+    Args:
+        path: the folder.
+        checkpoint: a work directory's `best` or `last`; `auto` is the best if it held images out.
+    """
+    folder = Path(path).expanduser()
+    if found := list_checkpoints(folder):
+        return choose_checkpoint(found, checkpoint)[1].read_model()
+    if not is_export(folder):
+        raise UserError(
+            f"{path} has no checkpoint. Give the work directory of a training run, or an export; "
+            "create_model takes other weights."
+        )
+    if checkpoint != "auto":
+        raise UserError(f"{path} is an export, which holds one model. Leave out checkpoint.")
+    weights = read_pretrained(str(folder))
+    try:
+        model = without_weights(weights.config[EXPORT_SECTION])
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"The config.json in {path} is damaged ({first_line(error)}). Export the model again."
+        ) from error
+    variables, changes = fit_weights(weights, model.network, keep_head=True, key=jax.random.key(0))
+    if changes.adapted or changes.new:
+        raise UserError(f"The weights in {path} are not those of its config.json. Export again.")
+    return model.replace(**variables)

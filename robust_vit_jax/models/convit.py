@@ -1,0 +1,88 @@
+"""ConViT (d'Ascoli et al., 2021, arXiv 2103.10697)."""
+
+import functools
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.layers import (
+    Attention,
+    Dense,
+    LayerNorm,
+    head,
+    small_normal,
+    softmax,
+    stacked,
+)
+from robust_vit_jax.models.network import Transformer
+from robust_vit_jax.models.vit import Block, prepend
+
+
+def _identity(key: jax.Array, shape: Any, *_: Any) -> jax.Array:
+    return jnp.eye(shape[0])
+
+
+def _like_a_convolution(key: jax.Array, heads: int) -> jax.Array:
+    """Weights of (δx, δy, δ²) under which each head looks at one tap of a square kernel."""
+    side = math.ceil(heads**0.5)
+    x, y = np.array(np.divmod(np.arange(heads), side)) - (side - 1) / 2
+    return jnp.array([2 * x, 2 * y, -np.ones(heads)], jnp.float32)
+
+
+class GatedPositionalAttention(Attention):
+    """Each head blends attention by content with attention by relative position."""
+
+    def weigh(self, scores: jax.Array) -> jax.Array:
+        grid = math.isqrt(scores.shape[-1])
+        dy, dx = (axis - axis[:, None] for axis in jnp.divmod(jnp.arange(grid**2), grid))
+        weights = self.param("position_weights", _like_a_convolution, self.heads)[..., None, None]
+        # The softmax ignores this bias. It is here because the published models have it.
+        bias = self.param("position_bias", nn.initializers.zeros, (self.heads,))[:, None, None]
+        by_position = weights[0] * dx + weights[1] * dy + weights[2] * (dx**2 + dy**2) + bias
+        gate = nn.sigmoid(self.param("gate", nn.initializers.ones, (self.heads,)))[:, None, None]
+        return (1 - gate) * softmax(scores) + gate * softmax(by_position)
+
+
+class ConViT(Transformer):
+    """Gated blocks, stacked; then the class token joins, for two blocks of plain attention."""
+
+    family = "convit"
+    depth: int = 12
+
+    @property
+    def num_blocks(self) -> int:
+        return self.depth
+
+    @property
+    def tokens(self) -> int:
+        return self.grid**2
+
+    @nn.nowrap
+    def check_sizes(self) -> None:
+        super().check_sizes()
+        if self.depth < 3:
+            raise UserError(f"A ConViT of depth {self.depth} has no gated block. Give 3 or more.")
+
+    @nn.compact
+    def __call__(
+        self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
+    ) -> jax.Array:
+        x = Dense(self.width, self.precision, name="embed")(self.patches(images))
+        x += self.param("positions", small_normal, (self.tokens, self.width))
+
+        plain = functools.partial(Attention, self.heads, qkv_bias=False)
+        gated = functools.partial(
+            GatedPositionalAttention, self.heads, qkv_bias=False, value_init=_identity
+        )
+        sizes = (int(self.width * self.mlp_ratio), 1e-6, self.precision)
+        skips = (None,) * 3 if skip is None else (skip[:-2], skip[-2], skip[-1])
+        x, _ = stacked(Block, length=self.depth - 2)(gated, *sizes, name="blocks")(x, skips[0])
+        x = prepend(self.param("class_token", small_normal, (self.width,)), x)
+        x, _ = Block(plain, *sizes, name="plain_block")(x, skips[1])
+        x, _ = Block(plain, *sizes, outputs=1, name="last_block")(x, skips[2])
+        return head(self.num_classes)(LayerNorm(1e-6, name="norm")(x[:, 0]))

@@ -1,0 +1,89 @@
+"""What every family of networks has in common."""
+
+import functools
+from typing import Any, ClassVar
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from robust_vit_jax.errors import UserError
+
+
+class Network(nn.Module):
+    """Maps normalised float[batch, size, size, channels] to logits.
+
+    `skip` is ARD's bool[num_blocks]. With `train`, a network may update the collection
+    `batch_stats` and draw from the stream `drop_path`.
+    """
+
+    family: ClassVar[str]
+    image_size: int = 224
+    channels: int = 3
+    num_classes: int = 1000
+    precision: str = "float32"
+
+    @property
+    def num_blocks(self) -> int:
+        """The blocks that have attention."""
+        raise NotImplementedError
+
+    @property
+    def tokens(self) -> int:
+        """Positions per image in the layers that take most of the time."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def check_sizes(self) -> None:
+        """Raises a UserError if the fields do not fit together."""
+
+    def __call__(
+        self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
+    ) -> jax.Array:
+        raise NotImplementedError
+
+
+class Transformer(Network):
+    """A network that cuts its images into patches."""
+
+    width: int = 768
+    heads: int = 12
+    mlp_ratio: float = 4.0
+    patch_size: int = 16
+
+    @property
+    def grid(self) -> int:
+        """Patches along one side of the image."""
+        return self.image_size // self.patch_size
+
+    @nn.nowrap
+    def check_sizes(self) -> None:
+        if self.image_size % self.patch_size:
+            divisors = [n for n in range(1, self.image_size) if self.image_size % n == 0]
+            raise UserError(
+                f"The patch size {self.patch_size} does not divide the image size "
+                f"{self.image_size}. Choose a patch_size from: {', '.join(map(str, divisors))}."
+            )
+        if self.width % self.heads:
+            raise UserError(
+                f"The model's width {self.width} does not divide into {self.heads} heads. "
+                "Make width a multiple of heads."
+            )
+
+    @nn.nowrap
+    def patches(self, images: jax.Array) -> jax.Array:
+        """float[batch, grid², patch_size² · channels], row by row."""
+        batch, grid, patch = len(images), self.grid, self.patch_size
+        patches = images.reshape(batch, grid, patch, grid, patch, self.channels).swapaxes(2, 3)
+        return patches.reshape(batch, grid**2, -1)
+
+
+def initialize(network: Network, key: jax.Array) -> dict[str, Any]:
+    """New `params` and `batch_stats`. Under jit, only those that are used are drawn."""
+    images = jnp.zeros((1, network.image_size, network.image_size, network.channels))
+    return {"batch_stats": {}, **network.init(key, images)}
+
+
+@functools.lru_cache(maxsize=16)
+def variable_shapes(network: Network) -> dict[str, Any]:
+    return jax.eval_shape(lambda: initialize(network, jax.random.key(0)))

@@ -1,0 +1,107 @@
+"""ResNet (He et al., 2016, arXiv 1512.03385), striding in its 3×3 convolutions as timm's does."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.models.layers import head
+from robust_vit_jax.models.matmul import convolve
+from robust_vit_jax.models.network import Network
+
+# The size and the stride of the first convolution. Max pooling follows either.
+STEMS = {"imagenet": (7, 2), "cifar": (3, 1)}
+_he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+
+
+class ConvNorm(nn.Module):
+    """A convolution, then BatchNorm with PyTorch's ε, momentum and unbiased running variance."""
+
+    features: int
+    size: int
+    stride: int
+    precision: str
+    scale_init: nn.initializers.Initializer = nn.initializers.ones
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        shape = (self.features,)
+        kernel = self.param("kernel", _he_normal, (self.size, self.size, x.shape[-1], *shape))
+        scale = self.param("scale", self.scale_init, shape)
+        bias = self.param("bias", nn.initializers.zeros, shape)
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
+        running_var = self.variable("batch_stats", "var", jnp.ones, shape)
+
+        x = convolve(x, kernel, self.stride, self.precision)
+        mean, var = running_mean.value, running_var.value
+        if train:
+            # Under jit these span the global batch, however it is split over devices.
+            mean, var, count = x.mean(axis=(0, 1, 2)), x.var(axis=(0, 1, 2)), x[..., 0].size
+            running_mean.value += 0.1 * (mean - running_mean.value)
+            running_var.value += 0.1 * (var * (count / max(count - 1, 1)) - running_var.value)
+        return (x - mean) * (scale * jax.lax.rsqrt(var + 1e-5)) + bias
+
+
+class Block(nn.Module):
+    layers: tuple[tuple[int, int, int], ...]  # the features, size and stride of each
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        y = x
+        for number, layer in enumerate(self.layers[:-1], start=1):
+            y = nn.relu(ConvNorm(*layer, self.precision, name=f"conv{number}")(y, train))
+        # A scale of zero starts the block as the identity.
+        name = f"conv{len(self.layers)}"
+        y = ConvNorm(*self.layers[-1], self.precision, nn.initializers.zeros, name=name)(y, train)
+        stride = max(stride for _, _, stride in self.layers)
+        if stride > 1 or x.shape[-1] != y.shape[-1]:
+            x = ConvNorm(y.shape[-1], 1, stride, self.precision, name="shortcut")(x, train)
+        return nn.relu(x + y)
+
+
+class ResNet(Network):
+    """`width` is the first stage's, and doubles at each. `widen` widens a bottleneck's inside."""
+
+    family = "resnet"
+    width: int = 64
+    stages: tuple[int, ...] = (3, 4, 6, 3)
+    bottleneck: bool = True
+    widen: int = 1
+    stem: str = "imagenet"
+
+    @property
+    def num_blocks(self) -> int:
+        return 0
+
+    @property
+    def tokens(self) -> int:
+        return math.ceil(self.image_size / STEMS[self.stem][1] / 8) ** 2
+
+    @nn.nowrap
+    def check_sizes(self) -> None:
+        if self.stem not in STEMS:
+            raise unknown("stem", self.stem, STEMS)
+        if len(self.stages) != 4:
+            raise UserError(f"A ResNet has 4 stages, not {len(self.stages)}. Give four numbers.")
+
+    @nn.compact
+    def __call__(
+        self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
+    ) -> jax.Array:
+        x = nn.relu(ConvNorm(64, *STEMS[self.stem], self.precision, name="stem")(images, train))
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        for stage, depth in enumerate(self.stages):
+            width = self.width * 2**stage
+            inside = width * self.widen
+            for index in range(depth):
+                stride = 2 if stage and not index else 1
+                layers = (
+                    ((inside, 1, 1), (inside, 3, stride), (4 * width, 1, 1))
+                    if self.bottleneck
+                    else ((width, 3, stride), (width, 3, 1))
+                )
+                x = Block(layers, self.precision, name=f"block{stage + 1}_{index}")(x, train)
+        return head(self.num_classes)(x.mean(axis=(1, 2)))

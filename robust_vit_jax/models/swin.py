@@ -1,0 +1,153 @@
+"""The Swin Transformer (Liu et al., 2021, arXiv 2103.14030).
+
+Any image size works: a window shrinks to a grid that is smaller, and a grid that windows or
+merging do not divide is padded with zeros, as in timm.
+"""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robust_vit_jax.models.layers import (
+    Attention,
+    Dense,
+    LayerNorm,
+    Mlp,
+    drop_gradient,
+    head,
+    small_normal,
+    softmax,
+    stacked,
+)
+from robust_vit_jax.models.network import Transformer
+
+NORM_EPS = 1e-5
+
+
+def _pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
+    extra = -x.shape[1] % multiple
+    return jnp.pad(x, ((0, 0), (0, extra), (0, extra), (0, 0)))
+
+
+def _to_windows(x: jax.Array, window: int) -> jax.Array:
+    """[batch, side, side, width] to [batch · windows, window², width]."""
+    count, width = x.shape[1] // window, x.shape[-1]
+    x = x.reshape(-1, count, window, count, window, width).swapaxes(2, 3)
+    return x.reshape(-1, window**2, width)
+
+
+def _from_windows(x: jax.Array, window: int, side: int) -> jax.Array:
+    count, width = side // window, x.shape[-1]
+    x = x.reshape(-1, count, count, window, window, width).swapaxes(2, 3)
+    return x.reshape(-1, side, side, width)
+
+
+def _seam_mask(side: int, window: int, shift: jax.Array) -> jax.Array:
+    """float[windows, 1, window², window²]: keeps apart the tokens that only the roll joined."""
+    wrapped = jnp.arange(side) >= side - shift
+    regions = _to_windows((2 * wrapped[:, None] + wrapped)[None, ..., None], window)
+    return jnp.where(regions == regions.swapaxes(1, 2), 0.0, -100.0)[:, None]
+
+
+class WindowAttention(Attention):
+    """Adds to each score a learned bias for the offset between the two tokens."""
+
+    def weigh(self, scores: jax.Array) -> jax.Array:
+        window = math.isqrt(scores.shape[-1])
+        span = 2 * window - 1
+        table = self.param("position_table", small_normal, (span**2, self.heads))
+        dy, dx = (
+            axis[:, None] - axis + window - 1 for axis in divmod(np.arange(window**2), window)
+        )
+        return softmax(scores + table.T[:, dy * span + dx])
+
+
+class Block(nn.Module):
+    heads: int
+    hidden: int
+    window: int
+    precision: str
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, shift: jax.Array | None, drop: jax.Array | None, skip: jax.Array | None
+    ) -> tuple[jax.Array, None]:
+        """x is float[batch, side, side, width], and `drop` the rate of stochastic depth."""
+        attended = self._attend(LayerNorm(NORM_EPS, name="norm1")(x), shift)
+        x += self._drop_path(drop_gradient(attended, skip), drop)
+        hidden = Mlp(self.hidden, self.precision, name="mlp")(LayerNorm(NORM_EPS, name="norm2")(x))
+        return x + self._drop_path(hidden, drop), None
+
+    def _attend(self, x: jax.Array, shift: jax.Array | None) -> jax.Array:
+        side, window = x.shape[1], self.window
+        x = _pad_to_multiple(x if shift is None else jnp.roll(x, -shift, (1, 2)), window)
+        mask = None if shift is None else _seam_mask(x.shape[1], window, shift)
+        tokens = _to_windows(x, window)
+        tokens = WindowAttention(self.heads, self.precision, name="attention")(tokens, tokens, mask)
+        x = _from_windows(tokens, window, x.shape[1])[:, :side, :side]
+        return x if shift is None else jnp.roll(x, shift, (1, 2))
+
+    def _drop_path(self, branch: jax.Array, rate: jax.Array | None) -> jax.Array:
+        if rate is None:
+            return branch
+        kept = jax.random.bernoulli(self.make_rng("drop_path"), 1 - rate, (len(branch), 1, 1, 1))
+        return branch * (kept / (1 - rate))
+
+
+class PatchMerging(nn.Module):
+    precision: str
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = _pad_to_multiple(x, 2)
+        batch, half, width = len(x), x.shape[1] // 2, x.shape[-1]
+        # Pretrained weights list the four neighbours column by column.
+        x = x.reshape(batch, half, 2, half, 2, width).transpose(0, 1, 3, 4, 2, 5)
+        x = LayerNorm(NORM_EPS, name="norm")(x.reshape(batch, half, half, 4 * width))
+        return Dense(2 * width, self.precision, use_bias=False, name="reduction")(x)
+
+
+class Swin(Transformer):
+    """`width` and `heads` are the first stage's, and double at each. Each stage is stacked."""
+
+    family = "swin"
+    patch_size: int = 4
+    stages: tuple[int, ...] = (2, 2, 6, 2)
+    window_size: int = 7
+    drop_path: float = 0.1  # in the last block; it rises from 0 in the first
+
+    @property
+    def num_blocks(self) -> int:
+        return sum(self.stages)
+
+    @property
+    def tokens(self) -> int:
+        return math.ceil(self.grid / 4) ** 2
+
+    @nn.compact
+    def __call__(
+        self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
+    ) -> jax.Array:
+        x = Dense(self.width, self.precision, name="embed")(self.patches(images))
+        x = LayerNorm(NORM_EPS, name="embed_norm")(x).reshape(len(x), self.grid, self.grid, -1)
+        drop = jnp.linspace(0, self.drop_path, self.num_blocks) if train else None
+
+        for stage, depth in enumerate(self.stages):
+            if stage:
+                x = PatchMerging(self.precision, name=f"merge{stage}")(x)
+            side, first = x.shape[1], sum(self.stages[:stage])
+            window = min(self.window_size, side)
+            # Every second block shifts its windows, unless one window covers the image.
+            shifts = jnp.arange(depth) % 2 * (window // 2) if window < side else None
+            own = [
+                None if per_block is None else per_block[first:][:depth]
+                for per_block in (drop, skip)
+            ]
+            sizes = (self.heads * 2**stage, int(x.shape[-1] * self.mlp_ratio), window)
+            blocks = stacked(Block, length=depth)(*sizes, self.precision, name=f"stage{stage}")
+            x, _ = blocks(x, shifts, *own)
+
+        return head(self.num_classes)(LayerNorm(NORM_EPS, name="norm")(x).mean(axis=(1, 2)))

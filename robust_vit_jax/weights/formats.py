@@ -1,0 +1,134 @@
+"""Reads the tensors of a safetensors, NumPy or PyTorch file. It runs no code from any of them."""
+
+import argparse
+import importlib.util
+import pickletools
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from robust_vit_jax.console import log
+from robust_vit_jax.errors import UserError, first_line
+
+Tensors = dict[str, np.ndarray]
+# One entry only: safetensors writes several in a random order.
+EXPORT_METADATA = {"robust_vit_jax": "export"}
+
+
+class Contents(NamedTuple):
+    tensors: Tensors
+    # `authors` if laid out as the scripts of Mo et al. save theirs; `export` if we wrote it.
+    origin: str = ""
+
+
+def read_tensors(file: Path) -> Contents:
+    """Float32 tensors. The first bytes tell the format, since the name may not."""
+    with file.open("rb") as opened:
+        start = opened.read(9)
+    if start[8:] == b"{":
+        return _read_safetensors(file)
+    if start.startswith(b"PK") and file.suffix.lower() == ".npz":
+        return Contents(_read_npz(file))
+    if start.startswith((b"PK", b"\x80")):
+        return _read_torch(file)
+    raise UserError(
+        f"{file} is not a safetensors, .npz or PyTorch file: it starts with {start!r}. If it is a "
+        "web page or a Git LFS pointer, download the weights that it stands for."
+    )
+
+
+def _damaged(file: Path, kind: str, error: Exception) -> UserError:
+    cause = first_line(error)[:120]
+    return UserError(f"{file} is not a whole {kind} file ({cause}). Download it again.")
+
+
+def _read_safetensors(file: Path) -> Contents:
+    try:
+        with safetensors.safe_open(file, framework="numpy") as opened:
+            names = opened.keys()
+            tensors = {n: opened.get_tensor(n).astype(np.float32, copy=False) for n in names}
+            return Contents(tensors, "export" if opened.metadata() == EXPORT_METADATA else "")
+    except (AttributeError, TypeError) as error:
+        raise UserError(
+            f"{file} holds numbers that NumPy cannot read ({first_line(error)}). Choose weights in "
+            "float32, float16 or bfloat16."
+        ) from error
+    except safetensors.SafetensorError as error:
+        raise _damaged(file, "safetensors", error) from error
+
+
+def _read_npz(file: Path) -> Tensors:
+    def as_float(array: np.ndarray) -> np.ndarray:
+        # NumPy saves bfloat16 as pairs of raw bytes.
+        return (array.view(jnp.bfloat16) if array.dtype == "V2" else array).astype(np.float32)
+
+    try:
+        with file.open("rb") as opened, np.load(opened, allow_pickle=False) as arrays:
+            return {name: as_float(np.asarray(array)) for name, array in arrays.items()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        if "allow_pickle" in str(error):
+            raise _holds_objects(file) from error
+        raise _damaged(file, ".npz", error) from error
+
+
+def _read_torch(file: Path) -> Contents:
+    cure = 'Run pip install "torch>=2.6", or convert the file to safetensors.'
+    if importlib.util.find_spec("torch") is None:
+        raise UserError(f"{file} is a PyTorch file, which takes PyTorch to read. {cure}")
+    import torch
+
+    if torch.__version__ < "2.6":  # CVE-2025-32434: weights_only could be made to run code.
+        raise UserError(f"PyTorch {torch.__version__} cannot read {file} safely. {cure}")
+    try:
+        # timm's training script saves its flags beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]), file.open("rb") as opened:
+            saved = torch.load(opened, map_location="cpu", weights_only=True)
+    except Exception as error:  # A cut file fails in many ways.
+        # A file that is cut in the middle of a name fails like one that names a forbidden class.
+        if "GLOBAL" in str(error) and not _is_cut_pickle(file):
+            raise _holds_objects(file) from error
+        raise _damaged(file, "PyTorch", error) from error
+
+    state = _state_dict(saved)
+    if not (isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values()))):
+        raise UserError(
+            f"{file} holds no state dict, by itself or under state_dict or model. Save "
+            "model.state_dict()."
+        )
+    tensors = {str(name): tensor.detach().float().numpy() for name, tensor in state.items()}
+    return Contents(tensors, "authors" if set(saved) == {"state_dict", "epoch", "opt"} else "")
+
+
+def _is_cut_pickle(file: Path) -> bool:
+    """Walks the opcodes of PyTorch's old format, without running them."""
+    with file.open("rb") as opened:
+        try:
+            # It starts with four pickles. A plain pickle file ends after its first.
+            for _ in range(4):
+                if opened.peek(1)[:1] == b"\x80":
+                    list(pickletools.genops(opened))
+        except ValueError:
+            return True
+    return False
+
+
+def _state_dict(saved: Any) -> Any:
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping):
+            if others := [str(other) for other in saved if other != key]:
+                log.info("Dropped %s: the model is under %s.", ", ".join(others), key)
+            return saved[key]
+    return saved
+
+
+def _holds_objects(file: Path) -> UserError:
+    return UserError(
+        f"{file} holds pickled Python objects, and loading those could run any code. If you trust "
+        "it, load it yourself and save its tensors alone, as safetensors."
+    )

@@ -1,0 +1,52 @@
+"""Downloads a model from the Hugging Face Hub, or finds it in the local cache."""
+
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from robust_vit_jax.errors import UserError, first_line
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+CONFIG = "config.json"
+PREPROCESSOR = "preprocessor_config.json"
+
+
+def download(name: str) -> Path:
+    """The weights file, with the model's JSON files beside it."""
+    config = _fetch(name, CONFIG)
+    weights = config and next(filter(None, (_fetch(name, file) for file in WEIGHT_FILES)), None)
+    if not (config and weights):
+        raise UserError(
+            f"{name} lacks {CONFIG}, or both {' and '.join(WEIGHT_FILES)}. Download its weights "
+            "yourself, and give the file."
+        )
+    if b'"pretrained_cfg"' not in config.read_bytes():  # timm keeps its preprocessing there.
+        _fetch(name, PREPROCESSOR)
+    return weights
+
+
+def _fetch(name: str, file: str) -> Path | None:
+    """None only if the model is known not to have that file."""
+    unknown_name = UserError(
+        f"{name} is neither a folder nor an open model on the Hugging Face Hub. Check the name; "
+        "for a private or gated model, set HF_TOKEN."
+    )
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, file))
+    except hub_errors.RemoteEntryNotFoundError:
+        return None
+    except hub_errors.LocalEntryNotFoundError as error:
+        if huggingface_hub.try_to_load_from_cache(name, file) is huggingface_hub._CACHED_NO_EXIST:
+            return None
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) in (401, 403, 404):
+            raise unknown_name from error
+        raise UserError(
+            f"{name} is not in the local cache, and the Hugging Face Hub cannot be reached. Check "
+            "the connection and HF_HUB_OFFLINE, or download it elsewhere and give the folder."
+        ) from error
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
+        raise unknown_name from error
+    except Exception as error:  # The Hub's HTTP library, and so its errors, varies by release.
+        raise UserError(f"Downloading {name} failed ({first_line(error)}). Try again.") from error

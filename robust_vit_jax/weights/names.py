@@ -1,0 +1,143 @@
+"""The name map of each family, between our variables and timm's state dict, in both directions."""
+
+import collections
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax import traverse_util
+
+from robust_vit_jax.models.network import Network, Transformer, variable_shapes
+from robust_vit_jax.weights.formats import Tensors
+
+# Substitutions, applied one after another.
+Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+
+_STACKED = re.compile(r"blocks|stage\d+")
+_FUSED = ("query", "key", "value")  # in timm's order
+_SHARED: Rules = (
+    (r"^embed/", "patch_embed/proj/"),
+    (r"^class_token", "cls_token"),
+    (r"^positions", "pos_embed"),
+    (r"attention/(query|key|value)", "attention/qkv"),
+    (r"attention/out", "attention/proj"),
+    (r"attention/", "attn/"),
+    (r"/(kernel|scale)$", "/weight"),
+    (r"/", "."),
+)
+
+
+def _vit(blocks: int) -> Rules:
+    return ((r"^last_block", f"blocks/{blocks - 1}"), (r"^distillation_token", "dist_token"))
+
+
+def _convit(blocks: int) -> Rules:
+    return (
+        (r"^(blocks/.*)/(query|key)/", r"\1/qk/"),
+        (r"^(blocks/.*)/value/", r"\1/v/"),
+        (r"position_weights", "pos_proj/weight"),
+        (r"position_bias", "pos_proj/bias"),
+        (r"/gate$", "/gating_param"),
+        (r"^plain_block", f"blocks/{blocks - 2}"),
+        (r"^last_block", f"blocks/{blocks - 1}"),
+    )
+
+
+def _swin(blocks: int) -> Rules:
+    return (
+        (r"^embed_norm", "patch_embed/norm"),
+        (r"^stage(\d+)", r"layers/\1/blocks"),
+        (r"^merge(\d+)", r"layers/\1/downsample"),
+        (r"position_table", "relative_position_bias_table"),
+        (r"^head", "head/fc"),
+    )
+
+
+def _resnet(blocks: int) -> Rules:
+    return (
+        (r"^stem", "conv1"),
+        (r"^block(\d)_", r"layer\1/"),
+        (r"conv(\d)/(?!kernel)", r"bn\1/"),
+        (r"shortcut/(?=kernel)", "downsample/0/"),
+        (r"shortcut/", "downsample/1/"),
+        (r"/(mean|var)$", r"/running_\1"),
+        (r"^head", "fc"),
+    )
+
+
+_FAMILIES = {"vit": _vit, "convit": _convit, "swin": _swin, "resnet": _resnet}
+
+
+class Link(NamedTuple):
+    """One of our arrays, or one block of a stacked one. timm has it reshaped, then transposed."""
+
+    path: tuple[str, ...]
+    block: int | tuple[()]
+    view: tuple[int, ...]
+    axes: tuple[int, ...]
+
+
+def rename(name: str, rules: Rules) -> str:
+    for pattern, replacement in rules:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def links(network: Network) -> dict[str, list[Link]]:
+    """For each tensor of timm's, the arrays that it joins along its first axis."""
+    rules = (*_FAMILIES[network.family](network.num_blocks), *_SHARED)
+    found = collections.defaultdict(list)
+    shapes = traverse_util.flatten_dict(variable_shapes(network))
+    for path in sorted(shapes, key=lambda p: _FUSED.index(p[-2]) if p[-2] in _FUSED else 0):
+        (_, scope, *rest), shape = path, shapes[path].shape
+        if _STACKED.fullmatch(scope):
+            for block in range(shape[0]):
+                link = Link(path, block, *_layout(network, path, shape[1:]))
+                found[rename("/".join([scope, str(block), *rest]), rules)].append(link)
+        else:
+            link = Link(path, (), *_layout(network, path, shape))
+            found[rename("/".join([scope, *rest]), rules)].append(link)
+    return dict(found)
+
+
+def timm_shape(parts: list[Link]) -> tuple[int, ...]:
+    first, *rest = (parts[0].view[axis] for axis in parts[0].axes)
+    return len(parts) * first, *rest
+
+
+def to_timm(network: Network, variables: Any) -> Tensors:
+    arrays = {path: np.asarray(x) for path, x in traverse_util.flatten_dict(variables).items()}
+    return {name: join(parts, arrays) for name, parts in links(network).items()}
+
+
+def join(parts: list[Link], arrays: dict[tuple[str, ...], np.ndarray]) -> np.ndarray:
+    pieces = [
+        arrays[path][block].reshape(view).transpose(axes) for path, block, view, axes in parts
+    ]
+    # safetensors would save the bytes of a transposed array in the wrong order.
+    return np.ascontiguousarray(np.concatenate(pieces))
+
+
+def from_timm(network: Network, tensors: Tensors) -> dict[str, Any]:
+    """The inverse of `to_timm`."""
+    shapes = traverse_util.flatten_dict(variable_shapes(network))
+    arrays = {path: np.empty(leaf.shape, np.float32) for path, leaf in shapes.items()}
+    for name, parts in links(network).items():
+        for link, piece in zip(parts, np.split(tensors[name], len(parts)), strict=True):
+            place = arrays[link.path][link.block]
+            place[...] = piece.transpose(np.argsort(link.axes)).reshape(place.shape)
+    return {"batch_stats": {}, **traverse_util.unflatten_dict(arrays)}
+
+
+def _layout(
+    network: Network, path: tuple[str, ...], shape: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    if path[-2:] == ("embed", "kernel"):
+        assert isinstance(network, Transformer)
+        shape = (network.patch_size, network.patch_size, network.channels, network.width)
+    if path[-1] in ("kernel", "position_weights"):
+        return shape, (3, 2, 0, 1) if len(shape) == 4 else (1, 0)
+    if path[-1] == "positions" or path[-1].endswith("_token"):
+        shape = (1, 1, *shape)[-3:]
+    return shape, tuple(range(len(shape)))

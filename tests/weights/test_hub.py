@@ -1,0 +1,142 @@
+"""Downloads: failures against a stand-in on loopback, and real models on real photos."""
+
+import functools
+import hashlib
+import http.server
+import socket
+import threading
+
+import huggingface_hub
+import numpy as np
+import pytest
+from huggingface_hub.errors import LocalEntryNotFoundError
+from PIL import Image
+
+import robust_vit_jax as rv
+from tests import oracles
+from tests.oracles import timm, torch, transformers
+from tests.support import input_gradient, relative_error
+
+
+@pytest.fixture
+def hub_at(tmp_path, monkeypatch):
+    def point(port):
+        options = {"endpoint": f"http://127.0.0.1:{port}", "token": False}
+        download = functools.partial(huggingface_hub.hf_hub_download, **options)
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+    return point
+
+
+@pytest.fixture
+def hub(tmp_path, hub_at):
+    """The folder that a stand-in Hub serves as some/model."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            known, file = self.path.startswith("/some/model/"), tmp_path / self.path.split("/")[-1]
+            body = file.read_bytes() if known and file.exists() else b""
+            self.send_response(200 if body else 404 if known else 401)
+            if not body:
+                self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        hub_at(server.server_port)
+        yield tmp_path
+        server.shutdown()
+
+
+def test_a_model_without_safetensors_loads_and_then_loads_offline(hub, monkeypatch):
+    theirs = oracles.timm_vit()
+    (hub / "config.json").write_text("{}")
+    with pytest.raises(rv.UserError, match="lacks"):
+        oracles.create("vit", "some/model")
+    torch.save(theirs.state_dict(), hub / "pytorch_model.bin")
+    oracles.assert_same_function(oracles.create("vit", "hf-hub:some/model"), theirs)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    oracles.assert_same_function(oracles.create("vit", "some/model"), theirs)
+
+
+def test_an_unknown_name_is_named(hub):
+    with pytest.raises(rv.UserError, match="neither a folder nor an open model"):
+        rv.create_model("vit", pretrained="nobody/nothing")
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_no_network_is_named(hub_at, monkeypatch, offline):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        hub_at(deaf.getsockname()[1])
+        with pytest.raises(rv.UserError, match=r"not in the local cache, and .* cannot be reached"):
+            rv.create_model("vit", pretrained="some/model")
+
+
+@pytest.mark.parametrize("missing", ["config.json", "preprocessor_config.json"])
+@pytest.mark.parametrize("error", [LocalEntryNotFoundError, RuntimeError])
+def test_a_partial_download_is_not_taken_for_the_model(tmp_path, monkeypatch, missing, error):
+    def download(name, file):
+        if file == missing:
+            raise error("The connection dropped.")
+        return tmp_path / file
+
+    (oracles.save(oracles.timm_vit(), tmp_path) / "config.json").write_text("{}")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(rv.UserError, match="some/model"):
+        oracles.create("vit", "some/model")
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("swin_tiny", "microsoft/swin-tiny-patch4-window7-224"),
+        ("resnet50", "microsoft/resnet-50"),
+        ("resnet50", "timm/resnet50.a1_in1k"),
+    ],
+)
+def test_models_from_the_hub_match_their_library_from_the_photo_on(real_images, name, source):
+    """benchmarks/pretrained.py does this on every photo."""
+    files = sorted((real_images / "imagenet-photos").glob("*/*"))[::40]
+    photos = [Image.open(file).convert("RGB") for file in files]
+    if source.startswith("timm/"):
+        theirs = timm.create_model(f"hf-hub:{source}", pretrained=True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(theirs))
+        expected = theirs(torch.stack([transform(photo) for photo in photos]))
+    else:
+        processor = transformers.AutoImageProcessor.from_pretrained(source, backend="pil")
+        theirs = transformers.AutoModelForImageClassification.from_pretrained(source).eval()
+        expected = theirs(**processor(photos, return_tensors="pt")).logits
+    ours = rv.create_model(name, pretrained=source)
+    logits = ours(np.stack([ours.preprocess(photo) for photo in photos]))
+    assert relative_error(logits, expected.detach().numpy()) < 1e-4
+
+
+def test_vit_base_from_the_hub_matches_transformers_on_photos(real_images):
+    name = "google/vit-base-patch16-224"
+    files = sorted((real_images / "imagenet-photos").glob("*/*"))[::60]
+    photos = [Image.open(file).convert("RGB").resize((224, 224)) for file in files]
+    images = np.stack(photos).astype(np.float32) / 255
+    labels = np.arange(len(images))
+    ours = rv.create_model("vit_base", pretrained=name)
+    theirs = transformers.ViTForImageClassification.from_pretrained(name).eval()
+
+    logits, gradient = oracles.logits_and_gradient(
+        lambda x: theirs(2 * x - 1).logits, images, labels
+    )
+    logit_error = np.abs(ours(images) - logits).max()
+    gradient_error = relative_error(input_gradient(ours, images, labels), gradient)
+    print(f"{len(images)} photos: logits {logit_error:.1e}, gradients {gradient_error:.1e}")
+    assert logit_error < 1e-3
+    assert gradient_error < 1e-3
