@@ -9,7 +9,7 @@ from robust_vit_jax.config import default_config
 from robust_vit_jax.config_files import load_config
 from robust_vit_jax.create import create_model
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.evaluator import evaluate
+from robust_vit_jax.evaluation.interface import evaluate
 from robust_vit_jax.exporting.run import export
 from robust_vit_jax.loading import load
 from robust_vit_jax.paper import paper_config

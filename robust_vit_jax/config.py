@@ -42,10 +42,11 @@ def model_sizes(config: ConfigDict) -> dict[str, Any]:
     """The config's sizes, as arguments of `create_model`."""
     model = config.model
     free = ("width", "depth", "heads", "mlp_ratio", "stages", "window_size")
+    has_patches = isinstance(NETWORKS[model.name], Transformer)
     return {
         **{size: model[size] or None for size in free},
         "stem": None if model.stem == "auto" else model.stem,
-        "patch_size": model.patch_size if isinstance(NETWORKS[model.name], Transformer) else None,
+        "patch_size": model.patch_size or None if has_patches else None,
         "image_size": config.data.image_size,
     }
 
@@ -56,8 +57,10 @@ def configured_network(config: ConfigDict) -> Network:
 
 
 def mask_patch_size(config: ConfigDict) -> int:
-    if config.warmup.patch_size or _masks_own_patches(config):
-        return int(config.warmup.patch_size or config.model.patch_size)
+    if config.warmup.patch_size:
+        return int(config.warmup.patch_size)
+    if _masks_own_patches(config):
+        return int(config.model.patch_size)
     # The paper masks 4 pixels at 32×32 and 16 at 224×224, in Swin too.
     return 16 if config.data.image_size > 64 else 4
 
@@ -88,7 +91,8 @@ def check_warmup(config: ConfigDict) -> None:
 
 
 def _masks_own_patches(config: ConfigDict) -> bool:
-    return NETWORKS[config.model.name].family in ("vit", "convit")
+    family = NETWORKS[config.model.name].family
+    return family in ("vit", "convit") and config.model.patch_size > 0
 
 
 def _nest(values: Mapping[str, Any]) -> ConfigDict:
@@ -135,6 +139,8 @@ def _check_data(config: ConfigDict) -> None:
 def _check_threat(config: ConfigDict) -> None:
     norm, eps = config.threat.norm, config.threat.eps
     checked_threat(norm, eps, 3 * config.data.image_size**2, "threat.eps")
+    for radius in config.eval.curve:
+        checked_threat(norm, radius, 3 * config.data.image_size**2, "eval.curve")
     for section in ("attack", "eval"):
         size = config[section].step_size
         if norm == "linf" and size >= 1:

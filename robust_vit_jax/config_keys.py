@@ -30,7 +30,7 @@ def _one_of(kind: str, options: Collection[str]) -> Parser:
 
 def _attacks(value: Any) -> str:
     """a list of attacks with commas"""
-    return ",".join(attack.name for attack in parse_attacks(value))
+    return ",".join(parse_attacks(value))
 
 
 # fmt: off
@@ -47,7 +47,8 @@ KEYS = {
 
     "model.name": Key("deit_tiny", _one_of("model name", NETWORKS),
         ", ".join(NETWORKS) + "."),
-    "model.patch_size": Key(4, integer(1), "The side of a patch, in pixels; a ResNet has none."),
+    "model.patch_size": Key(4, integer(),
+        "The side of a patch, in pixels; 0 for the weights' own. A ResNet has none."),
     "model.pretrained": Key("", text, "A Hugging Face Hub name, folder or file; empty for none."),
     "model.width": Key(0, integer(), "0 for the named model's."),
     "model.depth": Key(0, integer(), "0 for the named model's."),
@@ -98,9 +99,12 @@ KEYS = {
     "optimizer.clip_norm": Key(1.0, number(), "The largest global gradient norm; 0 for no limit."),
 
     "eval.attacks": Key(",".join(DEFAULT_ATTACKS), _attacks,
-        "pgd or cw, each with its steps; empty for natural accuracy only."),
+        "Such as pgd20,cw20,pgd100,autoattack; empty for natural accuracy only."),
     "eval.limit": Key(0, integer(), "Evaluate a sample of this many test images; 0 for all."),
-    "eval.step_size": Key(0.0, number(), "0 for attack.step_size."),
+    "eval.subset": Key("", text, "A file that lists the test images to use, by name or by index."),
+    "eval.curve": Key((), several(number()), "Radii at which to plot accuracy against ε."),
+    "eval.save_adversarial": Key(False, boolean, "Write adversarial.npz."),
+    "eval.step_size": Key(0.0, number(), "Of PGD and CW; 0 for attack.step_size."),
     "eval.batch_size": Key(0, integer(), "0 for batch_size."),
     "eval.checkpoint": Key("auto", _one_of("checkpoint", CHOICES),
         "best, last, or auto: best if images are held out."),

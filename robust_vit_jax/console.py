@@ -25,7 +25,9 @@ if log.level == logging.NOTSET:
 class Progress:
     """Throughput and time left: a bar on a terminal or in a notebook, plain lines elsewhere."""
 
-    def __init__(self, title: str, total: int, unit: str, done: int = 0) -> None:
+    def __init__(
+        self, title: str, total: int, unit: str, done: int = 0, shown: bool = True
+    ) -> None:
         self._title, self._total, self._unit = title, total, unit
         self._done = self._done_before = done
         self._images = 0
@@ -36,12 +38,12 @@ class Progress:
             total=total,
             initial=done,
             unit=unit,
-            disable=not (interactive and log.isEnabledFor(logging.INFO)),
+            disable=not (shown and interactive and log.isEnabledFor(logging.INFO)),
             dynamic_ncols=True,
             smoothing=0,
             bar_format="{l_bar}{bar}| {n_fmt}/{total_fmt} {unit}, {remaining} left{postfix}",
         )
-        self._plain = not interactive
+        self._plain = shown and not interactive
 
     def advance(self, count: int, images: int, note: str = "") -> None:
         self._done += count

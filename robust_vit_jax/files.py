@@ -1,6 +1,7 @@
 """Small files, read and written whole."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,3 +28,19 @@ def write_whole(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(text.encode())
     partial.replace(path)
+
+
+def as_workdir(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path):
+        raise UserError(f"The work directory {path} is not local. Give a folder on this machine.")
+    workdir = Path(path).expanduser()
+    nearest = next(
+        folder for folder in (workdir, *workdir.absolute().parents) if os.path.lexists(folder)
+    )
+    if not nearest.is_dir():
+        raise UserError(
+            f"{nearest} is a file or a broken link. Choose a folder as the work directory."
+        )
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise UserError(f"{nearest} is not writable. Choose another work directory.")
+    return workdir

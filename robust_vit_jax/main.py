@@ -9,10 +9,11 @@ from robust_vit_jax.config_files import default_workdir, load_config
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.report import accuracy_table, describe_checkpoint
 from robust_vit_jax.exporting.run import export_run
+from robust_vit_jax.files import as_workdir
 from robust_vit_jax.flags import Flags, parse_flags
 from robust_vit_jax.runtime import split_cpu
 from robust_vit_jax.training import run
-from robust_vit_jax.training.workdir import as_workdir, saved_config
+from robust_vit_jax.training.workdir import saved_config
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -92,6 +92,7 @@ def paper_config(dataset: str, model: str, variants: str = "") -> ConfigDict:
         "model.name": model,
         "model.pretrained": _IMAGENET_1K[model],
         "data.holdout": 0,  # The paper trains on every image and reports the last epoch.
+        "eval.attacks": "pgd20,cw20,pgd100,autoattack",
     }
     if dataset == "imagenet":
         values |= offered.get("in21k", {})

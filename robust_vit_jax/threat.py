@@ -29,6 +29,20 @@ class Threat:
         volume = jax.random.uniform(radius_key, shape[:1] + (1,) * (len(shape) - 1))
         return self.eps * volume ** (1 / math.prod(shape[1:])) * direction
 
+    def sample_surface(self, keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """For each key, a δ of that shape whose length is eps."""
+        if self.norm == "linf":
+            noise = jax.vmap(lambda key: jax.random.uniform(key, shape, minval=-1.0))(keys)
+            largest = jnp.max(jnp.abs(noise), _pixel_axes(noise), keepdims=True)
+            return self.eps * noise / jnp.maximum(largest, 1e-12)
+        return self.eps * _unit(jax.vmap(lambda key: jax.random.normal(key, shape))(keys))
+
+    def length(self, delta: jax.Array) -> jax.Array:
+        """float[batch]."""
+        if self.norm == "linf":
+            return jnp.max(jnp.abs(delta), _pixel_axes(delta))
+        return _length(delta).reshape(-1)
+
     def step(self, delta: jax.Array, gradient: jax.Array, size: float | jax.Array) -> jax.Array:
         """Moves δ by `size` in the direction of steepest ascent; a zero gradient stays put."""
         return delta + size * (jnp.sign(gradient) if self.norm == "linf" else _unit(gradient))

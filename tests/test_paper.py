@@ -17,6 +17,7 @@ from robust_vit_jax.training.step import train_step
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = sorted(f"configs/{file.name}" for file in ROOT.glob("configs/*.py"))
+OF_THE_PAPER = [name for name in SHIPPED if name.startswith(("configs/cifar", "configs/image"))]
 SIZES = ["configs/cifar_deit.py:small,mart", "configs/cifar_convit.py:small,trades,released"]
 
 
@@ -43,8 +44,9 @@ def test_every_config_traces_a_training_step(name):
     after, metrics = jax.eval_shape(train_step, state, pixels, labels, recipe)
     assert after == state
     assert metrics["loss"].shape == ()
-    if name != "configs/quickstart.py":  # PRM's patch is 4 pixels at 32×32, and 16 at 224×224.
+    if name in OF_THE_PAPER:  # PRM's patch is 4 pixels at 32×32, and 16 at 224×224.
         assert recipe.warmup.grid == {32: 8, 224: 14}[config.data.image_size]
+        assert config.eval.attacks == "pgd20,cw20,pgd100,autoattack"
 
 
 def test_the_datasets_differ_as_the_paper_says():
@@ -113,4 +115,4 @@ def test_each_published_row_has_a_config_of_its_own_and_each_config_is_documente
     page = (ROOT / "docs/paper.md").read_text()
     rows = re.findall(r"^\| .*`--config=configs/(\S+)`.*\d\d\.\d\d", page, re.MULTILINE)
     assert len({str(values(row)) for row in rows}) == len(rows) == 8 + 4
-    assert all(Path(name).name in page for name in SHIPPED if "quickstart" not in name)
+    assert all(Path(name).name in page for name in OF_THE_PAPER)

@@ -1,5 +1,5 @@
 """Attacks on any JAX function from [0, 1] images to logits."""
 
-from robust_vit_jax.attacks.projected_gradient import pgd
+from robust_vit_jax.attacks.interface import apgd, autoattack, fab, pgd, square
 
-__all__ = ["pgd"]
+__all__ = ["apgd", "autoattack", "fab", "pgd", "square"]

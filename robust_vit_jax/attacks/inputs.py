@@ -1,57 +1,105 @@
 """Checks on what a caller hands to an attack or the evaluator."""
 
+import inspect
 from collections.abc import Callable
-from typing import Any
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from robust_vit_jax.arrays import check_floats, is_traced
+from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.threat import Threat, checked_threat
 
-Model = Callable[[jax.Array], jax.Array]
+Model = Callable[..., jax.Array]
 
 
-def as_pytree(model: Model) -> Model:
+class Problem(NamedTuple):
+    """A caller's arguments, checked. Arrays that are not traced are NumPy's."""
+
+    victim: Victim
+    threat: Threat
+    images: Any
+    labels: Any
+    key: jax.Array
+
+
+def pose(model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str) -> Problem:
+    """Refuses what would give a wrong number rather than an error."""
+    if not hasattr(key, "dtype") or isinstance(key, Integral):
+        raise UserError(f"key={key} is not a random key. Give jax.random.key({key or 0}).")
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.wrap_key_data(key)
+    images, labels = (x if is_traced(x) else np.asarray(x) for x in (images, labels))
+    victim = as_victim(model)
+    _check_images(images)
+    _check_labels(labels, len(images), _count_classes(victim, images.shape))
+    threat = checked_threat(norm, eps, images[0].size)
+    return Problem(victim, threat, images, labels.astype(np.int32), key)
+
+
+def as_victim(model: Model) -> Victim:
     """The model in a form that can be an argument of a compiled function."""
-    if not jax.tree_util.all_leaves([model]):
-        return model
-    # A new function each time. JAX would reuse a trace of the old one, and with it the weights
-    # that it closed over then.
-    return jax.tree_util.Partial(lambda images: model(images))
+    try:
+        parameter = inspect.signature(model).parameters.get("key")
+    except ValueError:  # It has no signature.
+        parameter = None
+    # One with a default may switch dropout on when it is given.
+    takes_key = parameter is not None and parameter.default is parameter.empty
+    if jax.tree_util.all_leaves([model]):
+        # A new function each time. JAX would reuse a trace of the old one, and with it the weights
+        # that it closed over then.
+        return Victim(jax.tree_util.Partial(lambda x, **key: model(x, **key)), takes_key)
+    return Victim(model, takes_key)
 
 
-def check_batch(model: Model, images: Any, labels: Any) -> None:
-    """Refuses images and labels that would give a wrong number rather than an error."""
-    if images.ndim < 2 or len(images) == 0:
+def _check_images(images: Any) -> None:
+    if images.ndim < 2 or images.size == 0:
         raise UserError(f"The images have shape {images.shape}. Give a batch of at least one.")
     check_floats(images)
-    if labels.shape != images.shape[:1] or not jnp.issubdtype(labels.dtype, jnp.integer):
+    if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] > 4:
         raise UserError(
-            f"The labels are {labels.dtype}{list(labels.shape)}. Give one integer class index for "
-            f"each of the {len(images)} images."
+            f"The images have shape {images.shape}, which looks like NCHW. Put the channels last, "
+            "with images.transpose(0, 2, 3, 1)."
         )
-    example = jax.ShapeDtypeStruct(images.shape, jnp.float32)
-    shape = jax.eval_shape(lambda model, x: model(x), model, example).shape
-    if len(shape) != 2 or shape[0] != len(images) or shape[1] < 2:
-        raise UserError(
-            f"The model returns shape {shape}. It must return logits of shape (batch, classes), "
-            "for two classes or more."
-        )
-    if is_traced(images, labels):
-        return
-    images, labels = np.asarray(images), np.asarray(labels)
-    if not (images.min() >= 0 and images.max() <= 1):
+    if not is_traced(images) and not (images.min() >= 0 and images.max() <= 1):
         raise UserError(
             f"The pixels run from {images.min():g} to {images.max():g}. Give images in [0, 1], "
             "and let the model normalise them."
         )
-    if labels.min() < 0 or labels.max() >= shape[1]:
+
+
+def _count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
+    example = jax.ShapeDtypeStruct(shape, jnp.float32)
+    found = jax.eval_shape(lambda victim, x: victim(x, jax.random.key(0)), victim, example).shape
+    if len(found) != 2 or found[0] != shape[0] or found[1] < 2:
         raise UserError(
-            f"The labels run from {labels.min()} to {labels.max()}, but the model has {shape[1]} "
-            f"classes. Give indices from 0 to {shape[1] - 1}."
+            f"The model returns shape {found}. It must return logits of shape (batch, classes), "
+            "for two classes or more."
         )
+    return int(found[1])
+
+
+def _check_labels(labels: Any, count: int, classes: int) -> None:
+    if labels.shape != (count,) or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise UserError(
+            f"The labels are {labels.dtype}{list(labels.shape)}. Give one integer class index for "
+            f"each of the {count} images."
+        )
+    if not is_traced(labels) and (labels.min() < 0 or labels.max() >= classes):
+        raise UserError(
+            f"The labels run from {labels.min()} to {labels.max()}, but the model has {classes} "
+            f"classes. Give indices from 0 to {classes - 1}."
+        )
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if not isinstance(count, Integral) or int(count) < 1:
+            raise UserError(f"{name}={count!r} is not a count. Give a whole number from 1 up.")
 
 
 def check_step_size(step_size: float) -> None:

@@ -2,18 +2,51 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    return jnp.asarray(optax.softmax_cross_entropy_with_integer_labels(logits, labels))
+    # Not optax's, which rounds a small loss to the spacing of the logits. APGD compares losses.
+    return -logit_of(jax.nn.log_softmax(logits), labels)
 
 
 def margin(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """The best wrong logit minus the true one (Carlini and Wagner, 2017, arXiv 1608.04644)."""
     is_true = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-    best_wrong = jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1)
-    return best_wrong - jnp.sum(jnp.where(is_true, logits, 0.0), axis=-1)
+    return jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1) - logit_of(logits, labels)
 
 
-LOSSES = {"cross_entropy": cross_entropy, "margin": margin}
+def dlr(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The margin over z₁ − z₃, with logits sorted z₁ ≥ z₂ ≥ … (Croce and Hein, 2020, Eq. 6)."""
+    return margin(logits, labels) / _spread(logits, 3)
+
+
+def targeted_dlr(logits: jax.Array, labels: jax.Array, targets: jax.Array) -> jax.Array:
+    """z_t − z_y over z₁ − (z₃ + z₄) / 2 (their Eq. 7)."""
+    return (logit_of(logits, targets) - logit_of(logits, labels)) / _spread(logits, 4)
+
+
+def logit_of(logits: jax.Array, classes: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.where(jax.nn.one_hot(classes, logits.shape[-1], dtype=bool), logits, 0), -1)
+
+
+def _spread(logits: jax.Array, last: int) -> jax.Array | float:
+    """z₁ minus the mean of those of z₃ … z_last that exist. Two classes need no such scale."""
+    if logits.shape[-1] == 2:
+        return 1.0
+    top = jax.lax.top_k(logits, min(last, logits.shape[-1]))[0]
+    return top[:, 0] - top[:, 2:].mean(axis=-1) + 1e-12
+
+
+LOSSES = {"cross_entropy": cross_entropy, "margin": margin, "dlr": dlr}
+
+
+def chosen_loss(
+    number: int | jax.Array, logits: jax.Array, labels: jax.Array, targets: jax.Array
+) -> jax.Array:
+    """The loss at that place in LOSSES; with targets, the targeted DLR. All share a compilation."""
+    branches = [*LOSSES.values(), lambda z, y: targeted_dlr(z, y, targets)]
+    return jax.lax.switch(number, branches, logits, labels)
+
+
+def loss_number(name: str) -> int:
+    return [*LOSSES, "targeted_dlr"].index(name)

@@ -1,7 +1,7 @@
 """What every source of images gives."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from PIL import Image
@@ -9,10 +9,14 @@ from PIL import Image
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Examples in a fixed order, read on demand: `read(i)` for each i in `indices`."""
+    """Examples in a fixed order, read on demand: `read(i)` for each i in `indices`.
+
+    `names()[i]` is the name of example i, where the source has names.
+    """
 
     read: Callable[[int], tuple[Image.Image, int]]
     indices: np.ndarray
+    names: Callable[[], Sequence[str]] | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -23,7 +27,10 @@ class Split:
     def divide(self, count: int, seed: int) -> tuple["Split", "Split"]:
         """A seeded sample of `count` examples, and the rest."""
         order = np.random.RandomState(seed).permutation(self.indices)
-        return Split(self.read, np.sort(order[:count])), Split(self.read, np.sort(order[count:]))
+        return self.only(np.sort(order[:count])), self.only(np.sort(order[count:]))
+
+    def only(self, indices: np.ndarray) -> "Split":
+        return dataclasses.replace(self, indices=indices)
 
     def limit(self, count: int, seed: int) -> "Split":
         """A seeded sample of at most `count` examples; all of them for 0."""
@@ -55,4 +62,4 @@ def divide_by_class(split: Split, labels: np.ndarray, seed: int) -> tuple[Split,
     for label in np.unique(labels):
         members = random.permutation(np.flatnonzero(labels == label))
         is_test[members[: round(len(members) / 5)]] = True
-    return Split(split.read, split.indices[~is_test]), Split(split.read, split.indices[is_test])
+    return split.only(split.indices[~is_test]), split.only(split.indices[is_test])

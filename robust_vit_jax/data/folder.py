@@ -108,7 +108,7 @@ def _split(root: Path, files: list[str], labels: np.ndarray) -> Split:
     def read(index: int) -> tuple[Image.Image, int]:
         return decode(root / files[index]), int(labels[index])
 
-    return Split(read, np.arange(len(files)))
+    return Split(read, np.arange(len(files)), lambda: files)
 
 
 def _fingerprint(root: Path, files: list[str]) -> str:

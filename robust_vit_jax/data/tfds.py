@@ -1,5 +1,6 @@
 """Image classification datasets from TensorFlow Datasets."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -42,7 +43,7 @@ def load_tfds(name: str, directory: str) -> Dataset:
             f"{name} has the splits {', '.join(info.splits)}. Choose a dataset with train, and "
             "with validation or test."
         )
-    train, test = (_split(builder.as_data_source(split=split)) for split in ("train", test_name))
+    train, test = (_split(tfds, builder, split) for split in ("train", test_name))
     channels = 1 if info.features["image"].shape[-1] == 1 else 3
     class_names = tuple(info.features["label"].names)
     return Dataset(train, test, class_names, channels, f"{info.full_name}:{len(train)}")
@@ -89,11 +90,20 @@ def _check_features(tfds: Any, name: str, info: Any) -> None:
         )
 
 
-def _split(source: Any) -> Split:
+def _split(tfds: Any, builder: Any, split: str) -> Split:
+    source = builder.as_data_source(split=split)
+    feature = next((name for name in ("file_name", "id") if name in builder.info.features), None)
+
+    @functools.cache
+    def names() -> list[str]:
+        undecoded = {"image": tfds.decode.SkipDecoding()}
+        found = (example[feature] for example in builder.as_data_source(split, decoders=undecoded))
+        return [os.fsdecode(name) if isinstance(name, bytes) else str(name) for name in found]
+
     def read(index: int) -> tuple[Image.Image, int]:
         example = source[index]
         pixels = example["image"]
         image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels[..., :3])
         return image, int(example["label"])
 
-    return Split(read, np.arange(len(source)))
+    return Split(read, np.arange(len(source)), names if feature else None)

@@ -2,33 +2,56 @@
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from robust_vit_jax.attacks.losses import loss_number
+from robust_vit_jax.attacks.projected_gradient import Pgd
+from robust_vit_jax.attacks.stages import COMPONENTS, VERSIONS, Stage, ensemble
 from robust_vit_jax.errors import UserError, unknown
 
 DEFAULT_ATTACKS = ("pgd20", "cw20", "pgd100")
+ENSEMBLES = {f"autoattack_{version}".removesuffix("_standard"): version for version in VERSIONS}
 _LOSSES = {"pgd": "cross_entropy", "cw": "margin"}
+_STEPPED = re.compile(r"(pgd|cw)([1-9]\d{0,5})")
+_SPELLINGS = {
+    **{name.replace("_", ""): name for name in (*ENSEMBLES, *COMPONENTS)},
+    **{
+        start + version: name for name, version in ENSEMBLES.items() for start in ("", "autoattack")
+    },
+    "aa": "autoattack",
+}
 
 
-class NamedAttack(NamedTuple):
-    name: str
-    loss: str
-    steps: int
-
-
-def parse_attacks(names: str | Sequence[str]) -> list[NamedAttack]:
-    """Attacks from `pgd20,cw20` or from a sequence of such names."""
-    attacks = {}
+def parse_attacks(names: str | Sequence[str]) -> list[str]:
+    """The proper names, from `PGD-20,autoattack` or from a sequence of such names."""
+    attacks = []
     for written in names.split(",") if isinstance(names, str) else names:
-        name = str(written).strip().lower().replace("-", "")
-        if match := re.fullmatch(r"(pgd|cw)([1-9]\d{0,5})", name):
-            attacks[name] = NamedAttack(name, _LOSSES[match[1]], int(match[2]))
+        name = re.sub(r"[-_]", "", str(written).strip().lower())
+        if _STEPPED.fullmatch(name) or name in _SPELLINGS:
+            attacks.append(_SPELLINGS.get(name, name))
         elif name not in ("", "natural"):
-            raise UserError(f"{unknown('attack', name, DEFAULT_ATTACKS)} Any step count works.")
-    return list(attacks.values())
+            error = unknown("attack", name, (*DEFAULT_ATTACKS, *ENSEMBLES, *COMPONENTS))
+            raise UserError(f"{error} pgd and cw take any number of steps.")
+    return list(dict.fromkeys(attacks))
+
+
+def steps_of(name: str) -> int | None:
+    """The steps of PGD or CW; None for an attack that chooses its own step size."""
+    match = _STEPPED.fullmatch(name)
+    return int(match[2]) if match else None
+
+
+def stages_of(name: str, step_size: float, randomized: bool) -> list[Stage]:
+    if match := _STEPPED.fullmatch(name):
+        return [Stage(name, Pgd(int(match[2]), step_size, loss_number(_LOSSES[match[1]])))]
+    return ensemble(ENSEMBLES[name], randomized) if name in ENSEMBLES else [COMPONENTS[name]]
 
 
 def title(name: str) -> str:
     """`pgd20` as papers print it: PGD-20."""
-    match = re.fullmatch(r"([a-z]+)(\d+)", name)
-    return f"{match[1].upper()}-{match[2]}" if match else name.capitalize()
+    if match := _STEPPED.fullmatch(name):
+        return f"{match[1].upper()}-{match[2]}"
+    if name in ENSEMBLES:
+        return "AutoAttack" if name == "autoattack" else f"AutoAttack ({ENSEMBLES[name]})"
+    if name in COMPONENTS and name != "square":
+        return name.upper().replace("_", "-")
+    return name.capitalize().replace("_", " ")

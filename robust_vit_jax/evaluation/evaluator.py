@@ -1,169 +1,199 @@
-"""Measures accuracy. The attack proposes an image; the evaluator checks it and classifies it."""
+"""Runs attacks over a test set, stage by stage, on the images that are still robust."""
 
-import collections
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import hashlib
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from robust_vit_jax.attacks.inputs import Model, as_pytree, check_batch, check_step_size
-from robust_vit_jax.attacks.projected_gradient import run_pgd
+from robust_vit_jax.attacks.inputs import Model, as_victim
+from robust_vit_jax.attacks.masking import is_randomized
+from robust_vit_jax.attacks.pool import Clean, Example, Pool, Verdict
+from robust_vit_jax.attacks.stages import Stage, ensemble
 from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.console import log
-from robust_vit_jax.devices import make_mesh, replicated, split_by_example
-from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.attack_names import (
-    DEFAULT_ATTACKS,
-    NamedAttack,
-    parse_attacks,
-    title,
-)
-from robust_vit_jax.evaluation.report import FORMAT_VERSION, versions
-from robust_vit_jax.threat import Threat, checked_threat
+from robust_vit_jax.console import Progress
+from robust_vit_jax.devices import attack_batch_size
+from robust_vit_jax.evaluation.attack_names import stages_of, title
+from robust_vit_jax.evaluation.journal import Identity, Journal, stage_key
+from robust_vit_jax.evaluation.report import format_length, versions
+from robust_vit_jax.threat import Threat
+
+Batches = Generator[tuple[np.ndarray, np.ndarray], None, None]
+PICTURED = 6  # Each stage keeps this many adversarial images, for the figure.
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """A test set, read on demand.
+
+    `read(places, batch_size)` gives float images and labels. `indices` holds each one's index in
+    the set from which these were chosen.
+    """
+
+    read: Callable[[np.ndarray, int], Batches]
+    indices: np.ndarray
+    image_shape: tuple[int, ...]
+    class_names: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What a stage did. `robust` is bool[examples], for this stage and all before it."""
+
+    name: str
+    key: str
+    robust: np.ndarray
+    attacked: int
+    not_finite: int
+    zero_gradients: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    clean: Clean
+    randomized: bool
+    takes_key: bool
+    outcomes: dict[str, list[Outcome]]
+    curve: dict[float, np.ndarray]
+
+    @property
+    def robust(self) -> dict[str, np.ndarray]:
+        by_attack = {name: stages[-1].robust for name, stages in self.outcomes.items()}
+        return {"natural": self.clean.correct, **by_attack}
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
     threat: Threat
-    attacks: Sequence[NamedAttack]
+    attacks: Sequence[str]
     step_size: float
     seed: int
     mesh: Mesh
+    batch_size: int
+    curve: Sequence[float] = ()
+    save_adversarial: bool = False
+    show_progress: bool = True
 
-    def run(
-        self,
-        model: Model,
-        batches: Iterable[tuple[np.ndarray, np.ndarray]],
-        on_batch: Callable[[int], None] = lambda count: None,
-    ) -> dict[str, Any]:
-        """The report on batches of float images and labels, none larger than the first."""
+    def run(self, model: Model, examples: Examples, journal: Journal) -> Results:
         if isinstance(model, Classifier):
             model = model.with_precision("float32")
-        model = jax.tree.map(self._replicate, as_pytree(model))
-        correct: collections.Counter[str] = collections.Counter()
-        not_finite: collections.Counter[str] = collections.Counter()
-        examples = size = 0
-        for images, labels in batches:
-            count = len(labels)
-            size = size or count + -count % self.mesh.size
-            rows = np.minimum(np.arange(size), count - 1)  # Padding repeats the last image.
-            batch = (
-                images[rows].astype(np.float32),
-                labels[rows].astype(np.int32),
-                examples + rows,
+        shape = (len(examples.indices), *examples.image_shape)
+        size = attack_batch_size(self.mesh, self.batch_size, shape)
+        pool = Pool(as_victim(model), self.threat, jax.random.key(self.seed), self.mesh, size)
+        ours = isinstance(model, Classifier)
+        clean, randomized, identity = self._classify(pool, examples, ours)
+        journal.begin(identity, certain=ours)
+        ran: list[str] = []
+
+        def chain(name: str, stages: list[Stage], pool: Pool, alive: np.ndarray) -> list[Outcome]:
+            outcomes = []
+            for stage in stages:
+                heading = name if len(stages) == 1 else f"{name}, {title(stage.name)}"
+                outcomes.append(self._stage(heading, stage, pool, examples, clean, alive, journal))
+                alive = outcomes[-1].robust
+                ran.append(outcomes[-1].key)
+            return outcomes
+
+        outcomes = {
+            name: chain(
+                title(name), stages_of(name, self.step_size, randomized), pool, clean.correct
             )
-            for name, right, finite in self._judge_batch(model, batch):
-                correct[name] += int(right[:count].sum())
-                not_finite[name] += int((~finite[:count]).sum())
-            examples += count
-            on_batch(count)
-        return {
-            "format_version": FORMAT_VERSION,
-            "examples": examples,
-            "accuracy": {name: 100 * right / examples for name, right in correct.items()},
-            "threat": {"norm": self.threat.norm, "eps": self.threat.eps},
-            "step_size": self.step_size,
-            "seed": self.seed,
-            "warnings": self.weaknesses() + _not_finite_warnings(not_finite),
-            "versions": versions(),
+            for name in self.attacks
         }
+        curve, alive = {}, clean.correct
+        for eps in sorted(set(self.curve) - {0}):  # What a radius breaks, a larger one does too.
+            wider = pool.with_threat(Threat(self.threat.norm, eps))
+            heading = f"ε = {format_length(eps)}"
+            alive = curve[eps] = chain(heading, ensemble("fast"), wider, alive)[-1].robust
+        journal.finish(ran)
+        return Results(clean, randomized, pool.victim.takes_key, outcomes, curve)
 
-    def weaknesses(self) -> list[str]:
-        """What makes these attacks overstate any model's robustness."""
-        return [
-            f"{title(attack.name)} moves at most {attack.steps * self.step_size:.3g}, less than "
-            f"ε = {self.threat.eps:.3g}, so its accuracy is too high. Raise the step size."
-            for attack in self.attacks
-            if attack.steps * self.step_size < self.threat.eps * (1 - 1e-6)
-        ]
+    def _classify(self, pool: Pool, examples: Examples, ours: bool) -> tuple[Clean, bool, Identity]:
+        pixels, labels, weights = (hashlib.sha256() for _ in range(3))
+        count = len(examples.indices)
+        first: list[np.ndarray] = []
 
-    def _replicate(self, leaf: Any) -> Any:
-        return jax.device_put(leaf, replicated(self.mesh))
+        def digested(batches: Batches) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+            for x, y in batches:
+                pixels.update(np.ascontiguousarray(x, np.float32).data)
+                labels.update(np.ascontiguousarray(y, np.int32).data)
+                first.extend(x[: 8 - len(first)])
+                yield x, y
+                progress.advance(len(y), len(y))
 
-    def _judge_batch(
-        self, model: Model, batch: tuple[np.ndarray, ...]
-    ) -> list[tuple[str, np.ndarray, np.ndarray]]:
-        """For the clean images and each attack: which are right, and which stayed finite."""
-        images, labels, indices = jax.device_put(batch, split_by_example(self.mesh))
-        key, threat = jax.random.key(self.seed), self.threat
-        with jax.default_matmul_precision("highest"):
-            clean, finite, _ = jax.device_get(_judge(model, images, images, labels, threat))
-            verdicts = [("natural", clean, finite)]
-            for name, loss, steps in self.attacks:
-                found = run_pgd(
-                    model, images, labels, indices, key, threat, steps, self.step_size, loss
+        with (
+            contextlib.closing(examples.read(np.arange(count), pool.size)) as batches,
+            contextlib.closing(self._progress("Natural", count, 0)) as progress,
+        ):
+            clean = pool.classify(digested(batches))
+        randomized = not ours and is_randomized(pool.victim, np.stack(first))
+        for leaf in jax.tree.leaves(pool.victim):
+            is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+            weights.update(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
+        # Between grey levels, so that a model that rounds its input differs from one that does not.
+        probe = pool.classify([(0.01 + 0.977 * first[0][None], clean.labels[:1])]).first_logits
+        identity = Identity(
+            weights=weights.hexdigest(),
+            logits=[] if randomized else probe.tolist(),
+            images=pixels.hexdigest() + labels.hexdigest(),
+            threat={"norm": self.threat.norm, "eps": self.threat.eps},
+            seed=self.seed,
+            release=versions()["robust_vit_jax"],
+        )
+        return clean, randomized, identity
+
+    def _stage(
+        self,
+        heading: str,
+        stage: Stage,
+        pool: Pool,
+        examples: Examples,
+        clean: Clean,
+        alive: np.ndarray,
+        journal: Journal,
+    ) -> Outcome:
+        key = stage_key(stage, float(pool.threat.eps))
+        save = self.save_adversarial and pool.threat is self.threat
+        waiting, (broken, not_finite, zero) = alive.copy(), np.zeros((3, len(alive)), bool)
+
+        def note(verdict: Verdict) -> None:
+            place = verdict.place
+            broken[place] |= bool(verdict.broken)
+            not_finite[place], zero[place] = verdict.not_finite, verdict.zero_gradient
+
+        for verdict, has_image in journal.verdicts(key):
+            if alive[verdict.place]:
+                note(verdict)
+                waiting[verdict.place] = save and _adversarial(verdict) and not has_image
+        places, total, pictured = np.flatnonzero(waiting), int(alive.sum()), int(broken.sum())
+        if len(places):
+            with (
+                contextlib.closing(examples.read(places, pool.size)) as batches,
+                contextlib.closing(self._progress(heading, total, total - len(places))) as progress,
+            ):
+                images = (image for batch, _ in batches for image in batch)
+                queue = (
+                    Example(place, image, clean.labels[place], clean.rivals[place])
+                    for place, image in zip(places.tolist(), images, strict=True)
                 )
-                right, finite, cheated = jax.device_get(
-                    _judge(model, found, images, labels, threat)
-                )
-                if cheated.any():
-                    raise RuntimeError(f"{title(name)} left the threat model. This is a bug.")
-                verdicts.append((name, clean & right, finite))
-        return verdicts
+                for verdicts in pool.attack(stage, queue, clean.classes):
+                    for verdict in verdicts:
+                        note(verdict)
+                        pictured += _adversarial(verdict)
+                        keep = _adversarial(verdict) and (save or pictured <= PICTURED)
+                        journal.add(key, verdict if keep else verdict._replace(image=None))
+                    journal.commit()
+                    progress.advance(len(verdicts), len(verdicts))
+        counts = (int(flags.sum()) for flags in (alive, not_finite, zero))
+        return Outcome(stage.name, key, alive & ~broken, *counts)
+
+    def _progress(self, heading: str, total: int, done: int) -> Progress:
+        return Progress(f"Evaluating {heading}", total, "images", done, shown=self.show_progress)
 
 
-@jax.jit
-def _judge(
-    model: Model, proposed: jax.Array, images: jax.Array, labels: jax.Array, threat: Threat
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each image: classified correctly, finite throughout, and outside the threat model."""
-    logits = model(proposed)
-    finite_pixels = jnp.isfinite(proposed).reshape(len(labels), -1).all(axis=-1)
-    finite = finite_pixels & jnp.isfinite(logits).all(axis=-1)
-    right = finite & (logits.argmax(axis=-1) == labels)
-    return right, finite, finite_pixels & ~threat.contains(proposed, images)
-
-
-def _not_finite_warnings(counts: collections.Counter[str]) -> list[str]:
-    return [
-        f"{title(name)}: the logits or gradients of {count} images were NaN or infinite. Those "
-        "images count as misclassified."
-        for name, count in counts.items()
-        if count
-    ]
-
-
-def evaluate(
-    model: Model,
-    images: jax.typing.ArrayLike,
-    labels: jax.typing.ArrayLike,
-    *,
-    eps: float,
-    norm: str = "linf",
-    attacks: str | Sequence[str] = DEFAULT_ATTACKS,
-    step_size: float | None = None,
-    batch_size: int = 64,
-    seed: int = 0,
-) -> dict[str, Any]:
-    """Natural and robust accuracy, as a dictionary laid out like `report.json`.
-
-    Args:
-        model: any JAX function from images to logits.
-        images: float[examples, ...] in [0, 1].
-        labels: int[examples].
-        eps: the radius, on the [0, 1] scale.
-        norm: `linf` or `l2`.
-        attacks: `pgd` or `cw`, each with its number of steps; empty for natural accuracy only.
-        step_size: eps / 4 by default.
-        batch_size: sets speed and memory only.
-        seed: draws the attacks' starts.
-    """
-    images, labels = np.asarray(images), np.asarray(labels)
-    check_batch(as_pytree(model), images, labels)
-    threat = checked_threat(norm, eps, images[0].size)
-    step_size = eps / 4 if step_size is None else step_size
-    check_step_size(step_size)
-    if batch_size < 1:
-        raise UserError(f"batch_size={batch_size} holds no image. Give 1 or more.")
-    evaluator = Evaluator(threat, parse_attacks(attacks), float(step_size), seed, make_mesh())
-    starts = range(0, len(labels), batch_size)
-    report = evaluator.run(
-        model, ((images[i : i + batch_size], labels[i : i + batch_size]) for i in starts)
-    )
-    for warning in report["warnings"]:
-        log.warning("%s", warning)
-    return report
+def _adversarial(verdict: Verdict) -> bool:
+    """An image that counts as broken for a NaN has no adversarial image to show."""
+    return bool(verdict.broken and not verdict.not_finite)

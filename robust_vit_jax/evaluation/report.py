@@ -1,6 +1,7 @@
 """The report, for people."""
 
 import re
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -9,6 +10,13 @@ import jax
 from robust_vit_jax.evaluation.attack_names import title
 
 FORMAT_VERSION = 1
+CURVE_FIGURE = "figures/accuracy_against_eps.png"
+EXAMPLES_FIGURE = "figures/examples.png"
+_CAPTIONS = {
+    CURVE_FIGURE: "Accuracy against ε",
+    EXAMPLES_FIGURE: "Clean images, magnified perturbations and adversarial images",
+}
+_MOST_CLASSES = 100
 
 
 def versions() -> dict[str, str]:
@@ -30,13 +38,20 @@ def format_length(length: float) -> str:
 
 
 def accuracy_table(report: dict[str, Any]) -> str:
-    accuracy = report["accuracy"]
-    rows = (
-        [f"{title(name):>7}" for name in accuracy],
-        ["------:"] * len(accuracy),
-        [f"{value:7.2f}" for value in accuracy.values()],
-    )
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    """The accuracies, and below them their intervals, which the first reports did not have."""
+    accuracy, intervals = dict(report["accuracy"]), dict(report.get("intervals", {}))
+    if len(accuracy) > 2 and (worst := report.get("worst_case")):
+        accuracy["worst_case"], intervals["worst_case"] = worst["accuracy"], worst["interval"]
+    rows = [[f"{value:.2f}" for value in accuracy.values()]]
+    if intervals:
+        rows.append([f"{low:.1f}–{high:.1f}" for low, high in intervals.values()])
+    return _table([title(name) for name in accuracy], rows)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(7, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = (header, ["-" * (width - 1) + ":" for width in widths], *rows)
+    return "\n".join(f"| {' | '.join(map(str.rjust, line, widths))} |" for line in lines)
 
 
 def describe_checkpoint(checkpoint: dict[str, Any]) -> str:
@@ -48,31 +63,79 @@ def describe_checkpoint(checkpoint: dict[str, Any]) -> str:
     return text
 
 
-def to_markdown(report: dict[str, Any]) -> str:
-    """`report.md`, from the report of a work directory."""
-    threat, model, data = report["threat"], report["model"], report["data"]
-    facts = {
-        "Checkpoint": describe_checkpoint(report["checkpoint"]),
-        "Model": f"{model['name']}, {model['parameters']:,} parameters",
-        "Pretrained weights": verbatim(model["pretrained"]) if model["pretrained"] else "none",
-        "Training method": report["method"] or "none",
-        "Data": " in ".join(verbatim(text) for text in (data["name"], data["dir"]) if text),
-        "Preprocessing": data.get("preprocessing", "bilinear resize to a square"),
-        "Test images": f"{report['examples']:,} of {data['test_examples']:,}",
+def to_markdown(report: dict[str, Any], figures: Sequence[str] = ()) -> str:
+    """`report.md`. `figures` are the files to show."""
+    parts = [
+        "# Robustness report",
+        "Accuracy in percent, over its 95% interval. An image is robust only if it is classified "
+        "correctly both clean and attacked; in the worst case, under every attack. A stronger "
+        "attack can only lower these figures.",
+        accuracy_table(report),
+        *(f"**Warning:** {warning}" for warning in report["warnings"]),
+    ]
+    if report.get("flags") == [] and len(report["accuracy"]) > 1:
+        parts.append("These attacks showed no sign of a masked gradient.")
+    parts.append("\n".join(f"- {name}: {fact}" for name, fact in _facts(report).items()))
+    for name, stages in report.get("stages", {}).items():
+        values = [f"{value:.2f}" for value in stages.values()]
+        parts += [f"## {title(name)}, after each stage", _table(list(map(title, stages)), [values])]
+    if curve := report.get("curve"):
+        radii = [format_length(point["eps"]) for point in curve]
+        parts += [
+            "## Accuracy against ε",
+            "Under AutoAttack (fast), which is not comparable with published numbers.",
+            _table(radii, [[f"{point['accuracy']:.2f}" for point in curve]]),
+        ]
+    if figures:
+        parts += ["## Figures", *(f"![{_CAPTIONS[file]}]({file})" for file in figures)]
+    if classes := report.get("per_class"):
+        parts += _by_class(classes)
+    return "\n\n".join(parts) + "\n"
+
+
+def _facts(report: dict[str, Any]) -> dict[str, Any]:
+    threat, facts, images = report["threat"], {}, f"{report['examples']:,}"
+    if "checkpoint" in report:  # It is of a run, not of a function.
+        model, data = report["model"], report["data"]
+        facts = {
+            "Checkpoint": describe_checkpoint(report["checkpoint"]),
+            "Model": f"{model['name']}, {model['parameters']:,} parameters",
+            "Pretrained weights": verbatim(model["pretrained"]) if model["pretrained"] else "none",
+            "Training method": report["method"] or "none",
+            "Data": " in ".join(verbatim(text) for text in (data["name"], data["dir"]) if text),
+            "Preprocessing": data.get("preprocessing", "bilinear resize to a square"),
+        }
+        images += f" of {data['test_examples']:,}"
+        if data.get("subset"):
+            images += f", listed in {verbatim(data['subset'])}"
+    return {
+        **facts,
+        "Test images": images,
         "Threat": f"{threat['norm']}, ε = {format_length(threat['eps'])}",
-        "Attack step": format_length(report["step_size"]),
+        "Step of PGD and CW": format_length(report["step_size"]),
         "Seed": report["seed"],
         "Versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
     }
-    parts = [
-        "# Robustness report",
-        "Accuracy in percent. An image is robust only if it is classified correctly both clean and "
-        "attacked. A stronger attack can only lower these figures.",
-        accuracy_table(report),
-        *(f"**Warning:** {warning}" for warning in report["warnings"]),
-        "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
+
+
+def _by_class(classes: list[dict[str, Any]]) -> list[str]:
+    parts = ["## By class"]
+    if len(classes) > _MOST_CLASSES:
+        parts.append(
+            f"The {_MOST_CLASSES} weakest of {len(classes):,}; `report.json` has them all."
+        )
+        classes = sorted(classes, key=lambda row: row["worst_case"])[:_MOST_CLASSES]
+    rows = [
+        [
+            # A table ends its cell at a bar, even inside a code span.
+            verbatim(row["class"]).replace("|", "\\|"),
+            f"{row['examples']:,}",
+            *(f"{value:.1f}" for value in (*row["accuracy"].values(), row["worst_case"])),
+        ]
+        for row in classes
     ]
-    return "\n\n".join(parts) + "\n"
+    header = ["Class", "Images", *map(title, classes[0]["accuracy"]), "Worst case"]
+    return [*parts, _table(header, rows)]
 
 
 def verbatim(text: str) -> str:

@@ -1,6 +1,7 @@
 """The model card: an export's README.md."""
 
 import dataclasses
+import re
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -74,7 +75,7 @@ def model_card(model: Classifier, history: History | None) -> str:
         )
     parts += ["## Recipe", *(_recipe(history) if history else ["Not recorded."])]
     if history and history.report:
-        parts.append("#" + to_markdown(history.report).rstrip())
+        parts.append(re.sub("(?m)^#", "##", to_markdown(history.report).rstrip()))
     else:
         parts += ["## Robustness report", "No evaluation of these weights is on record."]
     return "\n\n".join(parts) + "\n"

@@ -1,5 +1,6 @@
 """Turns a checked config into the data, the model and the recipe that it describes."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -11,16 +12,17 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.config import configured_network, mask_patch_size, model_sizes
-from robust_vit_jax.console import Progress
 from robust_vit_jax.create import build_model
 from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.loader import Batches, evaluation_batches, training_batches
 from robust_vit_jax.data.mixing import Mixing
 from robust_vit_jax.data.sources import load_dataset
+from robust_vit_jax.data.subset import read_subset, select
 from robust_vit_jax.devices import chunk_count, fastest_precision, make_mesh
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import parse_attacks
-from robust_vit_jax.evaluation.evaluator import Evaluator
+from robust_vit_jax.evaluation.evaluator import Evaluator, Examples
+from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.preprocessing import Preprocessing
 from robust_vit_jax.threat import Threat, checked_threat
 from robust_vit_jax.training.objectives import OBJECTIVES
@@ -86,47 +88,68 @@ class Experiment:
             steps=steps,
         )
 
-    def evaluation_batches(self, model: Classifier, split: Split) -> Batches:
-        config = self.config
-        return evaluation_batches(
-            split,
-            batch_size=config.eval.batch_size or config.batch_size,
-            image_size=config.data.image_size,
-            preprocessing=model.preprocessing,
-        )
+    def examples(self, model: Classifier, split: Split, among: Split) -> Examples:
+        """The images of `split`, a part of `among`, as that model takes them."""
+        size = self.config.data.image_size
+
+        def read(places: np.ndarray, batch_size: int) -> Batches:
+            part = split.only(split.indices[places])
+            batches = evaluation_batches(
+                part, batch_size=batch_size, image_size=size, preprocessing=model.preprocessing
+            )
+            with contextlib.closing(batches):
+                for pixels, labels in batches:
+                    yield pixels / np.float32(255), labels
+
+        indices = np.searchsorted(among.indices, split.indices)
+        return Examples(read, indices, model.input_shape, self.dataset.class_names)
+
+    def test_examples(self, model: Classifier) -> Examples:
+        return self.examples(model, self.test, self.dataset.test)
 
     def test_evaluator(self) -> Evaluator:
-        config = self.config
-        step_size = config.eval.step_size or config.attack.step_size
-        attacks = parse_attacks(config.eval.attacks)
-        return Evaluator(self.threat, attacks, step_size, config.seed, self.mesh)
+        config, settings = self.config, self.config.eval
+        return Evaluator(
+            self.threat,
+            parse_attacks(settings.attacks),
+            settings.step_size or config.attack.step_size,
+            config.seed,
+            self.mesh,
+            settings.batch_size or config.batch_size,
+            settings.curve,
+            settings.save_adversarial,
+        )
 
-    def holdout_evaluator(self) -> Evaluator:
+    def measure_holdout(self, model: Classifier) -> dict[str, Any]:
         # Independent of eval.*, which may change between two parts of a run.
-        attacks, step_size = parse_attacks(HOLDOUT_ATTACK), float(self.threat.eps) / 4
-        return Evaluator(self.threat, attacks, step_size, self.config.seed, self.mesh)
-
-    def measure(
-        self,
-        evaluator: Evaluator,
-        model: Classifier,
-        split: Split,
-        progress: Progress | None = None,
-    ) -> dict[str, Any]:
-        batches = self.evaluation_batches(model, split)
-        floats = ((pixels / np.float32(255), labels) for pixels, labels in batches)
-        return evaluator.run(model, floats, lambda n: progress.advance(n, n) if progress else None)
+        evaluator = dataclasses.replace(
+            self.test_evaluator(),
+            attacks=[HOLDOUT_ATTACK],
+            step_size=float(self.threat.eps) / 4,
+            curve=(),
+            save_adversarial=False,
+            show_progress=False,
+        )
+        return evaluate_into(
+            None, evaluator, model, self.examples(model, self.holdout, self.holdout)
+        )
 
 
-def prepare(config: ConfigDict) -> Experiment:
+def prepare(config: ConfigDict, *, untrained: bool = False) -> Experiment:
+    """`untrained` says that the model has seen none of these images, so any may be a test image."""
     data, seed = config.data, config.data.split_seed
+    listed = read_subset(config.eval.subset) if config.eval.subset else None
     dataset = load_dataset(data.name, data.dir, seed)
     pixels = dataset.channels * data.image_size**2
     threat = checked_threat(config.threat.norm, config.threat.eps, pixels, "threat.eps")
     available = dataset.train.limit(data.train_limit, seed)
     held_out = max(1, round(data.holdout * len(available))) if data.holdout else 0
     holdout, train = available.divide(held_out, seed)
-    test = dataset.test.limit(config.eval.limit, seed)
+    if listed and untrained and dataset.drawn_test:
+        every = np.union1d(dataset.train.indices, dataset.test.indices)
+        dataset = dataclasses.replace(dataset, test=dataset.test.only(every))
+    test = select(dataset.test, listed, config.eval.subset) if listed else dataset.test
+    test = test.limit(config.eval.limit, seed)
     return Experiment(config, dataset, train, holdout, test, threat, make_mesh())
 
 

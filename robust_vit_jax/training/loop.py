@@ -71,7 +71,7 @@ def _score(
     """PGD accuracy on the held-out training images, which decides the best checkpoint."""
     if not len(experiment.holdout):
         return None
-    report = experiment.measure(experiment.holdout_evaluator(), model, experiment.holdout)
+    report = experiment.measure_holdout(model)
     writer.write(step, {f"holdout_{name}": value for name, value in report["accuracy"].items()})
     for warning in report["warnings"]:
         log.warning("On the held-out images at step %d, %s", step, warning)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from robust_vit_jax.checkpoints import Checkpoint
 from robust_vit_jax.classifier import Classifier, parameter_count
+from robust_vit_jax.evaluation.diagnostics import weaknesses
 from robust_vit_jax.evaluation.report import format_length
 from robust_vit_jax.training.experiment import Experiment
 
@@ -36,7 +37,7 @@ def describe_plan(
 
 def plan_warnings(experiment: Experiment) -> list[str]:
     """Settings that run, but probably not as their author meant."""
-    config, warnings = experiment.config, experiment.test_evaluator().weaknesses()
+    config, warnings = experiment.config, weaknesses(experiment.test_evaluator())
     if config.method == "natural":
         return warnings
     if (config.warmup.ard or config.warmup.prm) and config.warmup.epochs > config.epochs:

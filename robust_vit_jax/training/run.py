@@ -1,30 +1,31 @@
 """The three things to do with a config and a work directory: train, evaluate, check."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from robust_vit_jax.checkpoints import Checkpoint, list_checkpoints
+from robust_vit_jax.checkpoints import FOLDER, Checkpoint, list_checkpoints
 from robust_vit_jax.classifier import Classifier, parameter_count
 from robust_vit_jax.config import check_warmup, resolve
-from robust_vit_jax.console import Progress, log
+from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.journal import check_none_unfinished
+from robust_vit_jax.evaluation.outputs import evaluate_into
+from robust_vit_jax.files import as_workdir
 from robust_vit_jax.runtime import enable_compilation_cache
 from robust_vit_jax.training.choice import check_fits_dataset, choose_model
 from robust_vit_jax.training.experiment import Experiment, prepare
 from robust_vit_jax.training.loop import fit
 from robust_vit_jax.training.plan import describe_plan, plan_warnings
 from robust_vit_jax.training.workdir import (
-    as_workdir,
     check_never_trained,
     check_same_experiment,
     saved_config,
     write_config,
-    write_report,
 )
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any]
@@ -38,6 +39,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
         log.info("Training is complete already, at step %d.", resumed.step)
         write_config(folder, experiment.config)
     else:
+        check_none_unfinished(folder)
         model = resumed.read_model() if resumed else experiment.initial_model()
         log.info("%s", describe_plan(experiment, model, folder, resumed))
         _warn(plan_warnings(experiment))
@@ -72,7 +74,7 @@ def _open(
         check_warmup(resolved)
     check_same_experiment(folder, resolved, training=training)
     enable_compilation_cache()
-    return prepare(resolved), folder
+    return prepare(resolved, untrained=not (training or (folder / FOLDER).exists())), folder
 
 
 def _resume_point(experiment: Experiment, workdir: Path) -> Checkpoint | None:
@@ -98,7 +100,7 @@ def _resume_point(experiment: Experiment, workdir: Path) -> Checkpoint | None:
 def _read_test_images(experiment: Experiment, model: Classifier) -> None:
     """Finds an unreadable file before training, while removing it still costs nothing."""
     if not experiment.dataset.checked:
-        for _ in experiment.evaluation_batches(model, experiment.test):
+        for _ in experiment.test_examples(model).read(np.arange(len(experiment.test)), 64):
             pass
 
 
@@ -109,9 +111,7 @@ def _evaluate(experiment: Experiment, workdir: Path) -> dict[str, Any]:
     model = chosen.model
     if saved_config(workdir) is None:
         write_config(workdir, config)
-    with contextlib.closing(Progress("Evaluating", len(experiment.test), "images")) as progress:
-        report = experiment.measure(experiment.test_evaluator(), model, experiment.test, progress)
-    report |= {
+    facts = {
         "checkpoint": chosen.origin,
         "method": config.method if chosen.checkpoint else None,
         "model": {
@@ -122,13 +122,15 @@ def _evaluate(experiment: Experiment, workdir: Path) -> dict[str, Any]:
         "data": {
             "name": config.data.name,
             "dir": config.data.dir,
+            "subset": config.eval.subset,
             "test_examples": len(dataset.test),
             "preprocessing": model.preprocessing.describe(config.data.image_size),
         },
+        "warnings": chosen.warnings,
     }
-    report["warnings"] += chosen.warnings
+    examples = experiment.test_examples(model)
+    report = evaluate_into(workdir, experiment.test_evaluator(), model, examples, facts)
     _warn(report["warnings"])
-    write_report(workdir, report)
     return report
 
 

@@ -1,10 +1,7 @@
 """The work directory: which experiment it holds, and the files that say so."""
 
-import itertools
 import json
-import os
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +10,6 @@ from ml_collections import ConfigDict
 from robust_vit_jax import checkpoints
 from robust_vit_jax.config import flatten, resolve
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.report import to_markdown
 from robust_vit_jax.files import read_json, to_json, write_whole
 from robust_vit_jax.training.metrics import METRICS_FILE
 
@@ -22,22 +18,6 @@ _RESULTS = (checkpoints.FOLDER, METRICS_FILE, "report.json", "report.md")
 # passes through a shorter one. The data's fingerprint stands in for data.dir.
 _FREE_TO_RESUME = ("log_every", "eval.", "epochs", "data.dir")
 _FREE_TO_EVALUATE = (*_FREE_TO_RESUME, "threat.")
-
-
-def as_workdir(path: str | os.PathLike[str]) -> Path:
-    if "://" in os.fspath(path):
-        raise UserError(f"The work directory {path} is not local. Give a folder on this machine.")
-    workdir = Path(path).expanduser()
-    nearest = next(
-        folder for folder in (workdir, *workdir.absolute().parents) if os.path.lexists(folder)
-    )
-    if not nearest.is_dir():
-        raise UserError(
-            f"{nearest} is a file or a broken link. Choose a folder as the work directory."
-        )
-    if not os.access(nearest, os.W_OK | os.X_OK):
-        raise UserError(f"{nearest} is not writable. Choose another work directory.")
-    return workdir
 
 
 def saved_config(workdir: Path) -> ConfigDict | None:
@@ -106,21 +86,3 @@ def check_never_trained(workdir: Path) -> None:
 def write_config(workdir: Path, config: ConfigDict) -> None:
     workdir.mkdir(parents=True, exist_ok=True)
     write_whole(workdir / "config.json", to_json(config.to_dict()))
-
-
-def write_report(workdir: Path, report: Mapping[str, Any]) -> None:
-    """Writes the report, and moves an earlier one that differs to `earlier_reports/`."""
-    json_file, markdown_file, text = (
-        workdir / "report.json",
-        workdir / "report.md",
-        to_json(report),
-    )
-    if json_file.exists() and json_file.read_bytes() != text.encode():
-        folder = workdir / "earlier_reports"
-        folder.mkdir(exist_ok=True)
-        number = next(n for n in itertools.count(1) if not (folder / f"{n}.json").exists())
-        for file in (markdown_file, json_file):
-            if file.exists():
-                file.rename(folder / f"{number}{file.suffix}")
-    write_whole(markdown_file, to_markdown(dict(report)))
-    write_whole(json_file, text)

@@ -131,6 +131,7 @@ class FlatGreys(tfds.core.GeneratorBasedBuilder):
         features = {
             "image": tfds.features.Image(shape=(None, None, 3)),
             "label": tfds.features.ClassLabel(names=["0", "z"]),
+            "file_name": tfds.features.Text(),
         }
         return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
 
@@ -141,7 +142,7 @@ class FlatGreys(tfds.core.GeneratorBasedBuilder):
         for index in range(count):
             name, file = "0z"[index % 2], io.BytesIO()
             Image.new("RGB", (8 + index, 8), (ord(name),) * 3).save(file, "PNG")
-            yield index, {"image": file.getvalue(), "label": name}
+            yield index, {"image": file.getvalue(), "label": name, "file_name": f"{index}.png"}
 
 
 def test_a_prepared_tfds_dataset_is_read_and_trained_on(tmp_path, monkeypatch):
@@ -157,6 +158,10 @@ def test_a_prepared_tfds_dataset_is_read_and_trained_on(tmp_path, monkeypatch):
 
     config = short_config(data__name="flat_greys", data__dir=tmp_path / "tfds", method="natural")
     assert rv.train(config, tmp_path / "run")["examples"] == 7
+
+    (tmp_path / "list.txt").write_text("z/5.png\n0/2.png")  # As RobustBench lists ImageNet's.
+    config.eval.subset = str(tmp_path / "list.txt")
+    assert sorted(image.width - 8 for image, _ in prepare(config).test) == [2, 5]
 
 
 def test_an_unknown_or_unprepared_tfds_dataset_is_named(tmp_path, monkeypatch):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.evaluation import evaluator
+from robust_vit_jax.attacks.projected_gradient import Pgd
+from robust_vit_jax.attacks.protocol import Finding
 from tests.support import random_batch, tiny_model
 
 RANDOM = np.random.default_rng(0)
@@ -48,17 +49,26 @@ def test_the_batch_size_changes_nothing():
     )
 
 
-def test_an_attack_that_corrects_a_mistake_earns_nothing(monkeypatch):
-    def helpful(model, images, labels, *rest):
-        return images + 0.2 * ((2 * labels[:, None] - 1) * np.sign(WEIGHTS)).reshape(images.shape)
+def propose(monkeypatch, delta_for):
+    """Makes PGD claim at once that this δ has broken each image."""
 
-    monkeypatch.setattr(evaluator, "run_pgd", helpful)
+    def step(self, scene, memory, tick, key):
+        return memory, Finding(delta_for(*scene.jobs[:2]), tick == 0, tick < 0, tick < 0)
+
+    monkeypatch.setattr(Pgd, "step", step)
+
+
+def test_an_attack_that_corrects_a_mistake_or_only_claims_success_earns_nothing(monkeypatch):
+    def helpful(images, labels):
+        return 0.2 * ((2 * labels[:, None] - 1) * np.sign(WEIGHTS)).reshape(images.shape)
+
+    propose(monkeypatch, helpful)
     accuracy = rv.evaluate(linear, IMAGES, LABELS, eps=0.2)["accuracy"]
     assert accuracy["pgd20"] == accuracy["natural"] < 100
 
 
 def test_an_attack_that_leaves_the_ball_is_an_error(monkeypatch):
-    monkeypatch.setattr(evaluator, "run_pgd", lambda model, images, *rest: images + 0.1001)
+    propose(monkeypatch, lambda images, labels: 0 * images + 0.1001)
     with pytest.raises(RuntimeError, match="left the threat model"):
         rv.evaluate(linear, IMAGES, LABELS, eps=0.1)
 
@@ -107,8 +117,9 @@ def test_any_function_runs_at_the_highest_matmul_precision():
     seen = []
 
     def model(x):
-        seen.append(jax.config.jax_default_matmul_precision)
+        if isinstance(x, jax.core.Tracer):
+            seen.append(jax.config.jax_default_matmul_precision)
         return linear(x)
 
-    rv.evaluate(model, IMAGES, LABELS, eps=0.1, attacks="pgd20")
+    rv.evaluate(model, IMAGES, LABELS, eps=0.1, attacks="pgd20,autoattack")
     assert set(seen[1:]) == {"highest"}  # The first call only asks for the shape.

@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import robust_vit_jax as rv
 from robust_vit_jax import checkpoints
+from robust_vit_jax.evaluation.journal import Journal
 from robust_vit_jax.training import loop, run, step
 from robust_vit_jax.training.experiment import prepare
 from robust_vit_jax.training.monitor import Monitor
@@ -66,19 +67,22 @@ def test_the_report_is_what_evaluating_the_loaded_model_gives(finished):
 def test_the_best_is_chosen_on_training_images_that_are_not_trained_on(tmp_path, monkeypatch):
     config, scores, seen = short_config(), iter([10.0, 40.0, 40.0, 20.0]), []
 
-    def measure(experiment, evaluator, model, split):
-        seen.append(set(split.indices))
+    def measure(folder, evaluator, model, examples):
+        seen.append([x for images, _ in examples.read(np.arange(16), 16) for x in images])
+        assert len(examples.indices) == 16
         return {"accuracy": {"natural": 0.0, "pgd10": next(scores)}, "warnings": []}
 
     experiment = prepare(config)
     with monkeypatch.context() as patch:
-        patch.setattr(type(experiment), "measure", measure)
+        patch.setattr("robust_vit_jax.training.experiment.evaluate_into", measure)
         # In two parts, so that the best checkpoint has to outlive a restart.
         loop.fit(prepare(short_config(epochs=3)), tmp_path, experiment.initial_model(), None)
         resumed = checkpoints.list_checkpoints(tmp_path)[-1]
         loop.fit(experiment, tmp_path, resumed.read_model(), resumed)
-    assert len(seen[0]) == 16
-    assert seen[0] <= set(experiment.dataset.train.indices) - set(experiment.train.indices)
+    held_out = [np.asarray(image)[..., None] / np.float32(255) for image, _ in experiment.holdout]
+    np.testing.assert_array_equal(seen[0], held_out)
+    unused = set(experiment.dataset.train.indices) - set(experiment.train.indices)
+    assert set(experiment.holdout.indices) <= unused
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["15", "20"]
 
     (tmp_path / "config.json").write_text(config.to_json())
@@ -165,7 +169,8 @@ def test_another_evaluation_keeps_the_earlier_report_and_the_config(copy):
     report = run.evaluate_run(short_config(threat__eps=0.05, eval__attacks=""), copy)
     assert (list(report["accuracy"]), report["threat"]["eps"]) == (["natural"], 0.05)
     for name in ("json", "md"):
-        assert (copy / f"earlier_reports/1.{name}").read_bytes() == before[copy / f"report.{name}"]
+        expected = before[copy / f"report.{name}"].replace(b"](figures/", b"](1.figures/")
+        assert (copy / f"earlier_reports/1.{name}").read_bytes() == expected
     assert (copy / "config.json").read_bytes() == before[copy / "config.json"]
 
 
@@ -185,6 +190,27 @@ def test_a_run_without_its_checkpoints_is_not_started_over(copy, taken):
     with pytest.raises(rv.UserError, match="but not its checkpoints"):
         rv.train(short_config(), copy)
     assert contents(copy) == before
+
+
+def test_a_subset_is_saved_and_unfinished_work_on_it_is_not_trained_over(copy, monkeypatch):
+    def interrupt(journal, stages):
+        raise KeyboardInterrupt
+
+    (copy / "list.txt").write_text("\n".join(map(str, range(300, 0, -10))))
+    config = short_config(eval__subset=copy / "list.txt", eval__save_adversarial=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "finish", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run.evaluate_run(config, copy)
+    with pytest.raises(rv.UserError, match="unfinished evaluation, which training"):
+        rv.train(short_config(epochs=5), copy)
+
+    assert run.evaluate_run(config, copy)["examples"] == 30
+    test = prepare(config).dataset.test
+    with np.load(copy / "adversarial.npz") as saved:
+        assert saved["indices"].tolist() == list(range(10, 301, 10))
+        assert saved["labels"].tolist() == [test[index][1] for index in range(10, 301, 10)]
+    assert "30 of 359, listed in" in (copy / "report.md").read_text()
 
 
 def test_a_run_that_stopped_short_says_so_and_can_be_declared_complete(copy):

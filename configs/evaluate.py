@@ -1,0 +1,15 @@
+"""For --mode=eval on imported weights, at their own sizes and RobustBench's ImageNet radius."""
+
+from ml_collections import ConfigDict
+
+import robust_vit_jax as rv
+
+
+def get_config() -> ConfigDict:
+    config = rv.default_config()
+    config.model.patch_size = 0
+    config.data.name = "imagenet2012"
+    config.data.image_size = 224
+    config.threat.eps = 4 / 255
+    config.eval.attacks = "pgd20,cw20,pgd100,autoattack"
+    return config

@@ -1,0 +1,78 @@
+"""Each attack at its published settings, and the ensembles of AutoAttack."""
+
+import dataclasses
+
+from robust_vit_jax.attacks.auto_pgd import Apgd
+from robust_vit_jax.attacks.fast_boundary import Fab
+from robust_vit_jax.attacks.losses import loss_number
+from robust_vit_jax.attacks.protocol import Attack
+from robust_vit_jax.attacks.square_search import Square
+from robust_vit_jax.errors import unknown
+
+TARGETS = 9
+VERSIONS = ("standard", "plus", "rand", "fast")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """An attack, run on an image until it succeeds: `restarts` times for each of `targets`.
+
+    The targets are the wrong classes with the largest clean logits; 0 makes it untargeted.
+    """
+
+    name: str
+    attack: Attack
+    restarts: int = 1
+    targets: int = 0
+
+    def runs(self, classes: int) -> int:
+        return self.restarts * max(min(self.targets, classes - 1), 1)
+
+
+def apgd_stage(
+    loss: str, steps: int = 100, restarts: int = 1, targeted: bool = False, draws: int = 1
+) -> Stage:
+    """If `targeted`, the loss is the targeted DLR."""
+    suffix = "t" if targeted else {"cross_entropy": "ce"}.get(loss, loss)
+    number = loss_number("targeted_dlr" if targeted else loss)
+    return Stage(f"apgd_{suffix}", Apgd(steps, number, draws), restarts, TARGETS * targeted)
+
+
+def fab_stage(steps: int = 100, restarts: int = 1, targeted: bool = False) -> Stage:
+    return Stage(
+        "fab_t" if targeted else "fab", Fab(steps, restarts, targeted), restarts, TARGETS * targeted
+    )
+
+
+def square_stage(queries: int = 5000, restarts: int = 1) -> Stage:
+    return Stage("square", Square(queries), restarts)
+
+
+COMPONENTS = {
+    stage.name: stage
+    for stage in (
+        apgd_stage("cross_entropy"),
+        apgd_stage("dlr"),
+        apgd_stage("dlr", targeted=True),
+        fab_stage(),
+        fab_stage(targeted=True),
+        square_stage(),
+    )
+}
+
+
+def ensemble(version: str, randomized: bool = False) -> list[Stage]:
+    """The stages of a version. Each attacks the survivors of those before it."""
+    if version == "standard":
+        return [COMPONENTS[name] for name in ("apgd_ce", "apgd_t", "fab_t", "square")]
+    if version == "plus":
+        first = [apgd_stage(loss, restarts=5) for loss in ("cross_entropy", "dlr")]
+        rest = [COMPONENTS[name] for name in ("square", "apgd_t", "fab_t")]
+        return [*first, fab_stage(restarts=5), *rest]
+    if version == "rand":
+        draws = 20 if randomized else 1  # A model that is not would give the same 20 times.
+        return [apgd_stage(loss, draws=draws) for loss in ("cross_entropy", "dlr")]
+    if version == "fast":
+        targeted = dataclasses.replace(apgd_stage("dlr", steps=19, targeted=True), targets=3)
+        return [apgd_stage("cross_entropy", steps=19), targeted]
+    raise unknown("version", version, VERSIONS)

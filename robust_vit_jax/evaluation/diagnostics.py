@@ -1,0 +1,107 @@
+"""What a reader of the figures has to be told."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from robust_vit_jax.attacks import masking
+from robust_vit_jax.evaluation.attack_names import ENSEMBLES, steps_of, title
+from robust_vit_jax.evaluation.evaluator import Evaluator, Results
+
+
+def weaknesses(evaluator: Evaluator) -> list[str]:
+    """What makes these attacks overstate any model's robustness."""
+    eps, found = evaluator.threat.eps, []
+    for name in evaluator.attacks:
+        if (steps := steps_of(name)) and steps * evaluator.step_size < eps * (1 - 1e-6):
+            found.append(
+                f"{title(name)} moves at most {steps * evaluator.step_size:.3g}, less than "
+                f"ε = {eps:.3g}, so its accuracy is too high. Raise the step size."
+            )
+    if "autoattack_fast" in evaluator.attacks:
+        found.append(
+            "AutoAttack (fast) is a short version for use during research. Its accuracy is not "
+            "comparable with published numbers."
+        )
+    return found
+
+
+def masking_flags(results: Results) -> dict[str, str]:
+    """The signs of a masked gradient that these results show, each with its sentence."""
+    accuracy = {name: 100 * robust.mean() for name, robust in results.robust.items()}
+    # Under jit only a model that takes a key can draw anew, which rand relies on.
+    answered = results.takes_key and set(results.outcomes) <= {"autoattack_rand"}
+    flags = {
+        "not_finite": _not_finite(results),
+        "randomized": masking.RANDOMIZED if results.randomized and not answered else None,
+        "probabilities": masking.PROBABILITIES if results.clean.probabilities else None,
+        "zero_gradients": _zero_gradients(results),
+        "square": _square(results),
+        "more_steps_are_weaker": _more_steps_are_weaker(accuracy),
+        "pgd_is_far_weaker": _pgd_is_far_weaker(accuracy),
+    }
+    return {name: sentence for name, sentence in flags.items() if sentence}
+
+
+def _not_finite(results: Results) -> str | None:
+    counts = {"natural": int(np.sum(~results.clean.finite))}
+    counts |= {name: sum(s.not_finite for s in stages) for name, stages in results.outcomes.items()}
+    found = [
+        f"{title(name)}: the logits or gradients of {count} images were NaN or infinite."
+        for name, count in counts.items()
+        if count
+    ]
+    return " ".join([*found, "Those images count as misclassified."]) if found else None
+
+
+def _zero_gradients(results: Results) -> str | None:
+    signs = (
+        masking.zero_gradients(title(stage.name), stage.zero_gradients, stage.attacked)
+        for stages in results.outcomes.values()
+        for stage in stages
+    )
+    return next(filter(None, signs), None)
+
+
+def _square(results: Results) -> str | None:
+    """Square counts where it breaks what all the gradient attacks before it left."""
+    for stages in results.outcomes.values():
+        for stage in stages[1:]:
+            broken = stage.attacked - int(stage.robust.sum())
+            if stage.name == "square" and broken > 0.002 * len(stage.robust):
+                return (
+                    f"Square, which uses no gradient, broke {broken} of the {len(stage.robust)} "
+                    "images after the gradient attacks had failed on them. The gradients may "
+                    "mislead, and an attack made for this model may do better still."
+                )
+    return None
+
+
+def _pgd_names(names: Sequence[str]) -> list[str]:
+    """By rising number of steps."""
+    found = [name for name in names if name.startswith("pgd")]
+    return sorted(found, key=lambda name: steps_of(name) or 0)
+
+
+def _more_steps_are_weaker(accuracy: dict[str, float]) -> str | None:
+    names = _pgd_names(list(accuracy))
+    if not names or accuracy[names[-1]] <= accuracy[names[0]] + 0.5:
+        return None
+    return (
+        f"{title(names[-1])} is weaker than {title(names[0])} ({accuracy[names[-1]]:.1f}% against "
+        f"{accuracy[names[0]]:.1f}%). More steps should never be, unless the gradients mislead."
+    )
+
+
+def _pgd_is_far_weaker(accuracy: dict[str, float]) -> str | None:
+    names, ensembles = _pgd_names(list(accuracy)), [name for name in accuracy if name in ENSEMBLES]
+    if not (names and ensembles):
+        return None
+    pgd, strongest = names[-1], min(ensembles, key=accuracy.__getitem__)
+    if accuracy[pgd] <= accuracy[strongest] + 10:
+        return None
+    return (
+        f"{title(pgd)} leaves {accuracy[pgd]:.1f}%, and {title(strongest)} only "
+        f"{accuracy[strongest]:.1f}%. A gap of over 10 points suggests that the gradient of the "
+        "cross-entropy is masked: do not quote the PGD figures."
+    )

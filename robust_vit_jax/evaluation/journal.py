@@ -1,0 +1,166 @@
+"""The verdict on each image in each stage, saved as it comes, so that an evaluation can resume."""
+
+import contextlib
+import dataclasses
+import json
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robust_vit_jax.attacks.pool import Verdict
+from robust_vit_jax.attacks.stages import Stage
+from robust_vit_jax.errors import UserError, first_line
+
+FILE = "evaluation.sqlite"
+FORMAT_VERSION = 1
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS subject (identity TEXT);
+CREATE TABLE IF NOT EXISTS unfinished (stage TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS verdicts (
+    stage TEXT, place INTEGER, broken INTEGER, prediction INTEGER, not_finite INTEGER,
+    zero_gradient INTEGER, image BLOB, PRIMARY KEY (stage, place)
+);
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What verdicts depend on, besides their stage.
+
+    A plain function has no weights to digest, so `logits` holds its outputs at one point.
+    """
+
+    weights: str
+    logits: list[float]
+    images: str
+    threat: dict[str, Any]
+    seed: int
+    release: str
+
+    def differences(self, other: "Identity") -> list[str]:
+        ours, theirs = np.array(self.logits), np.array(other.logits)
+        rounding = 1e-4 * np.abs(ours[np.isfinite(ours)]).max(initial=0)
+        same = {
+            "test images": self.images == other.images,
+            "threat": self.threat == other.threat,
+            "seed": self.seed == other.seed,
+        }
+        same["model"] = self.weights == other.weights and (
+            not same["test images"]
+            or (ours.shape == theirs.shape and np.allclose(ours, theirs, 0, rounding, True))
+        )
+        return [what for what, alike in same.items() if not alike]
+
+
+def stage_key(stage: Stage, eps: float) -> str:
+    return json.dumps({**dataclasses.asdict(stage), "eps": eps}, sort_keys=True)
+
+
+class Journal:
+    def __init__(self, database: sqlite3.Connection, file: Path | None) -> None:
+        self._database, self._file = database, file
+        # Held until it closes, so that a second evaluation cannot change the subject meanwhile.
+        database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+        if self._one("PRAGMA user_version")[0] > FORMAT_VERSION:
+            raise UserError(f"{file} is from a newer release. Upgrade robust_vit_jax.")
+        database.executescript(_SCHEMA)
+
+    def begin(self, identity: Identity, *, certain: bool) -> None:
+        """Keeps the verdicts if they are of this evaluation. Never drops unfinished work.
+
+        Unless the identity is `certain` to tell models apart, it only serves to resume.
+        """
+        if row := self._one("SELECT identity FROM subject"):
+            saved, unfinished = Identity(**json.loads(row[0])), self._is_unfinished()
+            differences = identity.differences(saved)
+            if differences and unfinished:
+                raise self._refusal(f"which differs in its {' and '.join(differences)}")
+            # A later release may have mended an attack.
+            if unfinished or (certain and not differences and saved.release == identity.release):
+                return
+        self._database.executescript(
+            "DELETE FROM verdicts; DELETE FROM subject; VACUUM; "
+            f"PRAGMA user_version={FORMAT_VERSION}"
+        )
+        text = json.dumps(dataclasses.asdict(identity))
+        self._database.execute("INSERT INTO subject VALUES (?)", (text,))
+
+    def check_finished(self) -> None:
+        if self._is_unfinished():
+            raise self._refusal("which training would make void")
+
+    def verdicts(self, stage: str) -> Iterator[tuple[Verdict, bool]]:
+        """Each without its image, and whether it has one."""
+        rows = self._database.execute(
+            "SELECT place, broken, prediction, not_finite, zero_gradient, NULL, image IS NOT NULL "
+            "FROM verdicts WHERE stage = ?",
+            (stage,),
+        )
+        return ((Verdict._make(row[:-1]), row[-1]) for row in rows)
+
+    def add(self, stage: str, verdict: Verdict) -> None:
+        """A second verdict on an image counts only if it is that the image broke."""
+        image = None if verdict.image is None else verdict.image.astype("<f4").tobytes()
+        self._database.execute("INSERT OR IGNORE INTO unfinished VALUES (?)", (stage,))
+        self._database.execute(
+            f"INSERT OR {'REPLACE' if verdict.broken else 'IGNORE'} INTO verdicts "
+            "VALUES (?, ?, ?, ?, ?, ?, ?)",
+            (stage, *map(int, verdict[:-1]), image),
+        )
+
+    def adversarial(self, stages: Sequence[str], place: int) -> tuple[str, int, np.ndarray] | None:
+        """The first of these stages that kept an image for that place: it, its class and pixels."""
+        for stage in stages:
+            if row := self._one(
+                "SELECT prediction, image FROM verdicts "
+                "WHERE stage = ? AND place = ? AND image IS NOT NULL",
+                (stage, place),
+            ):
+                return stage, row[0], np.frombuffer(row[1], "<f4")
+        return None
+
+    def commit(self) -> None:
+        self._database.commit()
+
+    def finish(self, stages: Sequence[str]) -> None:
+        """Ends the evaluation that ran these stages. Another's may still be unfinished."""
+        self._database.executemany("DELETE FROM unfinished WHERE stage = ?", zip(stages))
+        self.commit()
+
+    def _is_unfinished(self) -> bool:
+        return self._one("SELECT 1 FROM unfinished") is not None
+
+    def _one(self, query: str, values: tuple[Any, ...] = ()) -> Any:
+        return self._database.execute(query, values).fetchone()
+
+    def _refusal(self, reason: str) -> UserError:
+        return UserError(
+            f"{self._file} holds an unfinished evaluation, {reason}. Finish that one with the "
+            "settings that started it, or delete the file to give it up."
+        )
+
+
+@contextlib.contextmanager
+def open_journal(folder: Path | None) -> Iterator[Journal]:
+    """The journal in that folder, or one in memory. Whatever ends the block, its verdicts stay."""
+    file = folder / FILE if folder else None
+    try:
+        with contextlib.closing(sqlite3.connect(file or ":memory:", timeout=0.5)) as database:
+            try:
+                yield Journal(database, file)
+            finally:
+                database.commit()
+    except sqlite3.Error as error:
+        raise UserError(
+            f"Cannot use {file} ({first_line(error)}). Check the disk, and that no other "
+            "evaluation is using it; or delete it to start the evaluation again."
+        ) from error
+
+
+def check_none_unfinished(folder: Path) -> None:
+    if (folder / FILE).exists():
+        with open_journal(folder) as journal:
+            journal.check_finished()

@@ -1,0 +1,69 @@
+"""From each image's results to the figures of a report."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from robust_vit_jax.evaluation.attack_names import ENSEMBLES
+from robust_vit_jax.evaluation.diagnostics import masking_flags, weaknesses
+from robust_vit_jax.evaluation.evaluator import Evaluator, Results
+from robust_vit_jax.evaluation.report import FORMAT_VERSION, versions
+
+_Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations.
+
+
+def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]) -> dict[str, Any]:
+    robust, labels, flags = results.robust, results.clean.labels, masking_flags(results)
+    worst = np.logical_and.reduce(list(robust.values()))
+    curve = {0.0: robust["natural"], **results.curve} if results.curve else {}
+    return {
+        "format_version": FORMAT_VERSION,
+        "examples": len(labels),
+        "accuracy": {name: _percent(right) for name, right in robust.items()},
+        "intervals": {name: interval(right) for name, right in robust.items()},
+        "worst_case": {"accuracy": _percent(worst), "interval": interval(worst)},
+        "stages": {
+            name: {stage.name: _percent(stage.robust) for stage in stages}
+            for name, stages in results.outcomes.items()
+            if name in ENSEMBLES
+        },
+        "per_class": [
+            {
+                "class": class_name(class_names, label),
+                "examples": int(np.sum(labels == label)),
+                "accuracy": {
+                    name: _percent(right[labels == label]) for name, right in robust.items()
+                },
+                "worst_case": _percent(worst[labels == label]),
+            }
+            for label in np.unique(labels).tolist()
+        ],
+        "curve": [
+            {"eps": eps, "accuracy": _percent(right), "interval": interval(right)}
+            for eps, right in curve.items()
+        ],
+        "threat": {"norm": evaluator.threat.norm, "eps": evaluator.threat.eps},
+        "step_size": evaluator.step_size,
+        "seed": evaluator.seed,
+        "flags": list(flags),
+        "warnings": weaknesses(evaluator) + list(flags.values()),
+        "versions": versions(),
+    }
+
+
+def class_name(class_names: Sequence[str], label: int) -> str:
+    return class_names[label] if class_names else str(label)
+
+
+def interval(right: np.ndarray) -> list[float]:
+    """Wilson's 95% interval, in percent. Unlike the normal one, it holds near 0 and 100."""
+    count, hits = len(right), int(right.sum())
+    centre, half = hits + _Z**2 / 2, _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4)
+    low, high = (100 * (centre + sign * half) / (count + _Z**2) for sign in (-1, 1))
+    return [low if hits else 0.0, high if hits < count else 100.0]
+
+
+def _percent(right: np.ndarray) -> float:
+    return 100 * int(right.sum()) / len(right)

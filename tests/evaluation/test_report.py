@@ -1,0 +1,182 @@
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from PIL import Image
+from scipy.stats import binomtest
+
+import robust_vit_jax as rv
+from robust_vit_jax.attacks.pool import Clean
+from robust_vit_jax.evaluation import diagnostics, figures
+from robust_vit_jax.evaluation.evaluator import Evaluator, Outcome, Results
+from robust_vit_jax.evaluation.report import to_markdown
+from robust_vit_jax.evaluation.summary import interval, summarize
+from robust_vit_jax.threat import Threat
+from tests.toys import distances, linear_problem, survivors
+
+MODEL, IMAGES, LABELS = linear_problem()
+REACH = distances(MODEL, IMAGES, LABELS, "linf")
+PAPER = "pgd20,cw20,pgd100,autoattack"
+
+
+def percent(flags):
+    return pytest.approx(100 * np.mean(flags))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    options = {"curve": [0.02, 0.005], "workdir": folder, "save_adversarial": True}
+    report = rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks=PAPER, **options)
+    assert report == json.loads((folder / "report.json").read_text())
+    return folder
+
+
+def test_the_figures_are_the_closed_form_ones(folder):
+    report, robust = json.loads((folder / "report.json").read_text()), REACH > 0.01
+    assert list(report["accuracy"]) == list(report["intervals"]) == ["natural", *PAPER.split(",")]
+    assert report["accuracy"]["autoattack"] == report["worst_case"]["accuracy"] == percent(robust)
+    assert report["intervals"]["autoattack"] == interval(robust)
+    stages = report["stages"]["autoattack"]
+    assert list(stages) == ["apgd_ce", "apgd_t", "fab_t", "square"]
+    assert stages["apgd_ce"] >= stages["apgd_t"] >= stages["square"] == percent(robust)
+    for label, row in enumerate(report["per_class"]):
+        own = label == LABELS
+        assert (row["class"], row["examples"]) == (str(label), own.sum())
+        assert row["accuracy"]["natural"] == percent(REACH[own] > 0)
+        assert row["worst_case"] == percent(robust[own])
+    assert [point["eps"] for point in report["curve"]] == [0, 0.005, 0.02]
+    for point in report["curve"]:
+        assert 0 <= point["accuracy"] - 100 * np.mean(point["eps"] < REACH) + 1e-9 < 2
+    assert (report["flags"], report["warnings"]) == ([], [])
+
+
+def test_the_page_shows_its_figures(folder):
+    page = (folder / "report.md").read_text()
+    for name in ("examples", "accuracy_against_eps"):
+        assert f"](figures/{name}.png)" in page
+        assert np.asarray(Image.open(folder / f"figures/{name}.png")).std() > 10
+    for text in ("PGD-100 |", "AutoAttack |", "Worst case", "APGD-T", "no sign of a masked"):
+        assert text in page
+
+
+def test_saved_images_reproduce_the_worst_case(folder):
+    with np.load(folder / "adversarial.npz") as saved:
+        images = saved["images"]
+        assert images.dtype == np.float32
+        np.testing.assert_array_equal(survivors(MODEL, images, IMAGES, LABELS, 0.01), REACH > 0.01)
+        np.testing.assert_array_equal(saved["predictions"], MODEL(images).argmax(axis=-1))
+        np.testing.assert_array_equal(saved["labels"], LABELS)
+        attacked = (REACH > 0) & (REACH < 0.01)
+        np.testing.assert_array_equal(saved["attacks"] != "", attacked)
+        np.testing.assert_array_equal(images[~attacked], IMAGES[~attacked])
+
+
+def test_the_worst_case_is_per_image():
+    right = np.ones(4, bool)
+    clean = Clean(np.zeros(4, int), np.zeros(4, int), right, None, np.zeros(2), False)
+    outcomes = {
+        name: [Outcome(name, name, np.arange(4) != lost, 4, 0, 0)]
+        for lost, name in enumerate(["pgd20", "cw20"])
+    }
+    evaluator = Evaluator(Threat("linf", 0.1), list(outcomes), 0.1, 0, None, 4)
+    report = summarize(evaluator, Results(clean, False, False, outcomes, {}), ())
+    assert report["accuracy"] == {"natural": 100, "pgd20": 75, "cw20": 75}
+    assert report["worst_case"]["accuracy"] == report["per_class"][0]["worst_case"] == 50
+
+
+def test_the_pictures_are_adversarial_and_carry_their_predictions(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(figures, "draw_examples", lambda pictures, file: drawn.extend(pictures))
+    rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", workdir=tmp_path)
+    assert len(drawn) == 6
+    for clean, adversarial, *names in drawn:
+        assert 0 < np.abs(adversarial - clean).max() < 0.0101
+        assert names == [str(k) for k in MODEL(np.stack([clean, adversarial])).argmax(axis=-1)]
+        assert names[0] != names[1]
+
+
+@pytest.mark.parametrize(("hits", "count"), [(0, 7), (7, 7), (1, 1), (33, 120), (4900, 10000)])
+def test_intervals_are_wilsons(hits, count):
+    expected = 100 * np.array(binomtest(hits, count).proportion_ci(0.95, "wilson"))
+    assert interval(np.arange(count) < hits) == pytest.approx(expected)
+
+
+def test_class_names_stay_text(folder, tmp_path):
+    name = "a|b `$\\frac{$` <b>\n猫"
+    report = json.loads((folder / "report.json").read_text())
+    report["per_class"][0]["class"] = name
+    assert "| `` a\\|b `$\\frac{$` <b>\\n猫 `` |" in to_markdown(report)
+    figures.draw_examples([figures.Picture(IMAGES[0], IMAGES[1], name, name)], tmp_path / "a.png")
+    assert (tmp_path / "a.png").exists()
+
+
+def test_quantised_input_is_broken_and_flagged():
+    def model(x):
+        return MODEL(jnp.round(255 * x) / 255)
+
+    report = rv.evaluate(model, IMAGES, LABELS, eps=0.03, attacks=PAPER)
+    assert report["accuracy"]["pgd100"] > 50
+    assert report["accuracy"]["autoattack"] <= 100 * np.mean(REACH > 0.03 - 1 / 255) < 15
+    assert report["flags"] == ["zero_gradients", "square", "pgd_is_far_weaker"]
+    assert all(warning in to_markdown(report) for warning in report["warnings"])
+
+
+def test_scaled_logits_are_broken_and_flagged():
+    report = rv.evaluate(
+        jax.tree.map(lambda w: 1000 * w, MODEL), IMAGES, LABELS, eps=0.01, attacks=PAPER
+    )
+    assert report["accuracy"]["autoattack"] == percent(REACH > 0.01)
+    assert report["flags"] == ["zero_gradients", "pgd_is_far_weaker"]
+
+
+@pytest.mark.parametrize(
+    ("model", "flag"),
+    [
+        (lambda x: jax.nn.softmax(MODEL(x)), "probabilities"),
+        (lambda x, key: MODEL(x + 0.01 * jax.random.normal(key, x.shape)), "randomized"),
+        (lambda x: MODEL(x + np.random.normal(0, 0.01, x.shape)), "randomized"),
+    ],
+)
+def test_a_model_that_only_looks_robust_is_flagged(model, flag):
+    assert rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="pgd20")["flags"] == [flag]
+
+
+def test_rand_is_no_answer_to_noise_that_jit_freezes():
+    def model(x):
+        return MODEL(x + np.random.normal(0, 0.01, x.shape))
+
+    assert rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="rand")["flags"] == ["randomized"]
+
+
+def test_an_image_lost_to_a_nan_is_not_saved_as_adversarial(tmp_path):
+    images = IMAGES.copy()
+    images[:, 0, 0] = 0
+    settings = {"eps": 0.01, "attacks": "fab_t", "workdir": tmp_path, "save_adversarial": True}
+    report = rv.evaluate(lambda x: MODEL(jnp.sqrt(x)), images, LABELS, **settings)
+    assert (report["flags"], report["accuracy"]["fab_t"]) == (["not_finite"], 0)
+    with np.load(tmp_path / "adversarial.npz") as saved:
+        np.testing.assert_array_equal(saved["predictions"], MODEL(images**0.5).argmax(axis=-1))
+        assert set(saved["attacks"]) == {""}
+
+
+def test_a_key_that_is_bound_already_is_left_alone():
+    def noisy(key, x):
+        return MODEL(x + 0 * jax.random.normal(key, x.shape))
+
+    bound = jax.tree_util.Partial(noisy, jax.random.key(0))
+    report = rv.evaluate(bound, IMAGES, LABELS, eps=0.01, attacks="")
+    assert report["accuracy"]["natural"] == percent(REACH > 0)
+
+
+def test_a_weaker_pgd_100_is_flagged():
+    assert "PGD-100 is weaker" in diagnostics._more_steps_are_weaker({"pgd100": 41, "pgd20": 40})
+    assert diagnostics._more_steps_are_weaker({"pgd100": 39, "pgd20": 40}) is None
+
+
+def test_fast_is_labelled():
+    report = rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="fast")
+    assert list(report["accuracy"]) == ["natural", "autoattack_fast"]
+    assert "not comparable with published numbers" in report["warnings"][0]

@@ -1,0 +1,169 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import robust_vit_jax as rv
+from robust_vit_jax.attacks.pool import Pool
+from robust_vit_jax.evaluation.journal import open_journal
+from tests.support import contents, tiny_model
+from tests.toys import linear_problem
+
+MODEL, IMAGES, LABELS = linear_problem()
+SETTINGS = {
+    "model": MODEL,
+    "images": IMAGES,
+    "labels": LABELS,
+    "eps": 0.01,
+    "attacks": "autoattack",
+}
+
+
+@pytest.fixture
+def attacked(monkeypatch):
+    """Each stage and image that gets its verdict. Interrupts once `attacked.limit` have."""
+    attack = Pool.attack
+
+    class Log(list):
+        limit = np.inf
+
+    def logged(self, stage, *arguments):
+        for verdicts in attack(self, stage, *arguments):
+            if len(log) >= log.limit:
+                log.limit = np.inf
+                raise KeyboardInterrupt
+            log.extend((stage.name, verdict.place) for verdict in verdicts)
+            yield verdicts
+
+    log = Log()
+    monkeypatch.setattr(Pool, "attack", logged)
+    return log
+
+
+def interrupt(attacked, folder, after=20, **changes):
+    attacked.limit = len(attacked) + after
+    with pytest.raises(KeyboardInterrupt):
+        rv.evaluate(**SETTINGS | changes, workdir=folder)
+
+
+def test_no_image_is_attacked_twice_or_missed(tmp_path, attacked):
+    expected, work = rv.evaluate(**SETTINGS), sorted(attacked)
+    attacked.clear()
+    for after in (20, 100):
+        interrupt(attacked, tmp_path, after)
+    assert rv.evaluate(**SETTINGS, workdir=tmp_path) == expected
+    assert sorted(attacked) == work
+
+
+def test_finished_verdicts_serve_our_own_models_only(tmp_path, attacked):
+    """Nothing shows that a function has been given another gradient since."""
+    for model, again in (MODEL, True), (tiny_model(image_size=4, num_classes=10), False):
+        settings = SETTINGS | {"model": model, "attacks": "pgd20", "workdir": tmp_path}
+        report = rv.evaluate(**settings)
+        assert attacked
+        attacked.clear()
+        assert (rv.evaluate(**settings), bool(attacked)) == (report, again)
+
+
+def test_another_evaluation_neither_ends_unfinished_work_nor_shares_the_file(tmp_path, attacked):
+    interrupt(attacked, tmp_path)
+    rv.evaluate(**SETTINGS | {"attacks": "pgd20"}, workdir=tmp_path)
+    with pytest.raises(rv.UserError, match="unfinished evaluation"):
+        rv.evaluate(**SETTINGS | {"eps": 0.02}, workdir=tmp_path)
+    with open_journal(tmp_path), pytest.raises(rv.UserError, match="no other evaluation"):
+        rv.evaluate(**SETTINGS, workdir=tmp_path)
+
+
+def test_files_that_were_in_the_folder_are_kept(tmp_path):
+    (tmp_path / "figures").mkdir()
+    for name in ("report.md", "figures/mine.png"):
+        (tmp_path / name).write_text("Mine")
+    rv.evaluate(**SETTINGS | {"attacks": ""}, workdir=tmp_path)
+    for name in ("earlier_reports/1.md", "figures/mine.png"):
+        assert (tmp_path / name).read_text() == "Mine"
+
+
+KILLED = """
+import os, signal, sys
+from robust_vit_jax.console import Progress
+from tests.evaluation.test_resume import SETTINGS, rv
+
+def die(self, *arguments):
+    if "APGD-T" in self._title:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+Progress.advance = die
+rv.evaluate(**SETTINGS, workdir=sys.argv[1])
+"""
+
+
+def test_verdicts_outlive_sigkill(tmp_path, attacked):
+    killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=Path(__file__).parents[2])
+    assert killed.returncode == -signal.SIGKILL
+    report, resumed = rv.evaluate(**SETTINGS, workdir=tmp_path), set(attacked)
+    assert report == rv.evaluate(**SETTINGS)
+    assert {stage for stage, _ in set(attacked) - resumed} == {"apgd_ce", "apgd_t"}
+    assert not any(stage == "apgd_ce" for stage, _ in resumed)
+
+
+@pytest.mark.parametrize(
+    ("changes", "what"),
+    [
+        ({"model": jax.tree.map(lambda w: w + 1e-6, MODEL)}, "model"),
+        ({"images": IMAGES[::-1], "labels": LABELS[::-1]}, "test images"),
+        ({"labels": np.roll(LABELS, 1)}, "test images"),
+        ({"eps": 0.02}, "threat"),
+        ({"norm": "l2"}, "threat"),
+        ({"seed": 1}, "seed"),
+    ],
+)
+def test_unfinished_work_on_something_else_is_refused_and_kept(tmp_path, attacked, changes, what):
+    interrupt(attacked, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(
+        rv.UserError, match=f"unfinished evaluation, which differs in its {what}\\."
+    ):
+        rv.evaluate(**SETTINGS | changes, workdir=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_plain_functions_are_told_apart_by_their_outputs(tmp_path, attacked):
+    interrupt(attacked, tmp_path, model=lambda x: MODEL(x), attacks="pgd20")
+    with pytest.raises(rv.UserError, match="differs in its model"):
+        rv.evaluate(**SETTINGS | {"model": lambda x: MODEL(x // 0.001 * 0.001)}, workdir=tmp_path)
+
+
+def test_finished_work_gives_way_and_its_outputs_are_kept(tmp_path):
+    settings = SETTINGS | {"attacks": "pgd20"}
+    rv.evaluate(**settings, workdir=tmp_path, save_adversarial=True)
+    before, wider = contents(tmp_path), settings | {"eps": 0.02}
+    assert rv.evaluate(**wider, workdir=tmp_path) == rv.evaluate(**wider)
+    earlier = tmp_path / "earlier_reports"
+    assert (earlier / "1.npz").read_bytes() == before[tmp_path / "adversarial.npz"]
+    assert (earlier / "1.figures/examples.png").read_bytes() == before[
+        tmp_path / "figures/examples.png"
+    ]
+    assert "](1.figures/examples.png)" in (earlier / "1.md").read_text()
+    assert not (tmp_path / "adversarial.npz").exists()
+
+
+def test_images_that_are_asked_for_later_are_found_again(tmp_path):
+    model = tiny_model(image_size=4, num_classes=10)
+    labels = model(IMAGES).argmax(axis=-1)
+    settings = {"eps": 0.2, "attacks": "pgd20", "workdir": tmp_path}
+    report = rv.evaluate(model, IMAGES, labels, **settings)
+    assert rv.evaluate(model, IMAGES, labels, **settings, save_adversarial=True) == report
+    with np.load(tmp_path / "adversarial.npz") as saved:
+        accuracy = 100 * np.mean(model(saved["images"]).argmax(axis=-1) == labels)
+    assert report["accuracy"]["pgd20"] == pytest.approx(accuracy)
+    assert accuracy < 80
+
+
+def test_a_damaged_journal_is_named(tmp_path):
+    (tmp_path / "evaluation.sqlite").write_text("Not a database, though long enough for one. " * 9)
+    with pytest.raises(rv.UserError, match="delete it to start the evaluation again"):
+        rv.evaluate(**SETTINGS, workdir=tmp_path)
