@@ -7,7 +7,7 @@ quickstart: .venv/.installed
 	$(BIN)/python -m robust_vit_jax.main --config=configs/quickstart.py
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

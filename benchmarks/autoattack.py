@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--norm", choices=("linf", "l2"), help="the run's by default")
     parser.add_argument("--eps", type=float, help="the run's by default")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--batch-size", type=int, default=250, help="the most that ours may take")
+    parser.add_argument("--batch-size", type=int, default=64, help="the most that ours may take")
     flags = parser.parse_args()
     runtime.split_cpu(flags.batch_size)  # As the command does.
     jax.config.update("jax_enable_compilation_cache", False)

@@ -110,9 +110,8 @@ def build_model(
     keep_head = found.get("num_classes") == network.num_classes
     variables, changes = fit_weights(weights, network, keep_head=keep_head, key=key)
     if found["image_size"] not in (None, network.image_size) and not changes.adapted:
-        changes.adapted[
-            f"Images: {network.image_size} pixels a side, not {found['image_size']}"
-        ] = []
+        reason = f"Images: {network.image_size} pixels a side, not {found['image_size']}"
+        changes.adapted[reason] = []
 
     normalization = inputs.normalization
     if normalization is None and (mean is None or std is None):

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 # About as many tokens as keep one block's activations in a CPU core's cache.
 _TOKENS_PER_CHUNK = 640
-_VALUES_PER_TOKEN = 4 * 4 * 3  # for a model of which only the images are known
+_VALUES_PER_TOKEN = 4 * 4 * 3  # for a model that is not a Classifier
 
 
 def make_mesh(count: int | None = None) -> Mesh:
@@ -50,11 +50,13 @@ def chunk_count(mesh: Mesh, batch_size: int, tokens: int) -> int:
     return local // max(size for size in range(1, fits + 1) if local % size == 0)
 
 
-def attack_batch_size(mesh: Mesh, most: int, shape: tuple[int, ...]) -> int:
+def attack_batch_size(mesh: Mesh, most: int, shape: tuple[int, ...], model: object) -> int:
     """How many of the images of that shape to attack at a time: a multiple of the devices."""
     local = -(-min(most, shape[0]) // mesh.size)
     if mesh.devices.flat[0].platform == "cpu":
-        local = min(local, max(2, _TOKENS_PER_CHUNK * _VALUES_PER_TOKEN // math.prod(shape[1:])))
+        guess = math.ceil(math.prod(shape[1:]) / _VALUES_PER_TOKEN)
+        tokens = getattr(getattr(model, "network", None), "tokens", guess)
+        local = min(local, max(2, _TOKENS_PER_CHUNK // tokens))
     return local * mesh.size
 
 

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"Error: {error}. Check the disk, then run the same command.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        print("Interrupted. The same command resumes from what was last saved.", file=sys.stderr)
         return 130
     return 0
 

@@ -195,7 +195,8 @@ def _attack(
     stages, mesh = stages_for(randomized), make_mesh()
     if randomized and not (victim.takes_key and getattr(stages[0].attack, "draws", 1) > 1):
         log.warning(masking.RANDOMIZED)
-    pool = Pool(victim, threat, key, mesh, attack_batch_size(mesh, batch_size, images.shape))
+    size = attack_batch_size(mesh, batch_size, images.shape, victim.model)
+    pool = Pool(victim, threat, key, mesh, size)
     starts = range(0, len(labels), pool.size)
     clean = pool.classify((images[i:][: pool.size], labels[i:][: pool.size]) for i in starts)
     if not clean.finite.all():

@@ -18,7 +18,6 @@ from robust_vit_jax.attacks.stages import TARGETS, Stage
 from robust_vit_jax.devices import replicated, split_by_example
 from robust_vit_jax.threat import Threat
 
-_BURST = 20  # The most ticks between two refills.
 # In weights × pixel values: what a CPU gets through in about the time of one compilation.
 _WORTH_COMPILING = 1e13
 _rank_rivals = jax.jit(rank_rivals, static_argnums=2)
@@ -111,8 +110,7 @@ class Pool:
     ) -> Iterator[list[Verdict]]:
         """The verdicts on the examples, a few at a time, as they end."""
         attack, runs = stage.attack, stage.runs(classes)
-        # Equal bursts that end with the run, and at least four, so that a short one stops early.
-        burst = math.ceil(attack.ticks / max(4, math.ceil(attack.ticks / _BURST)))
+        burst = _burst(attack.ticks)
         jobs: list[_Job | None] = [None] * self.size
         slots = scene = None
         while True:
@@ -191,6 +189,14 @@ class Pool:
 
     def _put(self, batch: Any) -> Any:
         return jax.device_put(batch, split_by_example(self._mesh))
+
+
+def _burst(ticks: int) -> int:
+    """The ticks between two refills: about 20, in 4 to 100 equal parts of a run.
+
+    A broken image idles to the end of its burst, and the devices idle between two.
+    """
+    return math.ceil(ticks / min(max(math.ceil(ticks / 20), 4), 100))
 
 
 def _next_job(examples: Iterator[Example]) -> _Job | None:

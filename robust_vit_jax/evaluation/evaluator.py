@@ -38,6 +38,11 @@ class Examples:
     image_shape: tuple[int, ...]
     class_names: Sequence[str] = ()
 
+    def images(self, places: np.ndarray) -> Generator[np.ndarray, None, None]:
+        with contextlib.closing(self.read(places, 16)) as batches:
+            for batch, _ in batches:
+                yield from map(np.copy, batch)  # A view would keep its whole batch in memory.
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -81,7 +86,7 @@ class Evaluator:
         if isinstance(model, Classifier):
             model = model.with_precision("float32")
         shape = (len(examples.indices), *examples.image_shape)
-        size = attack_batch_size(self.mesh, self.batch_size, shape)
+        size = attack_batch_size(self.mesh, self.batch_size, shape, model)
         pool = Pool(as_victim(model), self.threat, jax.random.key(self.seed), self.mesh, size)
         ours = isinstance(model, Classifier)
         clean, randomized, identity = self._classify(pool, examples, ours)
@@ -171,10 +176,9 @@ class Evaluator:
         places, total, pictured = np.flatnonzero(waiting), int(alive.sum()), int(broken.sum())
         if len(places):
             with (
-                contextlib.closing(examples.read(places, pool.size)) as batches,
+                contextlib.closing(examples.images(places)) as images,
                 contextlib.closing(self._progress(heading, total, total - len(places))) as progress,
             ):
-                images = (image for batch, _ in batches for image in batch)
                 queue = (
                     Example(place, image, clean.labels[place], clean.rivals[place])
                     for place, image in zip(places.tolist(), images, strict=True)

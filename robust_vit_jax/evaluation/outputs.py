@@ -1,10 +1,9 @@
 """Evaluates into a folder: the report, its figures and the adversarial images."""
 
-import contextlib
 import itertools
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,12 +63,6 @@ def _stage_names(results: Results) -> dict[str, str]:
     return {stage.key: stage.name for stages in results.outcomes.values() for stage in stages}
 
 
-def _images(examples: Examples, places: np.ndarray) -> Iterator[np.ndarray]:
-    with contextlib.closing(examples.read(places, 16)) as batches:
-        for batch, _ in batches:
-            yield from batch
-
-
 def _pictures(results: Results, examples: Examples, journal: Journal) -> list[figures.Picture]:
     clean, stages, names = results.clean, list(_stage_names(results)), examples.class_names
     broken = np.flatnonzero(clean.correct & ~np.logical_and.reduce(list(results.robust.values())))
@@ -85,7 +78,7 @@ def _pictures(results: Results, examples: Examples, journal: Journal) -> list[fi
             class_name(names, prediction),
         )
         for (place, (_, prediction, pixels)), image in zip(
-            chosen.items(), _images(examples, np.array(list(chosen))), strict=True
+            chosen.items(), examples.images(np.array(list(chosen))), strict=True
         )
     ]
 
@@ -98,7 +91,7 @@ def _save_adversarial(file: Path, results: Results, examples: Examples, journal:
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open("images.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
-            for place, image in enumerate(_images(examples, np.arange(count))):
+            for place, image in enumerate(examples.images(np.arange(count))):
                 if found := clean.correct[place] and journal.adversarial(list(stages), place):
                     attacks[place], predictions[place], image = stages[found[0]], *found[1:]
                 member.write(image.astype("<f4").tobytes())
@@ -115,10 +108,8 @@ def _save_adversarial(file: Path, results: Results, examples: Examples, journal:
 
 def _replace_outputs(new: Path, folder: Path) -> None:
     """Moves an earlier report that differs, and all that belongs to it, to `earlier_reports/`."""
-    old_report, old = (
-        folder / "report.json",
-        [name for name in _OUTPUTS if (folder / name).exists()],
-    )
+    old_report = folder / "report.json"
+    old = [name for name in _OUTPUTS if (folder / name).exists()]
     same = old_report.exists() and old_report.read_bytes() == (new / "report.json").read_bytes()
     if old and not same:
         earlier = folder / "earlier_reports"

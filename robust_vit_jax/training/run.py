@@ -100,7 +100,7 @@ def _resume_point(experiment: Experiment, workdir: Path) -> Checkpoint | None:
 def _read_test_images(experiment: Experiment, model: Classifier) -> None:
     """Finds an unreadable file before training, while removing it still costs nothing."""
     if not experiment.dataset.checked:
-        for _ in experiment.test_examples(model).read(np.arange(len(experiment.test)), 64):
+        for _ in experiment.test_examples(model).images(np.arange(len(experiment.test))):
             pass
 
 

@@ -38,5 +38,5 @@ def test_slots_are_refilled_then_shrunk_and_images_are_read_only_as_needed(monke
     assert sorted(v.place for v in verdicts) == sorted(places)
     assert sorted(v.place for v in verdicts if not v.broken) == places[:3]
     assert {size for size, _ in calls} == {16, 4}
-    assert sum(ticks for _, ticks in calls) == 2020  # All the others ran beside the three.
+    assert sum(ticks for _, ticks in calls) == 2016  # All the others ran beside the three.
     assert sum(size * ticks for size, ticks in calls) < 0.1 * len(places) * 2000
