@@ -120,9 +120,6 @@ def _combine(words: list[str], offered: dict[str, dict[str, Any]]) -> dict[str, 
             if other != word and offered[other].keys() & offered[word].keys():
                 raise UserError(f"The variants {other} and {word} exclude each other. Choose one.")
         values |= offered[word]
-    # Each turns the other off, and naming both means both.
-    return (
-        values | {"warmup.ard": True, "warmup.prm": True}
-        if {"ard", "prm"} <= set(words)
-        else values
-    )
+    if {"ard", "prm"} <= set(words):  # Each turns the other off, and naming both means both.
+        values |= {"warmup.ard": True, "warmup.prm": True}
+    return values
