@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from robust_vit_jax.attacks.losses import wrong_logits
 from robust_vit_jax.attacks.protocol import (
     NO_TARGET,
     Attack,
@@ -105,8 +106,7 @@ def run_to_the_end(attack: Attack, scene: Scene, wanted: jax.Array, key: jax.Arr
 
 def rank_rivals(logits: jax.Array, labels: jax.Array, count: int) -> jax.Array:
     """int[batch, up to count]: the wrong classes, by falling logit."""
-    wrong = jnp.where(jax.nn.one_hot(labels, logits.shape[-1], dtype=bool), -jnp.inf, logits)
-    return jax.lax.top_k(wrong, min(count, logits.shape[-1] - 1))[1]
+    return jax.lax.top_k(wrong_logits(logits, labels), min(count, logits.shape[-1] - 1))[1]
 
 
 def attack_one_batch(

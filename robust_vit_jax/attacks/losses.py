@@ -11,8 +11,7 @@ def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 def margin(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """The best wrong logit minus the true one (Carlini and Wagner, 2017, arXiv 1608.04644)."""
-    is_true = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-    return jnp.max(jnp.where(is_true, -jnp.inf, logits), axis=-1) - logit_of(logits, labels)
+    return jnp.max(wrong_logits(logits, labels), axis=-1) - logit_of(logits, labels)
 
 
 def dlr(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -29,6 +28,11 @@ def logit_of(logits: jax.Array, classes: jax.Array) -> jax.Array:
     return jnp.sum(jnp.where(jax.nn.one_hot(classes, logits.shape[-1], dtype=bool), logits, 0), -1)
 
 
+def wrong_logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """The logits, with −∞ for the true class."""
+    return jnp.where(jax.nn.one_hot(labels, logits.shape[-1], dtype=bool), -jnp.inf, logits)
+
+
 def _spread(logits: jax.Array, last: int) -> jax.Array | float:
     """z₁ minus the mean of those of z₃ … z_last that exist. Two classes need no such scale."""
     if logits.shape[-1] == 2:
@@ -43,7 +47,7 @@ LOSSES = {"cross_entropy": cross_entropy, "margin": margin, "dlr": dlr}
 def chosen_loss(
     number: int | jax.Array, logits: jax.Array, labels: jax.Array, targets: jax.Array
 ) -> jax.Array:
-    """The loss at that place in LOSSES; with targets, the targeted DLR. All share a compilation."""
+    """The loss that `loss_number` gave that number. All share one compilation."""
     branches = [*LOSSES.values(), lambda z, y: targeted_dlr(z, y, targets)]
     return jax.lax.switch(number, branches, logits, labels)
 

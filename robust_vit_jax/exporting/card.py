@@ -13,8 +13,8 @@ from robust_vit_jax.evaluation.report import (
     to_markdown,
     verbatim,
 )
-from robust_vit_jax.exporting.timm_format import TIMM_VIT_EPS
 from robust_vit_jax.files import to_json
+from robust_vit_jax.weights.architecture import TIMM_VIT_EPS
 
 _HEADER = """\
 ---

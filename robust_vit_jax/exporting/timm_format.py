@@ -12,12 +12,10 @@ from robust_vit_jax.models.network import Network, Transformer
 from robust_vit_jax.models.resnet import ResNet
 from robust_vit_jax.models.swin import Swin
 from robust_vit_jax.models.vit import ViT
-from robust_vit_jax.weights.architecture import HEADS
+from robust_vit_jax.weights.architecture import HEADS, TIMM_VIT_EPS
 from robust_vit_jax.weights.formats import Tensors
 from robust_vit_jax.weights.names import to_timm
 from robust_vit_jax.weights.read import EXPORT_SECTION, EXPORT_VERSION
-
-TIMM_VIT_EPS = 1e-6
 
 
 def with_timms_constants(model: Classifier) -> Classifier:

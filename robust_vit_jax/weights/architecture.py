@@ -12,6 +12,7 @@ from robust_vit_jax.weights.read import EXPORT_SECTION, Pretrained
 
 TITLES = {"vit": "ViT", "convit": "ConViT", "swin": "Swin", "resnet": "ResNet"}
 HEADS = {"vit": "head", "convit": "head", "swin": "head.fc", "resnet": "fc"}
+TIMM_VIT_EPS = 1e-6
 _TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
 # A tensor that only this family has, among those that we know. A ConViT has the ViT's too.
 _MARKS = {
@@ -116,7 +117,7 @@ def _vit(pretrained: Pretrained, settings: dict[str, Any], family: str) -> dict[
     if "model_type" in settings or "layer_norm_eps" in settings:
         found |= {"norm_eps": float(settings.get("layer_norm_eps", 1e-12)), "attention_scale": None}
     elif pretrained.origin == "export":  # Parted from its config, it is still in timm's terms.
-        found |= {"norm_eps": 1e-6, "attention_scale": None}
+        found |= {"norm_eps": TIMM_VIT_EPS, "attention_scale": None}
     return {**found, "distilled": distilled}
 
 
