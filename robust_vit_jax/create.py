@@ -11,7 +11,7 @@ from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.catalog import NETWORKS, make_network
-from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
+from robust_vit_jax.models.custom import CUSTOM, Custom, custom_variables
 from robust_vit_jax.models.network import Network, initialize
 from robust_vit_jax.preprocessing import CIFAR10, HALVES, IMAGENET, Normalization, Preprocessing
 from robust_vit_jax.weights.architecture import TITLES, family_of, trained_fields
@@ -126,15 +126,13 @@ def build_model(
 
 
 def custom_model(
-    module: Any,
+    network: Custom,
     variables: Mapping[str, Any] | None,
-    sizes: tuple[int, int, int],
     mean: Sequence[float] | None,
     std: Sequence[float] | None,
     key: jax.Array,
 ) -> Classifier:
-    """A user's own module. The sizes are the image's side, its channels and the classes."""
-    network = custom_network(module, *sizes)
+    """A user's own module, with those variables or new ones."""
     own = _initialize(network, key) if variables is None else custom_variables(network, variables)
     return _assemble(CUSTOM, network, own, Inputs(), mean, std)
 

@@ -13,6 +13,7 @@ from ml_collections import ConfigDict
 from robust_vit_jax.comparison.results import Result, read_result
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.storage import Workdir, open_workdir
+from robust_vit_jax.training.choice import UNFINISHED
 from robust_vit_jax.training.experiment import HOLDOUT_ATTACK
 from robust_vit_jax.training.metrics import METRICS_FILE
 from robust_vit_jax.training.workdir import saved_config
@@ -105,7 +106,7 @@ def _is_outdated(result: Result, config: ConfigDict, curves: Curves) -> bool:
         return bool(curves)
     if result.checkpoint == "last":
         return bool(result.epoch < config.epochs)
-    if any(warning.startswith("Training is unfinished") for warning in result.warnings):
+    if any(warning.startswith(UNFINISHED) for warning in result.warnings):
         return True
     if not curves:
         return False

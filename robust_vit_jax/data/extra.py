@@ -21,14 +21,20 @@ _ZIP_HEADER = struct.Struct("<26x2H")  # It ends with the lengths of two fields 
 
 @dataclasses.dataclass(frozen=True)
 class Extra:
-    """`in_memory`: each process that reads these images has to hold them all."""
+    """Images beside the dataset's.
+
+    Attributes:
+        in_memory: each process that reads these images has to hold them all.
+        rows: how many of each batch's images are these.
+    """
 
     split: Split
     fingerprint: str
     in_memory: bool = False
+    rows: int = 0
 
 
-def load_extra(path: str, dataset: Dataset, folder: str = "") -> Extra:
+def load_extra(path: str, dataset: Dataset, folder: str = "", rows: int = 0) -> Extra:
     """With the dataset's labels and channels. `folder` is the dataset's own."""
     if "://" in path:
         raise UserError(f"data.extra_images must be local, and {path} is not. Copy it to a disk.")
@@ -59,7 +65,7 @@ def load_extra(path: str, dataset: Dataset, folder: str = "") -> Extra:
     if not len(extra.split):
         raise UserError(f"{source} has no images in a class folder. Give each class one.")
     read = functools.partial(_with_channels, extra.split.read, dataset.channels)
-    return dataclasses.replace(extra, split=dataclasses.replace(extra.split, read=read))
+    return dataclasses.replace(extra, split=dataclasses.replace(extra.split, read=read), rows=rows)
 
 
 def _with_channels(read: Any, channels: int, index: int) -> Example:

@@ -10,6 +10,7 @@ import numpy as np
 
 from robust_vit_jax.console import log
 from robust_vit_jax.data.dataset import Split, UnreadableImage
+from robust_vit_jax.data.extra import Extra
 from robust_vit_jax.data.transforms import Augmentation
 from robust_vit_jax.data.workers import BATCHES_PER_WORKER, cores, main_script_hidden, start_worker
 from robust_vit_jax.errors import UserError
@@ -62,8 +63,7 @@ def training_batches(
     in_bucket: bool = False,
     place: Callable[[Batch], Batch] = lambda batch: batch,
     unreadable: Unreadable | None = None,
-    extra: Split | None = None,
-    extra_rows: int = 0,
+    extra: Extra | None = None,
 ) -> Batches:
     """The batches of `steps`, from an endless stream that is shuffled anew on each pass.
 
@@ -73,12 +73,15 @@ def training_batches(
         rows: this host's part of each batch; all of it by default.
         place: puts a batch on the devices, ahead of its step.
         unreadable: notes the images that were replaced.
-        extra: other images, with a stream of their own, for each batch's last `extra_rows` rows.
+        extra: other images, with a stream of their own, for each batch's last rows.
     """
-    unreadable = unreadable or Unreadable(len(split), len(extra or ()))
+    unreadable = unreadable or Unreadable(len(split), len(extra.split) if extra else 0)
     offsets = list(range(batch_size) if rows is None else rows)
-    own_rows, examples = batch_size - extra_rows, _stream(split, augmentation, seed)
-    others = _stream(extra, augmentation, seed ^ _EXTRA_SEED, len(split)) if extra else examples
+    extra_rows = extra.rows if extra else 0
+    own_rows = batch_size - extra_rows
+    examples = others = _stream(split, augmentation, seed)
+    if extra:
+        others = _stream(extra.split, augmentation, seed ^ _EXTRA_SEED, len(split))
 
     def example(place: tuple[int, int]) -> Any:
         step, row = place

@@ -11,22 +11,26 @@ from robust_vit_jax.threat import Threat
 
 # How far PGD's steps must add up. Under L2 it starts near the sphere and across the gradient, from
 # where r·ε gains only tanh(r) of a linear model's best.
-REACH = {"linf": "ε", "l2": "2ε"}
+_RADII = {"linf": 1, "l2": 2}
 
 
-def falls_short(reach: float, threat: Threat) -> bool:
-    return bool(reach < (1 if threat.norm == "linf" else 2) * threat.eps * (1 - 1e-6))
+def shortfall(reach: float, threat: Threat) -> str | None:
+    """What PGD's steps would have to add up to, such as `2ε`, if `reach` is less."""
+    radii = _RADII[threat.norm]
+    if reach >= radii * threat.eps * (1 - 1e-6):
+        return None
+    return "ε" if radii == 1 else f"{radii}ε"
 
 
 def weaknesses(evaluator: Evaluator) -> list[str]:
     """What makes these attacks overstate any model's robustness."""
     threat, found = evaluator.threat, []
     for name in evaluator.attacks:
-        if (steps := steps_of(name)) and falls_short(steps * evaluator.step_size, threat):
+        reach = (steps_of(name) or 0) * evaluator.step_size
+        if reach and (needed := shortfall(reach, threat)):
             found.append(
-                f"{title(name)} moves at most {steps * evaluator.step_size:.3g}, less than "
-                f"{REACH[threat.norm]} for ε = {threat.eps:.3g}, so its accuracy is too high. "
-                "Raise the step size."
+                f"{title(name)} moves at most {reach:.3g}, less than {needed} for "
+                f"ε = {threat.eps:.3g}, so its accuracy is too high. Raise the step size."
             )
     if "autoattack_fast" in evaluator.attacks:
         found.append(

@@ -10,7 +10,6 @@ from robust_vit_jax.data.survey import in_both, survey
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.figures import draw_batch
 from robust_vit_jax.storage import Workdir
-from robust_vit_jax.training.combinations import extra_rows
 from robust_vit_jax.training.experiment import Experiment
 
 BATCH_FIGURE = "figures/batch.png"
@@ -72,8 +71,7 @@ def save_batch_figure(experiment: Experiment, model: Classifier, workdir: Workdi
         batch_size=config.batch_size,
         seed=config.seed,
         steps=range(1),
-        extra=experiment.extra.split if experiment.extra else None,
-        extra_rows=extra_rows(config),
+        extra=experiment.extra,
     )
     workdir.local.mkdir(parents=True, exist_ok=True)
     names = [experiment.dataset.class_names[label] for label in labels]

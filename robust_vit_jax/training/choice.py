@@ -11,8 +11,12 @@ from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.storage import Workdir
-from robust_vit_jax.training.experiment import Experiment, configured_model
+from robust_vit_jax.training.experiment import Experiment
+from robust_vit_jax.training.initial import configured_model
 from robust_vit_jax.training.workdir import saved_config
+
+# Stored reports have these words, and a comparison knows an unfinished run by them.
+UNFINISHED = "Training is unfinished"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +36,9 @@ def choose_model(
     if restored := restore(workdir, config.eval.checkpoint, module=module):
         kind, checkpoint = restored.kind, restored.checkpoint
         origin = {"kind": kind, "step": checkpoint.step, "epoch": checkpoint.metadata["epoch"]}
-        done, planned = (
-            restored.found[-1].metadata["epoch"],
-            (saved_config(workdir) or config).epochs,
-        )
-        unfinished = f"Training is unfinished: {done} of {planned} epochs are complete."
+        done = restored.found[-1].metadata["epoch"]
+        planned = (saved_config(workdir) or config).epochs
+        unfinished = f"{UNFINISHED}: {done} of {planned} epochs are complete."
         warnings = [unfinished] if done < planned else []
         return Choice(restored.model, checkpoint, origin, warnings)
     if not config.model.pretrained:

@@ -13,8 +13,6 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.config import model_sizes
-from robust_vit_jax.create import build_model, custom_model
 from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
@@ -35,14 +33,12 @@ from robust_vit_jax.evaluation.attack_names import parse_attacks
 from robust_vit_jax.evaluation.evaluator import Evaluator, Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.models.custom import CUSTOM
-from robust_vit_jax.preprocessing import Preprocessing
 from robust_vit_jax.threat import Threat, checked_threat
 from robust_vit_jax.training.combinations import extra_rows
+from robust_vit_jax.training.initial import configured_model, own_model
 from robust_vit_jax.training.own import NOTHING, Own
-from robust_vit_jax.weights.fit import Changes
 
 HOLDOUT_ATTACK = "pgd10"
-_CROP_SHARE = 0.875  # 224 of 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,18 +121,12 @@ class Experiment:
 
     def initial_model(self) -> Classifier:
         """The model before training."""
-        config, own, class_names = self.config, self.own, self.dataset.class_names
-        if own.module is None:
-            model, _ = configured_model(config, self.dataset.channels, len(class_names))
+        config, dataset = self.config, self.dataset
+        if self.own.module is None:
+            model, _ = configured_model(config, dataset.channels, len(dataset.class_names))
         else:
-            sizes = config.data.image_size, self.dataset.channels, len(class_names)
-            normalization, key = (
-                (config.data.mean or None, config.data.std or None),
-                _weights_key(config),
-            )
-            model = custom_model(own.module, own.variables, sizes, *normalization, key)
-            model = _with_preprocessing(model, config)
-        return model.replace(class_names=class_names)
+            model = own_model(config, self.own, dataset.channels, len(dataset.class_names))
+        return model.replace(class_names=dataset.class_names)
 
     def augmentation(self, model: Classifier) -> Augmentation:
         data = self.config.data
@@ -175,8 +165,7 @@ class Experiment:
             in_bucket=self.dataset.medium == "bucket",
             place=functools.partial(from_local_rows, self.mesh),
             unreadable=unreadable,
-            extra=self.extra.split if self.extra else None,
-            extra_rows=extra_rows(self.config),
+            extra=self.extra,
         )
 
     def examples(
@@ -245,9 +234,9 @@ def prepare(
     dataset = load_dataset(data.name, data.dir, seed, training=training, arrays=arrays)
     pixels = dataset.channels * data.image_size**2
     threat = checked_threat(config.threat.norm, config.threat.eps, pixels, "threat.eps")
-    extra = (
-        load_extra(data.extra_images, dataset, data.dir) if data.extra_images and training else None
-    )
+    extra = None
+    if data.extra_images and training:
+        extra = load_extra(data.extra_images, dataset, data.dir, extra_rows(config))
     splits = _hold_out(dataset, config)
     return Experiment(config, dataset, *splits, listed, threat, make_mesh(), extra, own)
 
@@ -258,34 +247,3 @@ def _hold_out(dataset: Dataset, config: ConfigDict) -> tuple[Split, Split]:
     available = dataset.train.limit(data.train_limit, data.split_seed)
     held_out = max(1, round(data.holdout * len(available))) if data.holdout else 0
     return available.divide(held_out, data.split_seed)[::-1]
-
-
-def configured_model(
-    config: ConfigDict, channels: int | None = None, num_classes: int | None = None
-) -> tuple[Classifier, Changes]:
-    """The config's model. What is left out comes from the pretrained weights."""
-    model, changes = build_model(
-        config.model.name,
-        config.model.pretrained,
-        {**model_sizes(config), "channels": channels, "num_classes": num_classes},
-        config.data.mean or None,
-        config.data.std or None,
-        _weights_key(config),
-    )
-    return _with_preprocessing(model, config), changes
-
-
-def _with_preprocessing(model: Classifier, config: ConfigDict) -> Classifier:
-    data, preprocessing = config.data, model.preprocessing
-    if data.resize == "square":
-        preprocessing = Preprocessing()
-    elif data.resize == "crop":
-        side = int(data.image_size / _CROP_SHARE)
-        preprocessing = Preprocessing("shorter_side", resized_size=side)
-    if data.interpolation != "auto":
-        preprocessing = dataclasses.replace(preprocessing, interpolation=data.interpolation)
-    return model.replace(preprocessing=preprocessing)
-
-
-def _weights_key(config: ConfigDict) -> jax.Array:
-    return jax.random.split(jax.random.key(config.seed))[0]

@@ -38,10 +38,8 @@ class Keeper:
         stack: contextlib.ExitStack,
     ) -> None:
         config = experiment.config
-        self._experiment, self._warmup_steps = (
-            experiment,
-            max(recipe.warmup.steps, recipe.eps_steps),
-        )
+        self._experiment = experiment
+        self._warmup_steps = max(recipe.warmup.steps, recipe.eps_steps)
         facts = {
             "threat": config.threat.to_dict(),
             "data_fingerprint": experiment.dataset.fingerprint,

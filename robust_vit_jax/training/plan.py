@@ -4,11 +4,10 @@ import jax
 
 from robust_vit_jax.classifier import Classifier, parameter_count
 from robust_vit_jax.data.dataset import Dataset
-from robust_vit_jax.evaluation.diagnostics import REACH, falls_short, weaknesses
+from robust_vit_jax.evaluation.diagnostics import shortfall, weaknesses
 from robust_vit_jax.evaluation.report import format_length
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.assembly import rising_epochs
-from robust_vit_jax.training.combinations import extra_rows
 from robust_vit_jax.training.experiment import Experiment
 
 
@@ -16,16 +15,17 @@ def describe_plan(experiment: Experiment, model: Classifier, workdir: Workdir, s
     config = experiment.config
     given = "those variables" if experiment.own.variables is not None else "scratch"
     name, origin = config.model.module or model.name, config.model.pretrained or given
-    extra = f", {len(experiment.extra.split):,} extra" if experiment.extra else ""
+    extra = experiment.extra
+    more = f", {len(extra.split):,} extra" if extra else ""
     lines = {
         "Model": f"{name}, {parameter_count(model):,} parameters, from {origin}",
         "Data": f"{config.data.name}, {model.num_classes} classes: {len(experiment.train):,} to "
-        f"train on{extra}, {len(experiment.holdout):,} held out, {len(experiment.test):,} to test",
+        f"train on{more}, {len(experiment.holdout):,} held out, {len(experiment.test):,} to test",
         "Images": model.preprocessing.describe(config.data.image_size),
         "Augment": experiment.augmentation(model).describe(),
         "Method": _describe_method(experiment),
         "Steps": f"{config.epochs} epochs × {experiment.steps_per_epoch:,} steps × "
-        f"{config.batch_size} images" + (f", {extra_rows(config)} of them extra" if extra else ""),
+        f"{config.batch_size} images" + (f", {extra.rows} of them extra" if extra else ""),
         "Rate": _describe_rates(experiment),
         "Devices": _describe_devices(experiment, model),
         "Workdir": f"{workdir}" + (f", resuming after step {step}" if step else ""),
@@ -34,11 +34,8 @@ def describe_plan(experiment: Experiment, model: Classifier, workdir: Workdir, s
 
 
 def _describe_method(experiment: Experiment) -> str:
-    config, warmup, attacks = (
-        experiment.config,
-        experiment.config.warmup,
-        experiment.config.method != "natural",
-    )
+    config = experiment.config
+    warmup, attacks = config.warmup, config.method != "natural"
     name, steps = config.attack.name, config.attack.steps
     attack = "N-FGSM" if name == "nfgsm" else f"{name.upper()}-{steps}"
     attack += f" with {config.threat.norm} ε = {format_length(config.threat.eps)}"
@@ -120,10 +117,9 @@ def plan_warnings(experiment: Experiment) -> list[str]:
             "before the attack is at full strength. Lower warmup.epochs."
         )
     reach = config.attack.steps * config.attack.step_size
-    if config.attack.name == "pgd" and falls_short(reach, experiment.threat):
+    if config.attack.name == "pgd" and (needed := shortfall(reach, experiment.threat)):
         warnings.append(
-            f"The training attack moves at most {format_length(reach)}, less than "
-            f"{REACH[config.threat.norm]}. Raise "
+            f"The training attack moves at most {format_length(reach)}, less than {needed}. Raise "
             "attack.steps or attack.step_size."
         )
     return warnings

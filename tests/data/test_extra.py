@@ -34,8 +34,8 @@ def test_an_npz_is_read_as_numpy_reads_it_and_is_not_sent_to_workers(tmp_path, s
 
 def test_each_batch_has_the_set_number_and_each_source_is_used_up_before_it_repeats(tmp_path):
     np.savez(tmp_path / "x.npz", image=IMAGES[..., 0], label=LABELS)  # Grey, for a set in colour.
-    options = {"batch_size": 8, "seed": 1, "extra_rows": 5}
-    options["extra"] = load_extra(str(tmp_path / "x.npz"), DATASET).split
+    options = {"batch_size": 8, "seed": 1}
+    options["extra"] = load_extra(str(tmp_path / "x.npz"), DATASET, rows=5)
 
     def greys(**more):
         batches = list(training_batches(DATASET.train, Augmentation(8), **options, **more))

@@ -8,7 +8,7 @@ from robust_vit_jax.data.decode import read_image
 from robust_vit_jax.data.randaugment import OPERATIONS, randaugment
 from robust_vit_jax.data.transforms import Augmentation, draw_box, quick_resize
 from robust_vit_jax.preprocessing import pillow_resize
-from robust_vit_jax.training.experiment import configured_model
+from robust_vit_jax.training.initial import configured_model
 
 NOISE = np.random.default_rng(0).integers(1, 256, (41, 60, 3), np.uint8)
 
