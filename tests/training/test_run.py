@@ -208,12 +208,13 @@ def test_a_run_that_stopped_short_says_so_and_can_be_declared_complete(copy):
     assert rv.train(short_config(), copy)["warnings"] == []
 
 
-def test_a_run_of_format_version_1_opens_exports_and_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_run_of_an_earlier_format_opens_exports_and_resumes(tmp_path, version):
     # Two epochs of short_config(), and the logits that its release gave then and after four.
-    with tarfile.open(Path(__file__).parents[1] / "fixtures/format_1.tar.gz") as archive:
+    with tarfile.open(Path(__file__).parents[1] / f"fixtures/format_{version}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     workdir, expected = tmp_path / "run", json.loads((tmp_path / "logits.json").read_text())
-    assert checkpoints.restore(workdir, "last").checkpoint.metadata["format_version"] == 1
+    assert checkpoints.restore(workdir, "last").checkpoint.metadata["format_version"] == version
     images, _ = random_batch(2, shape=(8, 8, 1))
     for model in (
         rv.load(workdir, checkpoint="last"),
