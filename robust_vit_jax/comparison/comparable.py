@@ -9,6 +9,7 @@ from robust_vit_jax.config import flatten
 from robust_vit_jax.data.sources import ARRAYS
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import steps_of, title
+from robust_vit_jax.training.experiment import evaluation_step
 
 
 def check_comparable(runs: Sequence[Run]) -> None:
@@ -76,7 +77,7 @@ def evaluate_like(run: Run, example: Run, columns: Iterable[str]) -> str:
     assert ours is not None
     saved = flatten(run.config)
     saved["threat.eps"] = exact_length(saved["threat.eps"])
-    saved["eval.step_size"] = exact_length(saved["eval.step_size"] or saved["attack.step_size"])
+    saved["eval.step_size"] = exact_length(evaluation_step(run.config, theirs.eps))
     saved["eval.checkpoint"] = planned_checkpoint(run)
     wanted = {
         "data.dir": theirs.folder or saved["data.dir"],

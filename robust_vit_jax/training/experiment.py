@@ -197,13 +197,10 @@ class Experiment:
     def test_evaluator(self) -> Evaluator:
         config, settings = self.config, self.config.eval
         batch_size = settings.batch_size or config.batch_size // config.accumulation
-        usual_step = (
-            config.attack.step_size if config.attack.name == "pgd" else config.threat.eps / 4
-        )
         return Evaluator(
             self.threat,
             parse_attacks(settings.attacks),
-            settings.step_size or usual_step,
+            evaluation_step(config, config.threat.eps),
             config.seed,
             local_mesh(),
             -(-batch_size // jax.process_count()),
@@ -224,6 +221,12 @@ class Experiment:
         return evaluate_into(
             None, evaluator, model, self.examples(model, self.holdout, self.holdout)
         )
+
+
+def evaluation_step(config: ConfigDict, eps: float) -> float:
+    """The step of PGD and CW, in an evaluation at `eps`."""
+    usual = config.attack.step_size if config.attack.name == "pgd" else eps / 4
+    return float(config.eval.step_size or usual)
 
 
 def prepare(

@@ -70,6 +70,14 @@ def test_the_cure_is_a_command_that_settles_every_difference_at_once(make_run, r
     assert (config.eval.limit, config.eval.subset) == (40, "my ids.txt")
 
 
+@pytest.mark.parametrize("attack", ["apgd", "nfgsm"])
+def test_the_cure_sets_the_step_of_a_run_that_did_not_train_with_pgd(make_run, refusal, attack):
+    example = make_run(attack__step_size="3/255")
+    keys = {"attack__name": attack, "attack__steps": 1, "attack__step_size": "3/255"}
+    other = make_run(**keys, report={"step_size": 2 / 255})
+    assert "--config.eval.step_size=3/255" in refusal(example, other)
+
+
 def test_warnings_and_other_preprocessing_reach_the_reader(make_run, compare):
     masked = make_run(data__image_size=64, report={"warnings": ["The gradient is masked."]})
     text = (compare(make_run(), masked).out / "table.md").read_text("utf-8")
