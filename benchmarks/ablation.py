@@ -1,16 +1,23 @@
 """The ablation of Mo et al. (2022) on CIFAR-10: gradient clipping, ARD and PRM, over three seeds.
 
-    python benchmarks/ablation.py --scale cpu [--data FOLDER] [--out runs/ablation]
+    python benchmarks/ablation.py --scale cpu [--data FOLDER] [--jobs 2] [--out runs/ablation]
 
 Each model starts from pretrained weights: at the paper's scale from ImageNet, and below it from a
 short natural training on the same images. The same command resumes.
 """
 
 import argparse
+import os
+import re
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from robust_vit_jax import UserError
+from robust_vit_jax.files import as_workdir
 
 Keys = dict[str, Any]
 SEEDS = (0, 1, 2)
@@ -36,7 +43,7 @@ class Scale(NamedTuple):
 
 
 _SMALL = {
-    "vit": {"model.name": "vit", "model.patch_size": 8, "model.width": 96, "model.depth": 4},
+    "vit": {"model.name": "vit", "model.patch_size": 8, "model.width": 64, "model.depth": 4},
     "cnn": {"model.name": "resnet18", "model.width": 16, "model.stages": "1,1,1,1"}
     | {"model.stem": "imagenet"},
 }
@@ -50,6 +57,8 @@ _NATURAL = {
     "optimizer.warmup_epochs": 0.5,
     "eval.attacks": "",
 }
+# Models this small underfit, and the paper's crops, Mixup and CutMix only slow them down.
+_FEW_IMAGES = {"data.train_limit": 9000, "data.crop_padding": 0, "mix.prob": 0}
 SCALES = {
     "smoke": Scale(
         _SMALL,
@@ -59,14 +68,10 @@ SCALES = {
     ),
     "cpu": Scale(
         _SMALL,
-        {"data.train_limit": 12_500, "epochs": 8, "warmup.epochs": 2, "optimizer.lr_drops": "6,7"}
-        | {"attack.steps": 5, "attack.step_size": "4/255", "log_every": 20}
-        | {
-            "eval.limit": 2000,
-            "eval.step_size": "2/255",
-            "eval.attacks": "pgd20,cw20,autoattack-fast",
-        },
-        {**_NATURAL, "epochs": 10},
+        {**_FEW_IMAGES, "epochs": 8, "warmup.epochs": 2, "optimizer.lr_drops": "6,7"}
+        | {"attack.steps": 3, "attack.step_size": "4/255", "log_every": 10}
+        | {"eval.limit": 2000, "eval.step_size": "2/255", "eval.attacks": "pgd20,autoattack_fast"},
+        {**_NATURAL, **_FEW_IMAGES, "epochs": 10},
     ),
     "paper": Scale(
         {"vit": {}, "cnn": {"model.name": "resnet18", "model.pretrained": "timm/resnet18.a1_in1k"}},
@@ -74,17 +79,76 @@ SCALES = {
     ),
 }
 # The held-out images draw the curves. As in the paper, the last epoch is the one reported.
-_HELD_OUT = {"data.holdout": 0.04, "eval.checkpoint": "last"}
+_HELD_OUT = {"data.holdout": 0.05, "eval.checkpoint": "last"}
+_FAILED = threading.Event()
 
 
-def run(module: str, *arguments: str) -> None:
-    if status := subprocess.call([sys.executable, "-m", f"robust_vit_jax.{module}", *arguments]):
-        sys.exit(status)
+def say(line: str) -> None:
+    print(f"{line}\n", end="", file=sys.stderr, flush=True)  # In one write, among threads.
+
+
+def run(workdir: Path, *arguments: str) -> None:
+    """Runs the program on `workdir`, with its output in a file beside that."""
+    command = [sys.executable, "-m", "robust_vit_jax.main", f"--workdir={workdir}", *arguments]
+    log = workdir.with_suffix(".log")
+    if _FAILED.is_set():
+        sys.exit(1)
+    say(f"Running {workdir.name}; see {log}")
+    with log.open("a") as file:
+        status = subprocess.call(command, stdout=file, stderr=file)
+    if status:
+        reason = "".join(log.read_text(errors="replace").splitlines()[-1:])
+        say(f"{workdir.name} stopped with status {status}. {reason}")
+        if "Training diverged" not in reason:  # That is a result, which the table shows as a gap.
+            _FAILED.set()
+            sys.exit(1)
 
 
 def train(model: str, workdir: Path, keys: Keys) -> None:
-    flags = (f"--config.{key}={value}" for key, value in keys.items())
-    run("main", f"--config={CONFIGS[model]}", f"--workdir={workdir}", *flags)
+    flags = (f"--config.{key}={value}" for key, value in (_HELD_OUT | keys).items())
+    run(workdir, f"--config={CONFIGS[model]}", *flags)
+
+
+def pretrain(model: str, workdir: Path, keys: Keys) -> Path:
+    train(model, workdir, keys)
+    run(workdir, "--mode=export")
+    return workdir / "export"
+
+
+def side_by_side(jobs: int) -> ThreadPoolExecutor:
+    """Gives each job its own share of the cores. Small models gain little from a second one."""
+    if jobs == 1:
+        return ThreadPoolExecutor(1)
+    cores = sorted(os.sched_getaffinity(0))
+    shares = [cores[job::jobs] for job in range(jobs)]
+    os.environ["JAX_NUM_CPU_DEVICES"] = "1"
+    return ThreadPoolExecutor(jobs, initializer=lambda: os.sched_setaffinity(0, shares.pop()))
+
+
+def study(
+    scale: Scale, data: Keys, seeds: list[int], out: Path, pool: ThreadPoolExecutor
+) -> list[str]:
+    """Trains every run, and returns them as `NAME=WORKDIR`."""
+    starts = {model: keys | data for model, keys in scale.models.items()}
+    exports = {
+        model: pool.submit(pretrain, model, out / f"{model}_natural", keys | scale.pretraining)
+        for model, keys in starts.items()
+        if scale.pretraining
+    }
+
+    def fine_tune(model: str, workdir: Path, changes: Keys) -> None:
+        weights = {"model.pretrained": exports[model].result()} if exports else {}
+        train(model, workdir, starts[model] | weights | scale.training | changes)
+
+    runs = {}
+    for seed in dict.fromkeys(seeds):
+        for name, (model, changes) in ROWS.items():
+            workdir = out / re.sub(r"\W+", "_", f"{name.lower()} {seed}")
+            keys = changes | {"seed": seed}
+            runs[f"{name}={workdir}"] = pool.submit(fine_tune, model, workdir, keys)
+    for started in runs.values():
+        started.result()
+    return list(runs)
 
 
 def main() -> None:
@@ -93,33 +157,30 @@ def main() -> None:
     parser.add_argument(
         "--data", help="CIFAR-10 as train/CLASS/ and test/CLASS/; TFDS's by default"
     )
-    parser.add_argument("--out", type=Path, default=Path("runs/ablation"))
+    parser.add_argument("--out", default="runs/ablation")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, on a CPU under Linux")
     options = parser.parse_args()
-    scale, out = SCALES[options.scale], options.out / options.scale
+    most = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    if not 1 <= options.jobs <= most:
+        parser.error(f"each job needs a core of its own. Give --jobs from 1 to {most}.")
+    try:
+        out = as_workdir(os.path.join(options.out, options.scale))
+    except UserError as error:
+        parser.error(str(error))
+    out.mkdir(parents=True, exist_ok=True)
     data = {"data.name": "folder", "data.dir": options.data} if options.data else {}
 
-    starts = {model: keys | data for model, keys in scale.models.items()}
-    if scale.pretraining:
-        for model, keys in starts.items():
-            workdir = out / f"{model}_natural"
-            train(model, workdir, keys | _HELD_OUT | scale.pretraining)
-            run("main", f"--workdir={workdir}", "--mode=export")
-            keys["model.pretrained"] = workdir / "export"
-
-    runs = []
-    for seed in options.seeds:
-        for name, (model, changes) in ROWS.items():
-            workdir = out / "_".join(
-                [*name.lower().replace(",", "").replace("+", "").split(), str(seed)]
-            )
-            train(
-                model,
-                workdir,
-                starts[model] | _HELD_OUT | scale.training | changes | {"seed": seed},
-            )
-            runs.append(f"{name}={workdir}")
-    run("compare", *runs, f"--out={out / 'results'}")
+    pool = side_by_side(options.jobs)
+    try:
+        runs = study(SCALES[options.scale], data, options.seeds, out, pool)
+    except KeyboardInterrupt:
+        say("Interrupted. The runs are saving, and the same command resumes them.")
+        sys.exit(130)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    compare = [sys.executable, "-m", "robust_vit_jax.compare", *runs, f"--out={out / 'results'}"]
+    sys.exit(subprocess.call(compare))
 
 
 if __name__ == "__main__":
