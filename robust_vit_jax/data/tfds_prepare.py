@@ -67,8 +67,8 @@ def prepare(name: str, data_dir: str) -> Any:
     if importlib.util.find_spec("tensorflow") is None:
         raise UserError(
             f"{name} is not prepared in {data_dir}, and preparing it needs TensorFlow. Run pip "
-            'install ".[tfds]" in the checkout, or set data.dir to a TFDS folder that has it. For '
-            "your own images, set data.name=folder."
+            'install -e ".[tfds]" in the checkout, or set data.dir to a TFDS folder that has it. '
+            "For your own images, set data.name=folder."
         )
     _import_tensorflow()
     try:
