@@ -23,7 +23,7 @@ _PANELS = {
     "warmup_p": "Warm-up rate p",
 }
 _OF_ONE_BATCH = ("accuracy", "loss")  # So noisy that a long run would hide those beneath it.
-_MOST_POINTS = 100
+_MOST_POINTS = 25
 _DASHES = ("-", "--", ":", "-.")
 
 

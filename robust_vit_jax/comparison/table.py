@@ -85,8 +85,10 @@ def _missing_attacks(evaluated: list[Run], columns: list[str]) -> Iterator[str]:
 def _cautions(evaluated: list[Run]) -> Iterator[str]:
     """Each report's warnings, and differences that are too common in published tables to refuse."""
     results = {run.path: run.result for run in evaluated if run.result}
-    for path, result in results.items():
-        yield from (f"{path}: {warning}" for warning in result.warnings)
+    for warning in dict.fromkeys(w for result in results.values() for w in result.warnings):
+        paths = [path for path, result in results.items() if warning in result.warnings]
+        where = "Every evaluated run" if 1 < len(paths) == len(results) else ", ".join(paths)
+        yield f"{where}: {warning}"
     for field in ("preprocessing", "release"):
         places = {getattr(result, field): path for path, result in results.items()}
         if len(places) > 1:

@@ -83,3 +83,11 @@ def test_warnings_and_other_preprocessing_reach_the_reader(make_run, compare):
     text = (compare(make_run(), masked).out / "table.md").read_text("utf-8")
     assert "The gradient is masked." in text
     assert "64×64" in text
+
+
+def test_a_warning_is_given_once_with_the_runs_that_have_it(make_run, compare):
+    warnings = (["Short.", "Masked."], ["Short."], ["Masked.", "Short."])
+    runs = [make_run(seed=seed, report={"warnings": w}) for seed, w in enumerate(warnings)]
+    text = (compare(*runs).out / "table.md").read_text("utf-8").replace("\\", "")
+    assert text.count("Short.") == text.count("Every evaluated run: Short.") == 1
+    assert text.count("Masked.") == text.count(f"{runs[0]}, {runs[2]}: Masked.") == 1
