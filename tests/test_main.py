@@ -131,6 +131,7 @@ def test_check_prints_the_plan_and_its_doubts_and_writes_one_figure(capsys):
     assert list(contents(Path())) == [Path("runs/quickstart/figures/batch.png")]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_work_directory_needs_no_config(capsys):
     reader, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
@@ -161,6 +162,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_the_installed_quickstart_is_robust_and_natural_training_is_not(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     leave_out = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")

@@ -7,6 +7,7 @@ from pathlib import Path
 import huggingface_hub.constants
 import nbclient
 import nbformat
+import pytest
 
 import robust_vit_jax as rv
 from tests.programs import AS_A_USER
@@ -29,6 +30,7 @@ def test_it_uses_the_public_names_alone():
     assert "from robust_vit_jax" not in code
 
 
+@pytest.mark.slow
 def test_it_runs_and_shows_what_it_says(real_images, tmp_path):
     notebook = nbformat.from_dict({**NOTEBOOK, "cells": [*NOTEBOOK.cells]})
     notebook.cells.append(nbformat.v4.new_code_cell(CHECKS))

@@ -5,9 +5,10 @@ import sys
 import jax
 import pytest
 
-pytestmark = pytest.mark.skipif(
-    jax.default_backend() != "cpu", reason="needs a machine with only a CPU"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with only a CPU"),
+]
 
 PROGRAM = """
 import os, sys, jax

@@ -94,6 +94,7 @@ def test_nothing_in_the_out_folder_is_lost_and_the_runs_are_untouched(make_run, 
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_the_program_reads_a_bucket_as_it_does_a_folder(make_run, compare, bucket, tmp_path):
     here, there = make_run(), make_run({"natural": 70, "pgd20": 45}, seed=1)
     for path, data in contents(there).items():

@@ -13,6 +13,7 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), np.uint8)
 LABELS = np.arange(40) % 2
 
 
+@pytest.mark.slow
 def test_arrays_train_what_the_same_images_in_a_folder_do(tmp_path):
     names = np.array(["cat", "dog"])[np.sort(LABELS)]
     for index, (pixels, name) in enumerate(zip(PIXELS, names, strict=True)):

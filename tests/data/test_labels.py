@@ -46,6 +46,7 @@ def test_wnids_have_imagenets_labels(real_images):
     assert found == [int(row["imagenet_index"]) for row in rows]
 
 
+@pytest.mark.slow
 def test_a_folder_of_some_wnids_is_evaluated_whole_against_1000_classes(tmp_path):
     model = tiny_model(num_classes=1000)
     model.params["head"]["bias"] = model.params["head"]["bias"].at[217].set(1e3)
@@ -62,6 +63,7 @@ def test_a_folder_of_some_wnids_is_evaluated_whole_against_1000_classes(tmp_path
     assert by_class == {"n01440764": 0, "n02102040": 100, "n03888257": 0}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_gives_the_labels_of_any_folder(tmp_path):
     def config(folder):
         plain = {"mix__prob": 0, "data__crop_padding": 0, "data__holdout": 0, "eval__attacks": ""}
@@ -89,6 +91,7 @@ def test_a_checkpoint_gives_the_labels_of_any_folder(tmp_path):
         run.evaluate_run(config("new"), tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_own_images_and_its_own_fifth(tmp_path, monkeypatch):
     images = write_classes(tmp_path / "val", {"a": 10, "b": 10})
     shutil.copy(images / "a/0.png", images / "a/no extension")

@@ -51,6 +51,7 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
     assert (batches(range(1), seed=1)[0][1] != batches(range(1))[0][1]).any()
 
 
+@pytest.mark.slow
 def test_workers_and_resuming_change_no_batch():
     augmentation = Augmentation(8, crop="resized", flip=True, operations=2)
     options = {"source": split(bad={3}), "augmentation": augmentation}
@@ -128,6 +129,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
+@pytest.mark.slow
 def test_a_worker_runs_no_script_again_ignores_signals_and_ends_with_its_parent(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = subprocess.run(

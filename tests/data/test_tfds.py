@@ -21,6 +21,8 @@ from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.training.experiment import prepare
 from tests.support import short_config
 
+pytestmark = pytest.mark.slow
+
 needs_tensorflow = pytest.mark.skipif(
     not importlib.util.find_spec("tensorflow"), reason="TensorFlow is not installed"
 )

@@ -104,6 +104,7 @@ rv.evaluate(**SETTINGS, workdir=sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_verdicts_outlive_sigkill(tmp_path, attacked):
     killed = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=Path(__file__).parents[2])
     assert killed.returncode == -signal.SIGKILL

@@ -23,6 +23,8 @@ from tests.support import (
     tiny_model,
 )
 
+pytestmark = pytest.mark.slow
+
 NO_VIT = {"model__depth": 0, "model__width": 4, "model__heads": 0}
 RUNS = {
     "vit": {},

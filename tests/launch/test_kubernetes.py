@@ -5,6 +5,8 @@ import yaml
 
 from tests.launch.world import AWKWARD, EXPERIMENT, assert_trained, short_run
 
+pytestmark = pytest.mark.slow
+
 SUBMIT = ["kubernetes.sh", "submit", "vit", "--image=example.test/vit:1"]
 
 

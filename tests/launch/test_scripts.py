@@ -6,6 +6,8 @@ import pytest
 
 from tests.launch.world import LAUNCH
 
+pytestmark = pytest.mark.slow
+
 LAUNCHERS = ["tpu.sh", "kubernetes.sh", "slurm.sh"]
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.launch.world import AWKWARD, EXPERIMENT, assert_trained, short_run
 
+pytestmark = pytest.mark.slow
+
 SUBMIT = ["slurm.sh", "submit"]
 
 

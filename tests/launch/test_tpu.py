@@ -7,10 +7,13 @@ import pytest
 
 from tests.launch.world import AWKWARD, EXPERIMENT, assert_trained, short_run
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("flock") and shutil.which("setsid")),
-    reason="A worker needs Linux's flock and setsid",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (shutil.which("flock") and shutil.which("setsid")),
+        reason="A worker needs Linux's flock and setsid",
+    ),
+]
 RECREATE = ["--recreate=1", "--type=v6e-8", "--spot"]
 
 

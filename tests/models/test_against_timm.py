@@ -14,6 +14,7 @@ from tests.oracles import timm, torch
 from tests.support import SMALL, input_gradient, random_batch, relative_error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NETWORKS if name != "vit"])
 def test_named_sizes_are_timms(name):
     network = NETWORKS[name]

@@ -2,8 +2,12 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.programs import Program
 from tests.support import assert_same_run, without_timing
+
+pytestmark = pytest.mark.slow
 
 
 def saved(bucket):

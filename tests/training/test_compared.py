@@ -3,7 +3,11 @@
 import csv
 import json
 
+import pytest
+
 from robust_vit_jax.compare import main
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_comparison_reads_what_training_wrote(finished, tmp_path, capsys):

@@ -48,6 +48,7 @@ def test_a_collapse_is_told_from_overfitting_to_the_training_attack():
     assert "clipping is off" in diverged["collapse"]
 
 
+@pytest.mark.slow
 def test_a_run_that_learns_nothing_says_so_once(tmp_path, capsys):
     settings = {"epochs": 6, "log_every": 1, "data__holdout": 0, "warmup__epochs": 1}
     rv.train(short_config(optimizer__lr=0, **settings), tmp_path)

@@ -36,6 +36,7 @@ def config_for(**changes):
     return short_config(**{"warmup__ard": False, "eval__attacks": "", **changes})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
 def test_the_examples_in_the_docs_train_robust_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -50,6 +51,7 @@ def test_the_examples_in_the_docs_train_robust_models(tmp_path, monkeypatch):
     assert not np.allclose(*(gradient(images, jnp.array([drop] * 2)) for drop in (False, True)))
 
 
+@pytest.mark.slow
 def test_a_module_starts_from_its_variables_resumes_and_is_known_again(tmp_path, capsys):
     module, config = Small(), config_for(ema_decay=0.9)
     variables = module.init(jax.random.key(1), jnp.zeros((1, 8, 8, 1)), False)

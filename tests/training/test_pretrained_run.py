@@ -12,6 +12,8 @@ from robust_vit_jax.training.choice import choose_model
 from tests import oracles
 from tests.support import short_config
 
+pytestmark = pytest.mark.slow
+
 
 def config_for(tmp_path, num_classes, **changes):
     theirs = oracles.timm_vit(depth=2, img_size=16, patch_size=8, num_classes=num_classes)

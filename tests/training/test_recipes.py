@@ -35,6 +35,7 @@ EVERYTHING = {
 }
 
 
+@pytest.mark.slow
 def test_all_of_them_together_resume_to_the_same_bits_and_export_the_average(tmp_path):
     digits, extra = load_digits(), tmp_path / "extra.npz"
     np.savez(extra, image=(digits.images[:30] * 15).astype(np.uint8), label=digits.target[:30])

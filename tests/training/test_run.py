@@ -26,6 +26,8 @@ from tests.support import (
     write_classes,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def tensorboard_losses(workdir):
     return {

@@ -12,6 +12,8 @@ import robust_vit_jax as rv
 from tests.programs import Program, cluster, logged_steps, saved_steps
 from tests.support import read_metrics, short_config, write_classes
 
+pytestmark = pytest.mark.slow
+
 # Ten steps, with clipping at work in each. The 37 test images divide over nothing.
 RUN = {"epochs": 2, "log_every": 1, "optimizer__clip_norm": 0.2, "eval__save_adversarial": True}
 

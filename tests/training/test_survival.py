@@ -32,7 +32,7 @@ from tests.support import (
 )
 
 # Orbax abandons the other reads when one fails.
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Event loop is closed")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?s).*Event loop is closed")]
 KILLS = int(os.environ.get("ROBUST_VIT_KILLS", 3))
 
 

@@ -17,6 +17,8 @@ from tests import oracles
 from tests.oracles import timm, torch, transformers
 from tests.support import input_gradient, relative_error
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hub_at(tmp_path, monkeypatch):
