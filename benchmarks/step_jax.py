@@ -13,19 +13,34 @@ import numpy as np
 import robust_vit_jax as rv
 from robust_vit_jax import devices, runtime
 from robust_vit_jax.config import configured_network, model_sizes, resolve
-from robust_vit_jax.models.matmul import PRECISIONS, matmul
+from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic
+from robust_vit_jax.models.matmul import matmul
 from robust_vit_jax.training.assembly import make_recipe
+from robust_vit_jax.training.layout import for_training, guarded
 from robust_vit_jax.training.loop import initial_state
 from robust_vit_jax.training.parallel import compile_step
+from robust_vit_jax.training.recipe import Recipe
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some too.
-_run: dict[str, Any] = {}
+_run: dict[Any, Any] = {}
 
 
 def describe() -> tuple[str, str]:
     device = jax.devices()[0]
     facts = f"{device.device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}"
     return device.platform, f"{facts} in {devices.fastest_precision()}"
+
+
+def abilities() -> tuple[str, int]:
+    """The precision that training takes, and the bytes that JAX may use on an accelerator."""
+    return devices.fastest_precision(), (jax.devices()[0].memory_stats() or {}).get(
+        "bytes_limit", 0
+    )
+
+
+def quickstart(keys: dict[str, Any], workdir: str) -> dict[str, Any]:
+    keys = {"layout": "accelerator", "eval.attacks": "pgd20,autoattack", **keys}
+    return rv.train(resolve(rv.load_config("configs/quickstart.py"), keys), workdir)
 
 
 def matmul_peaks() -> dict[str, float]:
@@ -35,7 +50,7 @@ def matmul_peaks() -> dict[str, float]:
         a = jax.random.normal(jax.random.key(0), (side, side), precision)
 
         def once(a: jax.Array = a, precision: str = precision) -> None:
-            product("ni,io->no", a, a, precision).block_until_ready()
+            product("ni,io->no", a, a, Arithmetic(precision)).block_until_ready()
 
         peaks[precision] = 2 * side**3 / min(timeit.repeat(once, number=1, repeat=10))
     return peaks
@@ -51,8 +66,8 @@ def set_up(name: str, image_size: int, patch_size: int, batch_size: int, steps: 
     runtime.split_cpu(batch_size, configured_network(configs["at"]))
     mesh = devices.make_mesh(None if jax.default_backend() == "cpu" else 1)
     recipes = {method: make_recipe(config, 1000, mesh) for method, config in configs.items()}
-    sizes, precision = model_sizes(configs["at"]), devices.fastest_precision()
-    model = rv.create_model(name, num_classes=10, precision=precision, **sizes)
+    model = rv.create_model(name, num_classes=10, **model_sizes(configs["at"]))
+    model = guarded(for_training(model, configs["at"], mesh), configs["at"], mesh)
     random = np.random.default_rng(0)
     pixels = random.integers(256, size=(batch_size, *model.input_shape), dtype=np.uint8)
     _run.clear()
@@ -65,18 +80,30 @@ def set_up(name: str, image_size: int, patch_size: int, batch_size: int, steps: 
     )
 
 
-def compiled(method: str) -> jax.stages.Compiled:
-    if method not in _run:
-        _run[method] = _run["compile"](_run["state"], _run["recipes"][method])
-    return _run[method]
+def _recipe(method: str, p: float) -> Recipe:
+    recipe = _run["recipes"][method]
+    own_program = _run["state"].model.network.arithmetic.for_accelerator and not p
+    return recipe.after_warmup() if own_program else recipe
+
+
+def compiled(method: str, p: float = 0.0) -> jax.stages.Compiled:
+    recipe = _recipe(method, p)
+    if (key := (method, recipe.warmup)) not in _run:
+        _run[key] = _run["compile"](_run["state"], recipe)
+    return _run[key]
+
+
+def compile_for(method: str, p: float) -> None:
+    compiled(method, p)
 
 
 def step(method: str, p: float) -> float:
     recipe, state = _run["recipes"][method], _run["state"]
     _run["count"] += 1  # For other draws each time.
     number = jnp.int32(round(recipe.warmup.steps * (1 - p)) + _run["count"])
+    program, recipe = compiled(method, p), _recipe(method, p)
     state = state._replace(step=jax.device_put(number, state.step.sharding))
-    _run["state"], metrics = jax.block_until_ready(compiled(method)(state, *_run["batch"], recipe))
+    _run["state"], metrics = jax.block_until_ready(program(state, *_run["batch"], recipe))
     return float(metrics["loss"])
 
 

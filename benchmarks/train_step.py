@@ -62,6 +62,10 @@ class Contender:
         self._pipe.close()
         self._process.join()
 
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
 
 def _serve(module: str, pipe: Any) -> None:
     functions = importlib.import_module(module)
@@ -104,6 +108,8 @@ def race(case: Case, precisions: list[str], rounds: int, peak: float) -> Iterato
             sides[name] = stack.enter_context(contextlib.closing(Contender(module)))
             sides[name]("set_up", *case[:4], *options)
             first[name] = {method: sides[name].seconds(method, 0.0) for method in dict(STEPS)}
+        for method, p in steps:  # An accelerator has another program for the warm-up.
+            sides["ours"]("compile_for", method, p)
         # A compiled graph cannot drop a branch, so its time after the warm-up stands for both.
         runs = [(n, m, p) for m, p in steps for n in sides if not (p and n.startswith("compiled"))]
         times = [{run: sides[run[0]].seconds(*run[1:]) for run in runs} for _ in range(rounds)]

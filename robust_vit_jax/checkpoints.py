@@ -21,7 +21,7 @@ from robust_vit_jax.storage import CHECKPOINTS, DAMAGED, Workdir
 
 FORMAT_VERSION = 3
 CHOICES = ("auto", "best", "last")
-LATE_SCORE = "score"  # A file in a checkpoint that was saved before it was measured.
+LATE_SCORE = "score"  # A file, since a checkpoint is saved before it is measured.
 
 
 class _Damaged(Exception):

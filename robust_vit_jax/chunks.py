@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from robust_vit_jax.devices import platform_of
+
 # About as many tokens as keep one block's activations in a CPU core's cache.
 _TOKENS_PER_CHUNK = 640
 _VALUES_PER_TOKEN = 4 * 4 * 3  # for a model that is not a Classifier
@@ -15,7 +17,7 @@ _VALUES_PER_TOKEN = 4 * 4 * 3  # for a model that is not a Classifier
 
 def chunk_count(mesh: Mesh, batch_size: int, tokens: int) -> int:
     """Into how many equal chunks to cut a batch whose images have `tokens` tokens each."""
-    if mesh.devices.flat[0].platform != "cpu":
+    if platform_of(mesh) != "cpu":
         return 1
     local = batch_size // mesh.size
     fits = max(1, _TOKENS_PER_CHUNK // tokens)
@@ -25,7 +27,7 @@ def chunk_count(mesh: Mesh, batch_size: int, tokens: int) -> int:
 def attack_batch_size(mesh: Mesh, most: int, shape: tuple[int, ...], model: object) -> int:
     """How many of the images of that shape to attack at a time: a multiple of the devices."""
     local = -(-min(most, shape[0]) // mesh.size)
-    if mesh.devices.flat[0].platform == "cpu":
+    if platform_of(mesh) == "cpu":
         guess = math.ceil(math.prod(shape[1:]) / _VALUES_PER_TOKEN)
         tokens = getattr(getattr(model, "network", None), "tokens", guess)
         local = min(local, max(2, _TOKENS_PER_CHUNK // tokens))

@@ -13,10 +13,10 @@ from PIL import Image
 
 from robust_vit_jax.arrays import check_floats
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic
 from robust_vit_jax.models.catalog import network_fields, network_from_fields
 from robust_vit_jax.models.custom import Custom
-from robust_vit_jax.models.matmul import PRECISIONS
-from robust_vit_jax.models.network import Network, is_kernel
+from robust_vit_jax.models.network import Network, unstacked
 from robust_vit_jax.preprocessing import Preprocessing, upright_rgb
 
 
@@ -88,7 +88,9 @@ class Classifier(struct.PyTreeNode):
             raise unknown("precision", precision, PRECISIONS)
         if precision != "float32" and isinstance(self.network, Custom):
             raise UserError("A module of your own chooses its precision. Set its layers' dtype.")
-        return dataclasses.replace(self, network=self.network.clone(precision=precision))
+        return dataclasses.replace(
+            self, network=self.network.clone(arithmetic=Arithmetic(precision))
+        )
 
 
 def variables(model: Classifier) -> dict[str, Any]:
@@ -136,16 +138,27 @@ class TrainingMode:
 
 
 def with_rounded_kernels(model: Classifier) -> Classifier:
-    """The same function, with the rounding that each call would repeat done once.
+    """The same function, with the rounding and unstacking that each call would repeat done once.
 
     For attacks only: gradients of the rounded kernels would be bfloat16.
     """
+    arithmetic = model.network.arithmetic
+    if isinstance(model.network, Custom):
+        return model
 
-    def rounded(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
-        is_operand = is_kernel(path) and not path[0].key.startswith("head")
-        return leaf.astype(model.network.precision) if is_operand else leaf
+    def is_layer(node: Any) -> bool:
+        return isinstance(node, Mapping) and "kernel" in node
 
-    return model.replace(params=jax.tree_util.tree_map_with_path(rounded, model.params))
+    def rounded(path: tuple[Any, ...], node: Any) -> Any:
+        if not is_layer(node) or path[0].key.startswith("head"):
+            return node
+        layer = {**node, "kernel": node["kernel"].astype(arithmetic.precision)}
+        if "bias" in node and "scale" not in node:  # Beside a scale, it is a norm's.
+            layer["bias"] = node["bias"].astype(arithmetic.activations)
+        return layer
+
+    params = unstacked(model.params) if arithmetic.for_accelerator else model.params
+    return model.replace(params=jax.tree.map_with_path(rounded, params, is_leaf=is_layer))
 
 
 def describe_model(model: Classifier) -> dict[str, Any]:

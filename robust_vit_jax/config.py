@@ -74,6 +74,15 @@ def loss_depends_on_parts(config: ConfigDict) -> bool:
     return configured_network(config).sees_the_batch or bool(config.objective)
 
 
+def evaluation_batch_size(config: ConfigDict) -> int:
+    """The most images that an evaluation attacks at a time, over all devices."""
+    return int(config.eval.batch_size or config.batch_size // config.accumulation)
+
+
+def held_out_count(config: ConfigDict, available: int) -> int:
+    return max(1, round(config.data.holdout * available)) if config.data.holdout else 0
+
+
 def mask_patch_size(config: ConfigDict) -> int:
     if config.warmup.patch_size:
         return int(config.warmup.patch_size)

@@ -10,9 +10,9 @@ from robust_vit_jax.data.transforms import CROPS
 from robust_vit_jax.errors import unknown
 from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attacks
 from robust_vit_jax.models import resnet, vit
+from robust_vit_jax.models.arithmetic import LAYOUTS, PRECISIONS
 from robust_vit_jax.models.catalog import NETWORKS
 from robust_vit_jax.models.custom import CUSTOM
-from robust_vit_jax.models.matmul import PRECISIONS
 from robust_vit_jax.threat import NORMS
 
 
@@ -54,6 +54,8 @@ KEYS = {
         "Of a moving average of the weights, which evaluation and export then use; 0 for none."),
     "precision": Key("auto", _one_of("precision", ("auto", *PRECISIONS)),
         "Of matmul operands in training: bfloat16, float32, or auto for the faster."),
+    "layout": Key("auto", _one_of("layout", ("auto", *LAYOUTS)),
+        "The form of the training step: cpu, accelerator, or auto for the device's."),
     "accumulation": Key(1, integer(1), "Takes each batch in this many parts, to save memory."),
     "remat": Key(False, boolean, "Recomputes each block in the backward pass, to save memory."),
     "shard_parameters": Key(False, boolean,
@@ -151,7 +153,8 @@ KEYS = {
     "eval.curve": Key((), several(number()), "Radii at which to plot accuracy against ε."),
     "eval.save_adversarial": Key(False, boolean, "Write adversarial.npz."),
     "eval.step_size": Key(0.0, number(), "Of PGD and CW; 0 for the training PGD's, or else ε/4."),
-    "eval.batch_size": Key(0, integer(), "Over all devices; 0 for batch_size / accumulation."),
+    "eval.batch_size": Key(0, integer(),
+        "The most at a time, over all devices; 0 for batch_size / accumulation."),
     "eval.checkpoint": Key("auto", _one_of("checkpoint", CHOICES),
         "best, last, or auto: best if images are held out."),
 }

@@ -1,6 +1,7 @@
 """The device mesh, and what runs fastest on it."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+_FOR_GPUS = {
+    # cuBLAS adds biases and residuals within its matmuls, and needs no long search for a tiling.
+    "xla_gpu_enable_triton_gemm": False,
+    # Merged into one matmul, q, k and v would have to be copied apart again.
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
 
 
 def make_mesh(count: int | None = None) -> Mesh:
@@ -27,6 +35,11 @@ def local_mesh() -> Mesh:
 
 def _mesh_in_order(devices: list[Any]) -> Mesh:
     return Mesh(np.array(devices), ("data",), axis_types=(AxisType.Auto,))
+
+
+def platform_of(mesh: Mesh) -> str:
+    """`cpu`, `gpu` or `tpu`."""
+    return str(mesh.devices.flat[0].platform)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -99,6 +112,13 @@ def on_this_host(tree: Any, mesh: Mesh) -> Any:
 @functools.lru_cache
 def _replicator(mesh: Mesh) -> Callable[[Any], Any]:
     return jax.jit(lambda tree: tree, out_shardings=replicated(mesh))
+
+
+def compiler_options(mesh: Mesh) -> dict[str, Any]:
+    """XLA's options for those devices. XLA_FLAGS overrules each."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    options = _FOR_GPUS if platform_of(mesh) == "gpu" else {}
+    return {name: value for name, value in options.items() if name not in flags}
 
 
 def fastest_precision() -> str:

@@ -7,8 +7,9 @@ from typing import NoReturn
 
 from robust_vit_jax.config_keys import KEYS
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.planning.gpus import GPUS
 
-_MODES = ("train", "eval", "export", "check")
+_MODES = ("train", "eval", "export", "check", "plan")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Flags:
     cluster: str
     processes: int | None
     process: int | None
+    target: str | None
+    devices: int | None
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -52,8 +55,12 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
         default="train",
         help="train (the default) trains or resumes, then evaluates; eval only evaluates; export "
         "writes the model for PyTorch to WORKDIR/export; check validates the config, data and "
-        "weights and prints the plan",
+        "weights; plan tells whether the run fits a GPU, and its least time there",
     )
+    parser.add_argument(
+        "--target", metavar="GPU", type=str.lower, help=f"with --mode=plan: {', '.join(GPUS)}"
+    )
+    parser.add_argument("--devices", type=int, metavar="N", help="how many of them; 1 by default")
     parser.add_argument(
         "--cluster",
         default="none",
@@ -65,7 +72,22 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
     known, rest = parser.parse_known_args(arguments)
     if known.mode not in _MODES:
         raise unknown("mode", known.mode, _MODES)
+    _check_target(known.mode, known.target, known.devices)
     return Flags(**vars(known), overrides=_overrides(rest))
+
+
+def _check_target(mode: str, target: str | None, devices: int | None) -> None:
+    if mode != "plan":
+        if target is not None or devices is not None:
+            raise UserError(
+                "--target and --devices are for --mode=plan. A run takes all that JAX finds."
+            )
+    elif target is None:
+        raise UserError(f"--mode=plan needs a GPU. Give --target, one of: {', '.join(GPUS)}.")
+    elif target not in GPUS:
+        raise unknown("target", target, GPUS)
+    elif devices is not None and devices < 1:
+        raise UserError(f"--devices is {devices}. Give 1 or more.")
 
 
 def _overrides(arguments: list[str]) -> dict[str, str]:
@@ -78,6 +100,8 @@ def _overrides(arguments: list[str]) -> dict[str, str]:
                 "--workdir",
                 "--mode",
                 "--cluster",
+                "--target",
+                "--devices",
                 *(f"--config.{name}" for name in KEYS),
             ]
             if f"--config.{flag.lstrip('-')}" in known:

@@ -19,6 +19,9 @@ from robust_vit_jax.evaluation.report import accuracy_table, describe_checkpoint
 from robust_vit_jax.exporting.run import export_run
 from robust_vit_jax.flags import Flags, parse_flags
 from robust_vit_jax.hosts import is_leader
+from robust_vit_jax.memory import explained_shortage
+from robust_vit_jax.planning.gpus import GPUS
+from robust_vit_jax.planning.plan import plan_run
 from robust_vit_jax.runtime import split_cpu
 from robust_vit_jax.storage import open_workdir
 from robust_vit_jax.training import run
@@ -83,12 +86,15 @@ def _run(flags: Flags) -> str:
             "There is no config to run. Give --config=configs/quickstart.py, or the --workdir of "
             "an earlier run."
         )
+    if flags.target:
+        return plan_run(base, flags.overrides, workdir, GPUS[flags.target], flags.devices or 1)
     config = resolve(base, flags.overrides)
     if flags.cluster == "none" and flags.mode != "export":
         split_cpu(config.batch_size // config.accumulation, configured_network(config))
     join_cluster(flags.cluster, flags.processes, flags.process)
     if flags.mode == "export":
-        with open_workdir(workdir) as folder:
+        cure = "No key makes the weights smaller: export on a machine with more memory."
+        with open_workdir(workdir) as folder, explained_shortage("export", cure):
             export_run(config, folder)
         return f"Export: {folder}/export"
     if flags.mode == "check":

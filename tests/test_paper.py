@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import configured_network, flatten, resolve
+from robust_vit_jax.config import flatten, resolve
 from robust_vit_jax.devices import make_mesh
-from robust_vit_jax.models.network import variable_shapes
+from robust_vit_jax.planning.costs import model_of_shapes
 from robust_vit_jax.training.assembly import make_recipe
 from robust_vit_jax.training.combinations import check_combinations
 from robust_vit_jax.training.loop import initial_state
@@ -31,14 +31,13 @@ def differences(name, base):
     return {key: value for key, value in new.items() if value != old[key]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED + SIZES)
 def test_every_config_traces_a_training_step(name):
     config = resolve(rv.load_config(name))
     check_combinations(config)
-    network = configured_network(config)
     recipe = make_recipe(config, steps_per_epoch=100, mesh=make_mesh())
-    facts = {"name": config.model.name, "mean": (0.5,), "std": (0.5,), "class_names": ()}
-    model = rv.Classifier(network=network, **facts, **variable_shapes(network))
+    model = model_of_shapes(config)
     state = jax.eval_shape(initial_state, model, recipe)
     pixels = jax.ShapeDtypeStruct((config.batch_size, *model.input_shape), jnp.uint8)
     labels = jax.ShapeDtypeStruct((config.batch_size,), jnp.int32)

@@ -21,7 +21,7 @@ from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.threat import Threat
 
 # GPUs and TPUs would round float32 operands, and a rounded gradient is a weaker one.
-_PRECISION = "highest"
+PRECISION = "highest"
 
 
 class Slots(NamedTuple):
@@ -46,7 +46,7 @@ def judge(
 ) -> Judgement:
     """Classifies x + δ afresh, trusting nothing that the attack says about it."""
     proposed = images + delta
-    with jax.default_matmul_precision(_PRECISION):
+    with jax.default_matmul_precision(PRECISION):
         logits = victim(proposed, key)
     finite = ~any_per_image(~jnp.isfinite(proposed)) & jnp.isfinite(logits).all(axis=-1)
     return Judgement(proposed, logits, finite, threat.contains(proposed, images))
@@ -86,7 +86,7 @@ def advance(
     def body(count: jax.Array, slots: Slots) -> Slots:
         return _tick(attack, scene, slots, _victim_key(scene, key, count))
 
-    with jax.default_matmul_precision(_PRECISION):
+    with jax.default_matmul_precision(PRECISION):
         slots = jax.lax.fori_loop(0, ticks, body, where(restart, fresh_slots(attack, scene), slots))
     return slots, slots.running(attack)
 
@@ -137,7 +137,7 @@ def attack_one_batch(
             jobs = Jobs(images, labels, targets, jnp.arange(len(labels)), run * ones)
             attack_key, judge_key = jax.random.split(jax.random.fold_in(stage_key, run))
             scene = Scene(victim, threat, jobs, key)
-            with jax.default_matmul_precision(_PRECISION):
+            with jax.default_matmul_precision(PRECISION):
                 found = run_to_the_end(stage.attack, scene, alive, attack_key)
             seen = judge(victim, threat, images, poisoned(found), judge_key)
             right = seen.finite & (seen.logits.argmax(axis=-1) == labels)

@@ -14,18 +14,34 @@ class Mixing:
     mixup_alpha: float
     cutmix_alpha: float
 
-    def draw(self, key: jax.Array, height: int, width: int) -> jax.Array:
-        """float[height, width, 1]: the weight that each pixel keeps against its partner's."""
+    @property
+    def happens(self) -> bool:
+        return bool(self.prob and (self.mixup_alpha or self.cutmix_alpha))
+
+    def draw(
+        self, key: jax.Array, height: int, width: int, share: jax.Array | None = None
+    ) -> jax.Array:
+        """float[height, width, 1]: the weight that each pixel keeps against its partner's.
+
+        `share` is `draw_share(key)`, where that was drawn beforehand.
+        """
         whole = jnp.ones((height, width, 1))
-        if not (self.prob and (self.mixup_alpha or self.cutmix_alpha)):
+        if not self.happens:
             return whole
-        mix_key, kind_key, share_key, box_key = jax.random.split(key, 4)
-        cut_chance = bool(self.cutmix_alpha) / (bool(self.cutmix_alpha) + bool(self.mixup_alpha))
-        cut = jax.random.bernoulli(kind_key, cut_chance)
-        alpha = jnp.where(cut, self.cutmix_alpha, self.mixup_alpha)
-        share = jax.random.beta(share_key, alpha, alpha)
-        kept = jnp.where(cut, ~_box(box_key, height, width, 1 - share), share)
+        mix_key, kind_key, _, box_key = jax.random.split(key, 4)
+        share = self.draw_share(key) if share is None else share
+        kept = jnp.where(self._cuts(kind_key), ~_box(box_key, height, width, 1 - share), share)
         return jnp.where(jax.random.bernoulli(mix_key, self.prob), kept, whole)
+
+    def draw_share(self, key: jax.Array) -> jax.Array:
+        """λ, from Beta(α, α). That is drawn by rejection, in loops of unknown length."""
+        _, kind_key, share_key, _ = jax.random.split(key, 4)
+        alpha = jnp.where(self._cuts(kind_key), self.cutmix_alpha, self.mixup_alpha)
+        return jax.random.beta(share_key, alpha, alpha)
+
+    def _cuts(self, key: jax.Array) -> jax.Array:
+        chance = bool(self.cutmix_alpha) / (bool(self.cutmix_alpha) + bool(self.mixup_alpha))
+        return jax.random.bernoulli(key, chance)
 
 
 def mix(images: jax.Array, targets: jax.Array, kept: jax.Array) -> tuple[jax.Array, jax.Array]:

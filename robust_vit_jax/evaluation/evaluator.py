@@ -13,13 +13,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
 from robust_vit_jax.attacks.inputs import Model, as_victim
 from robust_vit_jax.attacks.masking import is_randomized
 from robust_vit_jax.attacks.pool import Clean, Example, Pool, Verdict
+from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.attacks.stages import Stage, ensemble
 from robust_vit_jax.chunks import attack_batch_size
 from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.console import Progress
+from robust_vit_jax.console import Progress, log
+from robust_vit_jax.devices import replicated
 from robust_vit_jax.evaluation.attack_names import stages_of, title
 from robust_vit_jax.evaluation.journal import (
     Identity,
@@ -29,7 +32,8 @@ from robust_vit_jax.evaluation.journal import (
     stage_key,
 )
 from robust_vit_jax.evaluation.report import format_length, versions
-from robust_vit_jax.hosts import is_leader, on_leader, own_share, pooled
+from robust_vit_jax.hosts import gather, is_leader, on_leader, own_share, pooled
+from robust_vit_jax.memory import free_bytes
 from robust_vit_jax.threat import Threat
 
 Batches = Generator[tuple[np.ndarray, np.ndarray], None, None]
@@ -97,9 +101,9 @@ class Evaluator:
     def run(self, model: Model, examples: Examples, journal: Journal) -> Results:
         if isinstance(model, Classifier):
             model = model.with_precision("float32")
-        shape = (len(examples.indices), *examples.image_shape)
-        size = attack_batch_size(self.mesh, self.batch_size, shape, model)
-        pool = Pool(as_victim(model), self.threat, jax.random.key(self.seed), self.mesh, size)
+        victim = jax.device_put(as_victim(model), replicated(self.mesh))
+        size = self._pool_size(victim, examples)
+        pool = Pool(victim, self.threat, jax.random.key(self.seed), self.mesh, size)
         ours = isinstance(model, Classifier)
         clean, images = self._classify(pool, examples)
         randomized = on_leader(lambda: self._begin(pool, examples, clean, images, journal, ours))
@@ -127,6 +131,18 @@ class Evaluator:
             alive = curve[eps] = chain(heading, ensemble("fast"), wider, alive)[-1].robust
         on_leader(lambda: journal.finish(ran))
         return Results(clean, randomized, pool.victim.takes_key, outcomes, curve)
+
+    def _pool_size(self, victim: Victim, examples: Examples) -> int:
+        """`batch_size`, or as many images as fit on the fullest device of any process."""
+        shape = (len(examples.indices), *examples.image_shape)
+        wanted = attack_batch_size(self.mesh, self.batch_size, shape, victim.model)
+        if (free := free_bytes(self.mesh)) is None:
+            return wanted
+        each = bytes_per_image(victim, examples.image_shape, self.mesh)
+        size = self.mesh.size * min(gather(images_that_fit(wanted // self.mesh.size, each, free)))
+        if size < wanted and self.show_progress:
+            log.info("Attacking %d images at a time, since %d do not fit.", size, wanted)
+        return size
 
     def _classify(self, pool: Pool, examples: Examples) -> tuple[Clean, str]:
         """What the model makes of the clean images, and a digest of those."""

@@ -16,6 +16,7 @@ from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attack
 from robust_vit_jax.evaluation.evaluator import Batches, Evaluator, Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.files import as_workdir
+from robust_vit_jax.memory import explained_shortage
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.threat import checked_threat
 
@@ -82,7 +83,8 @@ def evaluate(
         folder = Workdir(os.fspath(workdir), as_workdir(workdir))
         folder.local.mkdir(parents=True, exist_ok=True)
     examples = Examples(read, np.arange(len(y)), x.shape[1:], class_names)
-    report = evaluate_into(folder, evaluator, model, examples)
+    with explained_shortage("evaluate", f"Lower batch_size, which is {batch_size}."):
+        report = evaluate_into(folder, evaluator, model, examples)
     for warning in report["warnings"]:
         log.warning("%s", warning)
     return report

@@ -67,7 +67,7 @@ def network_fields(network: Network) -> dict[str, Any]:
     return {
         field.name: getattr(network, field.name)
         for field in dataclasses.fields(network)
-        if field.name not in ("parent", "name", "precision", "remat")
+        if field.name not in ("parent", "name", "arithmetic", "remat")
     }
 
 

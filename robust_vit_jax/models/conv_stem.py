@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 
 from robust_vit_jax.devices import with_whole_kernel
+from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.layers import LayerNorm, gelu
 from robust_vit_jax.models.matmul import convolve
 
@@ -18,15 +19,16 @@ def halvings(patch_size: int) -> int:
 
 class _Halve(nn.Module):
     features: int
-    precision: str
+    arithmetic: Arithmetic
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (3, 3, x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        layer = functools.partial(convolve, stride=2, precision=self.precision)
+        layer = functools.partial(convolve, stride=2, arithmetic=self.arithmetic)
         bias = self.param("bias", nn.initializers.zeros, shape[-1:])
-        return with_whole_kernel(layer, x, kernel) + bias
+        x = with_whole_kernel(layer, x, kernel)
+        return x + bias.astype(x.dtype)
 
 
 class ConvStem(nn.Module):
@@ -36,11 +38,11 @@ class ConvStem(nn.Module):
     """
 
     patch_size: int
-    precision: str
+    arithmetic: Arithmetic
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for stage in range(halvings(self.patch_size)):
-            x = _Halve(_FIRST_WIDTH * 2**stage, self.precision, name=f"conv{stage}")(x)
+            x = _Halve(_FIRST_WIDTH * 2**stage, self.arithmetic, name=f"conv{stage}")(x)
             x = gelu(LayerNorm(1e-6, name=f"norm{stage}")(x))
         return x.reshape(len(x), -1, x.shape[-1])

@@ -10,14 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.layers import (
-    Attention,
-    Dense,
-    LayerNorm,
-    head,
-    small_normal,
-    softmax,
-)
+from robust_vit_jax.models.attention import Attention, softmax
+from robust_vit_jax.models.layers import Dense, LayerNorm, head, small_normal
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.models.vit import Block, prepend
 
@@ -35,6 +29,8 @@ def _like_a_convolution(key: jax.Array, heads: int) -> jax.Array:
 
 class GatedPositionalAttention(Attention):
     """Each head blends attention by content with attention by relative position."""
+
+    fusable = False
 
     def weigh(self, scores: jax.Array) -> jax.Array:
         grid = math.isqrt(scores.shape[-1])
@@ -71,17 +67,17 @@ class ConViT(Transformer):
     def __call__(
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
     ) -> jax.Array:
-        x = Dense(self.width, self.precision, name="embed")(self.patches(images))
-        x += self.param("positions", small_normal, (self.tokens, self.width))
+        x = Dense(self.width, self.arithmetic, name="embed")(self.patches(images))
+        x = (x + self.param("positions", small_normal, (self.tokens, self.width))).astype(x.dtype)
 
         plain = functools.partial(Attention, self.heads, qkv_bias=False)
         gated = functools.partial(
             GatedPositionalAttention, self.heads, qkv_bias=False, value_init=_identity
         )
-        sizes = (int(self.width * self.mlp_ratio), 1e-6, self.precision)
+        sizes = (int(self.width * self.mlp_ratio), 1e-6, self.arithmetic)
         skips = (None,) * 3 if skip is None else (skip[:-2], skip[-2], skip[-1])
-        x, _ = self.stacked(Block, self.depth - 2)(gated, *sizes, name="blocks")(x, skips[0])
+        x = self.through_blocks("blocks", Block, (gated, *sizes), self.depth - 2, x, skips[0])
         x = prepend(self.param("class_token", small_normal, (self.width,)), x)
         x, _ = Block(plain, *sizes, name="plain_block")(x, skips[1])
         x, _ = Block(plain, *sizes, outputs=1, name="last_block")(x, skips[2])
-        return head(self.num_classes)(LayerNorm(1e-6, name="norm")(x[:, 0]))
+        return head(self.num_classes)(LayerNorm(1e-6, name="norm")(x[:, 0].astype(jnp.float32)))

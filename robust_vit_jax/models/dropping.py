@@ -2,19 +2,23 @@
 
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from robust_vit_jax.models.attention import Attention
 
-def call_or_drop(layer: nn.Module, drop: jax.Array | None, *inputs: Any) -> jax.Array:
-    """`layer(*inputs)`, whose backward pass is not even computed where `drop` is true.
+
+def call_or_drop(layer: Attention, drop: jax.Array | None, *inputs: Any) -> jax.Array:
+    """`layer(*inputs)`, with no gradient where `drop` is true. A CPU does not even compute it.
 
     Only the backward pass branches: a branch that JAX differentiated would copy the weights. In an
     attack, `jax.jit` removes the weights' gradient, and all that is stored for it.
     """
     if drop is None:
         return jnp.asarray(layer(*inputs))
+    if layer.arithmetic.for_accelerator:  # At a branch, a GPU would wait for its host.
+        value = layer(*inputs)
+        return jnp.where(drop, jax.lax.stop_gradient(value), value)
     unbound, variables = layer.unbind()
 
     def forward(drop: jax.Array, *arguments: Any) -> tuple[Any, Any]:

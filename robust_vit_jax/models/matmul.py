@@ -1,25 +1,26 @@
 """Matrix products and convolutions at a chosen precision, always accumulated in float32."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-PRECISIONS = ("float32", "bfloat16")
+from robust_vit_jax.models.arithmetic import Arithmetic
 
 
-def matmul(subscripts: str, a: jax.Array, b: jax.Array, precision: str) -> jax.Array:
+def matmul(subscripts: str, a: jax.Array, b: jax.Array, arithmetic: Arithmetic) -> jax.Array:
     """A two-operand einsum in which each index occurs in at least two of the three terms."""
-    if precision == "float32":
+    if arithmetic.precision == "float32":
         # By default GPUs and TPUs round float32 operands.
         return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
-    return _mixed(subscripts, a, b)
+    return _mixed(subscripts, (a.dtype, b.dtype, arithmetic.activations), a, b)
 
 
-def convolve(x: jax.Array, kernel: jax.Array, stride: int, precision: str) -> jax.Array:
+def convolve(x: jax.Array, kernel: jax.Array, stride: int, arithmetic: Arithmetic) -> jax.Array:
     """x[batch, h, w, in] with kernel[size, size, in, out], padded by size // 2 on every side."""
-    as_matmul = functools.partial(_convolve_by_matmul, stride=stride, precision=precision)
-    native = functools.partial(_convolve_natively, stride=stride, precision=precision)
+    as_matmul = functools.partial(_convolve_by_matmul, stride=stride, arithmetic=arithmetic)
+    native = functools.partial(_convolve_natively, stride=stride, arithmetic=arithmetic)
     if len(kernel) != 3:
         return (as_matmul if len(kernel) == 1 else native)(x, kernel)
     # On a CPU, XLA's convolutions run at a fraction of its matmuls' speed, their gradients most.
@@ -36,14 +37,18 @@ def _taps(x: jax.Array, size: int, stride: int) -> list[jax.Array]:
     ]
 
 
-def _convolve_by_matmul(x: jax.Array, kernel: jax.Array, stride: int, precision: str) -> jax.Array:
+def _convolve_by_matmul(
+    x: jax.Array, kernel: jax.Array, stride: int, arithmetic: Arithmetic
+) -> jax.Array:
     patches = jnp.concatenate(_taps(x, len(kernel), stride), axis=-1)
     flat = patches.reshape(-1, patches.shape[-1]), kernel.reshape(-1, kernel.shape[-1])
-    return matmul("ni,io->no", *flat, precision).reshape(*patches.shape[:-1], -1)
+    return matmul("ni,io->no", *flat, arithmetic).reshape(*patches.shape[:-1], -1)
 
 
-def _convolve_natively(x: jax.Array, kernel: jax.Array, stride: int, precision: str) -> jax.Array:
-    size = len(kernel)
+def _convolve_natively(
+    x: jax.Array, kernel: jax.Array, stride: int, arithmetic: Arithmetic
+) -> jax.Array:
+    size, precision = len(kernel), arithmetic.precision
     # The result is rounded too: JAX cannot differentiate a convolution of mixed types.
     return jax.lax.conv_general_dilated(
         x.astype(precision),
@@ -52,35 +57,38 @@ def _convolve_natively(x: jax.Array, kernel: jax.Array, stride: int, precision: 
         [(size // 2, size // 2)] * 2,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         precision=jax.lax.Precision.HIGHEST if precision == "float32" else None,
-    ).astype(jnp.float32)
+    ).astype(arithmetic.activations)
 
 
-def _rounded(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _rounded(subscripts: str, a: jax.Array, b: jax.Array, result: Any) -> jax.Array:
     a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+    return jnp.einsum(subscripts, a, b, preferred_element_type=result)
 
 
 # JAX's own derivative would multiply by a float32 cotangent, off the fast path, and would round
-# the resulting gradient to bfloat16.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mixed(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return _rounded(subscripts, a, b)
+# the gradient of a float32 operand to bfloat16. `types` are those of a, b and the result.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _mixed(subscripts: str, types: tuple[Any, ...], a: jax.Array, b: jax.Array) -> jax.Array:
+    return _rounded(subscripts, a, b, types[2])
 
 
 def _forward(
-    subscripts: str, a: jax.Array, b: jax.Array
+    subscripts: str, types: tuple[Any, ...], a: jax.Array, b: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    return _rounded(subscripts, a, b), (a.astype(jnp.bfloat16), b)
+    return _rounded(subscripts, a, b, types[2]), (a.astype(jnp.bfloat16), b)
 
 
 def _backward(
-    subscripts: str, operands: tuple[jax.Array, jax.Array], cotangent: jax.Array
+    subscripts: str,
+    types: tuple[Any, ...],
+    operands: tuple[jax.Array, jax.Array],
+    cotangent: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     a, b = operands
     left, right, out = subscripts.replace("->", ",").split(",")
     return (
-        _rounded(f"{out},{right}->{left}", cotangent, b),
-        _rounded(f"{left},{out}->{right}", a, cotangent).astype(b.dtype),
+        _rounded(f"{out},{right}->{left}", cotangent, b, types[0]),
+        _rounded(f"{left},{out}->{right}", a, cotangent, types[1]),
     )
 
 

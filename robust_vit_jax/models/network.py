@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.arithmetic import Arithmetic
 
 STACKED = re.compile(r"blocks|stage\d+")  # The scopes that hold their blocks along axis 0.
 
@@ -16,6 +17,21 @@ STACKED = re.compile(r"blocks|stage\d+")  # The scopes that hold their blocks al
 def is_kernel(path: tuple[Any, ...]) -> bool:
     """Whether that leaf of a tree is the matrix of a dense layer or a convolution."""
     return bool(path) and getattr(path[-1], "key", None) == "kernel"
+
+
+def unstacked(params: dict[str, Any]) -> dict[str, Any]:
+    """With a tuple of blocks in each stacked scope. The accelerator's layout takes either form."""
+    return {
+        scope: _unstack(tree) if STACKED.fullmatch(scope) else tree
+        for scope, tree in params.items()
+    }
+
+
+def _unstack(blocks: Any) -> tuple[Any, ...]:
+    if isinstance(blocks, tuple):
+        return blocks
+    leaves, structure = jax.tree.flatten(blocks)
+    return tuple(map(structure.unflatten, zip(*map(jnp.unstack, leaves), strict=True)))
 
 
 class Network(nn.Module):
@@ -31,7 +47,7 @@ class Network(nn.Module):
     image_size: int = 224
     channels: int = 3
     num_classes: int = 1000
-    precision: str = "float32"
+    arithmetic: Arithmetic = Arithmetic()
     remat: bool = False
 
     @property
@@ -54,12 +70,27 @@ class Network(nn.Module):
         return nn.remat(kind, **options) if self.remat else kind
 
     @nn.nowrap
-    def stacked(self, kind: Any, length: int) -> Any:
-        """A scan over blocks, with their parameters stacked, compiles one in place of all."""
-        block = self.block(kind, prevent_cse=False)
-        return nn.scan(
-            block, variable_axes={"params": 0}, split_rngs={"params": True}, length=length
-        )
+    def through_blocks(
+        self, name: str, kind: Any, fields: tuple[Any, ...], depth: int, x: jax.Array, *each: Any
+    ) -> jax.Array:
+        """x after `depth` blocks of `kind(*fields)`, whose parameters are stacked under `name`.
+
+        Block i is called with x, and with row i of those arrays in `each` that are not None.
+        """
+        if self.is_initializing() or not self.arithmetic.for_accelerator:
+            # A scan compiles one block in place of all, but copies every activation into a stack.
+            axes: Any = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+            scan = nn.scan(self.block(kind, prevent_cse=False), length=depth, **axes)
+            return jnp.asarray(scan(*fields, name=name)(x, *each)[0])
+        block = kind(*fields, parent=None)
+        for index, params in enumerate(_unstack(self.get_variable("params", name))):
+            rows = [None if array is None else array[index] for array in each]
+
+            def apply(params: Any, x: jax.Array, rows: Any = rows) -> Any:
+                return block.apply({"params": params}, x, *rows)[0]
+
+            x = (jax.checkpoint(apply) if self.remat else apply)(params, x)
+        return x
 
     def __call__(
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from robust_vit_jax.devices import with_whole_kernel
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.models.arithmetic import Arithmetic, in_float32
 from robust_vit_jax.models.layers import head
 from robust_vit_jax.models.matmul import convolve
 from robust_vit_jax.models.network import Network
@@ -18,13 +19,18 @@ STEMS = {"imagenet": (7, 2), "cifar": (3, 1)}
 _he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
 
+@in_float32
+def _normalize(x: jax.Array, mean: jax.Array, factor: jax.Array, bias: jax.Array) -> jax.Array:
+    return (x - mean) * factor + bias
+
+
 class ConvNorm(nn.Module):
     """A convolution, then BatchNorm with PyTorch's ε, momentum and unbiased running variance."""
 
     features: int
     size: int
     stride: int
-    precision: str
+    arithmetic: Arithmetic
     scale_init: nn.initializers.Initializer = nn.initializers.ones
 
     @nn.compact
@@ -36,32 +42,33 @@ class ConvNorm(nn.Module):
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
         running_var = self.variable("batch_stats", "var", jnp.ones, shape)
 
-        layer = functools.partial(convolve, stride=self.stride, precision=self.precision)
+        layer = functools.partial(convolve, stride=self.stride, arithmetic=self.arithmetic)
         x = with_whole_kernel(layer, x, kernel)
         mean, var = running_mean.value, running_var.value
         if train:
             # Under jit these span the global batch, however it is split over devices.
-            mean, var, count = x.mean(axis=(0, 1, 2)), x.var(axis=(0, 1, 2)), x[..., 0].size
+            wide, count = x.astype(jnp.float32), x[..., 0].size
+            mean, var = wide.mean(axis=(0, 1, 2)), wide.var(axis=(0, 1, 2))
             running_mean.value += 0.1 * (mean - running_mean.value)
             running_var.value += 0.1 * (var * (count / max(count - 1, 1)) - running_var.value)
-        return (x - mean) * (scale * jax.lax.rsqrt(var + 1e-5)) + bias
+        return _normalize(x, mean, scale * jax.lax.rsqrt(var + 1e-5), bias)
 
 
 class Block(nn.Module):
     layers: tuple[tuple[int, int, int], ...]  # the features, size and stride of each
-    precision: str
+    arithmetic: Arithmetic
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         y = x
         for number, layer in enumerate(self.layers[:-1], start=1):
-            y = nn.relu(ConvNorm(*layer, self.precision, name=f"conv{number}")(y, train))
+            y = nn.relu(ConvNorm(*layer, self.arithmetic, name=f"conv{number}")(y, train))
         # A scale of zero starts the block as the identity.
         name = f"conv{len(self.layers)}"
-        y = ConvNorm(*self.layers[-1], self.precision, nn.initializers.zeros, name=name)(y, train)
+        y = ConvNorm(*self.layers[-1], self.arithmetic, nn.initializers.zeros, name=name)(y, train)
         stride = max(stride for _, _, stride in self.layers)
         if stride > 1 or x.shape[-1] != y.shape[-1]:
-            x = ConvNorm(y.shape[-1], 1, stride, self.precision, name="shortcut")(x, train)
+            x = ConvNorm(y.shape[-1], 1, stride, self.arithmetic, name="shortcut")(x, train)
         return nn.relu(x + y)
 
 
@@ -95,7 +102,7 @@ class ResNet(Network):
     def __call__(
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
     ) -> jax.Array:
-        x = nn.relu(ConvNorm(64, *STEMS[self.stem], self.precision, name="stem")(images, train))
+        x = nn.relu(ConvNorm(64, *STEMS[self.stem], self.arithmetic, name="stem")(images, train))
         x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for stage, depth in enumerate(self.stages):
             width = self.width * 2**stage
@@ -108,5 +115,5 @@ class ResNet(Network):
                     else ((width, 3, stride), (width, 3, 1))
                 )
                 block = self.block(Block, static_argnums=2)
-                x = block(layers, self.precision, name=f"block{stage + 1}_{index}")(x, train)
-        return head(self.num_classes)(x.mean(axis=(1, 2)))
+                x = block(layers, self.arithmetic, name=f"block{stage + 1}_{index}")(x, train)
+        return head(self.num_classes)(x.mean(axis=(1, 2), dtype=jnp.float32))

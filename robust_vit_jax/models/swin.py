@@ -11,16 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.models.attention import Attention
 from robust_vit_jax.models.dropping import call_or_drop
-from robust_vit_jax.models.layers import (
-    Attention,
-    Dense,
-    LayerNorm,
-    Mlp,
-    head,
-    small_normal,
-    softmax,
-)
+from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, small_normal
 from robust_vit_jax.models.network import Transformer
 
 NORM_EPS = 1e-5
@@ -32,43 +26,42 @@ def _pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
 
 
 def _to_windows(x: jax.Array, window: int) -> jax.Array:
-    """[batch, side, side, width] to [batch · windows, window², width]."""
+    """[batch, side, side, width] to [batch, window², windows, width]."""
     count, width = x.shape[1] // window, x.shape[-1]
-    x = x.reshape(-1, count, window, count, window, width).swapaxes(2, 3)
-    return x.reshape(-1, window**2, width)
+    x = x.reshape(-1, count, window, count, window, width).transpose(0, 2, 4, 1, 3, 5)
+    return x.reshape(-1, window**2, count**2, width)
 
 
 def _from_windows(x: jax.Array, window: int, side: int) -> jax.Array:
     count, width = side // window, x.shape[-1]
-    x = x.reshape(-1, count, count, window, window, width).swapaxes(2, 3)
+    x = x.reshape(-1, window, window, count, count, width).transpose(0, 3, 1, 4, 2, 5)
     return x.reshape(-1, side, side, width)
 
 
 def _seam_mask(side: int, window: int, shift: jax.Array) -> jax.Array:
-    """float[windows, 1, window², window²]: keeps apart the tokens that only the roll joined."""
+    """float[windows, window², window²]: keeps apart the tokens that only the roll joined."""
     wrapped = jnp.arange(side) >= side - shift
-    regions = _to_windows((2 * wrapped[:, None] + wrapped)[None, ..., None], window)
-    return jnp.where(regions == regions.swapaxes(1, 2), 0.0, -100.0)[:, None]
+    regions = _to_windows((2 * wrapped[:, None] + wrapped)[None, ..., None], window)[0, ..., 0].T
+    return jnp.where(regions[:, :, None] == regions[:, None], 0.0, -100.0)
 
 
 class WindowAttention(Attention):
     """Adds to each score a learned bias for the offset between the two tokens."""
 
-    def weigh(self, scores: jax.Array) -> jax.Array:
-        window = math.isqrt(scores.shape[-1])
+    def score_bias(self, tokens: int, mask: jax.Array | None) -> jax.Array:
+        window = math.isqrt(tokens)
         span = 2 * window - 1
         table = self.param("position_table", small_normal, (span**2, self.heads))
-        dy, dx = (
-            axis[:, None] - axis + window - 1 for axis in divmod(np.arange(window**2), window)
-        )
-        return softmax(scores + table.T[:, dy * span + dx])
+        dy, dx = (axis[:, None] - axis + window - 1 for axis in divmod(np.arange(tokens), window))
+        bias = table.T[:, dy * span + dx]
+        return bias if mask is None else (mask[:, None] + bias).reshape(-1, tokens, tokens)
 
 
 class Block(nn.Module):
     heads: int
     hidden: int
     window: int
-    precision: str
+    arithmetic: Arithmetic
 
     @nn.compact
     def __call__(
@@ -76,23 +69,23 @@ class Block(nn.Module):
     ) -> tuple[jax.Array, None]:
         """x is float[batch, side, side, width], and `kept` a block's part of `_draw_paths`."""
         attended = self._attend(LayerNorm(NORM_EPS, name="norm1")(x), shift, skip)
-        x += attended if kept is None else attended * kept[0]
-        hidden = Mlp(self.hidden, self.precision, name="mlp")(LayerNorm(NORM_EPS, name="norm2")(x))
-        return x + (hidden if kept is None else hidden * kept[1]), None
+        x += attended if kept is None else (attended * kept[0]).astype(x.dtype)
+        hidden = Mlp(self.hidden, self.arithmetic, name="mlp")(LayerNorm(NORM_EPS, name="norm2")(x))
+        return x + (hidden if kept is None else (hidden * kept[1]).astype(x.dtype)), None
 
     def _attend(self, x: jax.Array, shift: jax.Array | None, skip: jax.Array | None) -> jax.Array:
         side, window = x.shape[1], self.window
         x = _pad_to_multiple(x if shift is None else jnp.roll(x, -shift, (1, 2)), window)
         mask = None if shift is None else _seam_mask(x.shape[1], window, shift)
         tokens = _to_windows(x, window)
-        attention = WindowAttention(self.heads, self.precision, name="attention")
+        attention = WindowAttention(self.heads, self.arithmetic, name="attention")
         tokens = call_or_drop(attention, skip, tokens, tokens, mask)
         x = _from_windows(tokens, window, x.shape[1])[:, :side, :side]
         return x if shift is None else jnp.roll(x, shift, (1, 2))
 
 
 class PatchMerging(nn.Module):
-    precision: str
+    arithmetic: Arithmetic
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -101,7 +94,7 @@ class PatchMerging(nn.Module):
         # Pretrained weights list the four neighbours column by column.
         x = x.reshape(batch, half, 2, half, 2, width).transpose(0, 1, 3, 4, 2, 5)
         x = LayerNorm(NORM_EPS, name="norm")(x.reshape(batch, half, half, 4 * width))
-        return Dense(2 * width, self.precision, use_bias=False, name="reduction")(x)
+        return Dense(2 * width, self.arithmetic, use_bias=False, name="reduction")(x)
 
 
 class Swin(Transformer):
@@ -125,26 +118,27 @@ class Swin(Transformer):
     def __call__(
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
     ) -> jax.Array:
-        x = Dense(self.width, self.precision, name="embed")(self.patches(images))
+        x = Dense(self.width, self.arithmetic, name="embed")(self.patches(images))
         x = LayerNorm(NORM_EPS, name="embed_norm")(x).reshape(len(x), self.grid, self.grid, -1)
         kept = self._draw_paths() if train else None
 
         for stage, depth in enumerate(self.stages):
             if stage:
-                x = PatchMerging(self.precision, name=f"merge{stage}")(x)
+                x = PatchMerging(self.arithmetic, name=f"merge{stage}")(x)
             side, first = x.shape[1], sum(self.stages[:stage])
             window = min(self.window_size, side)
             # Every second block shifts its windows, unless one window covers the image.
-            shifts = jnp.arange(depth) % 2 * (window // 2) if window < side else None
+            shifts = np.arange(depth) % 2 * (window // 2) if window < side else None
             own = [
                 None if per_block is None else per_block[first:][:depth]
                 for per_block in (kept, skip)
             ]
             sizes = (self.heads * 2**stage, int(x.shape[-1] * self.mlp_ratio), window)
-            blocks = self.stacked(Block, depth)(*sizes, self.precision, name=f"stage{stage}")
-            x, _ = blocks(x, shifts, *own)
+            fields = (*sizes, self.arithmetic)
+            x = self.through_blocks(f"stage{stage}", Block, fields, depth, x, shifts, *own)
 
-        return head(self.num_classes)(LayerNorm(NORM_EPS, name="norm")(x).mean(axis=(1, 2)))
+        x = LayerNorm(NORM_EPS, name="norm")(x)
+        return head(self.num_classes)(x.mean(axis=(1, 2), dtype=jnp.float32))
 
     def _draw_paths(self) -> jax.Array:
         """Stochastic depth's factor on each branch: float[blocks, 2, batch, 1, 1, 1]."""

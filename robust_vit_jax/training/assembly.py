@@ -13,6 +13,7 @@ from robust_vit_jax.data.mixing import Mixing
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training import optimizer as optimizers
 from robust_vit_jax.training.adversaries import NFGSM_REACH, nfgsm_start, no_start
+from robust_vit_jax.training.layout import chosen_layout
 from robust_vit_jax.training.objectives import OBJECTIVES, Objective, OwnLoss, with_own_loss
 from robust_vit_jax.training.recipe import Recipe
 from robust_vit_jax.training.warmup import Warmup
@@ -26,7 +27,7 @@ def make_recipe(
     weakened = config.method != "natural" and (warmup.ard or warmup.prm)
     part, network = config.batch_size // config.accumulation, configured_network(config)
     chunks = config.accumulation * chunk_count(mesh, part, network.tokens)
-    return Recipe(
+    recipe = Recipe(
         key=jax.random.split(jax.random.key(config.seed))[1],
         threat=Threat(config.threat.norm, NFGSM_REACH * eps if nfgsm else eps),
         step_size=eps if nfgsm else config.attack.step_size,
@@ -50,6 +51,9 @@ def make_recipe(
         awp=WeightPerturbation(config.awp.gamma, round(config.awp.after_epochs * steps_per_epoch)),
         ema_decay=config.ema_decay,
     )
+    if chosen_layout(config, mesh) == "cpu":
+        return recipe
+    return recipe.with_mixing_shares(config.epochs * steps_per_epoch)
 
 
 def _objective(config: ConfigDict, loss: OwnLoss | None) -> Objective:

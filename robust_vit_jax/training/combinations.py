@@ -27,6 +27,16 @@ def check_combinations(config: ConfigDict, module: Any = None) -> None:
         raise UserError(f"{key} cannot reach into a module of your own. Unset it, and use {own}.")
 
 
+def check_divides(config: ConfigDict, devices: int) -> None:
+    batch_size, parts = config.batch_size, config.accumulation
+    if batch_size % (devices * parts):
+        each = f" and accumulation={parts}" if parts > 1 else ""
+        raise UserError(
+            f"batch_size={batch_size} does not divide over {devices} devices{each}. "
+            f"Choose a multiple of {devices * parts}."
+        )
+
+
 def extra_rows(config: ConfigDict) -> int:
     return (
         round(float(config.data.extra_share * config.batch_size)) if config.data.extra_images else 0

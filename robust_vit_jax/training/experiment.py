@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.config import evaluation_batch_size, held_out_count
 from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
@@ -22,7 +23,6 @@ from robust_vit_jax.data.subset import read_subset, select
 from robust_vit_jax.data.transforms import Augmentation
 from robust_vit_jax.data.workers import count_workers
 from robust_vit_jax.devices import (
-    fastest_precision,
     from_local_rows,
     local_mesh,
     local_rows,
@@ -32,9 +32,8 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import parse_attacks
 from robust_vit_jax.evaluation.evaluator import Evaluator, Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.models.custom import CUSTOM
 from robust_vit_jax.threat import Threat, checked_threat
-from robust_vit_jax.training.combinations import extra_rows
+from robust_vit_jax.training.combinations import check_divides, extra_rows
 from robust_vit_jax.training.initial import configured_model, own_model
 from robust_vit_jax.training.own import NOTHING, Own
 
@@ -77,12 +76,6 @@ class Experiment:
         return self.steps_per_epoch * int(self.config.epochs)
 
     @property
-    def precision(self) -> str:
-        if self.config.model.name == CUSTOM:
-            return "float32"
-        return fastest_precision() if self.config.precision == "auto" else self.config.precision
-
-    @property
     def chance(self) -> float:
         """The accuracy, in percent, of always answering the commonest class, if that is known."""
         if self.train.labels is None:
@@ -106,13 +99,8 @@ class Experiment:
         return None
 
     def check_trainable(self) -> None:
-        batch_size, parts = self.config.batch_size, self.config.accumulation
-        if batch_size % (self.mesh.size * parts):
-            each = f" and accumulation={parts}" if parts > 1 else ""
-            raise UserError(
-                f"batch_size={batch_size} does not divide over {self.mesh.size} devices{each}. "
-                f"Choose a multiple of {self.mesh.size * parts}."
-            )
+        batch_size = self.config.batch_size
+        check_divides(self.config, self.mesh.size)
         if not self.steps_per_epoch:
             raise UserError(
                 f"There are {len(self.train)} images to train on, and {len(self.holdout)} held "
@@ -196,14 +184,13 @@ class Experiment:
 
     def test_evaluator(self) -> Evaluator:
         config, settings = self.config, self.config.eval
-        batch_size = settings.batch_size or config.batch_size // config.accumulation
         return Evaluator(
             self.threat,
             parse_attacks(settings.attacks),
             evaluation_step(config, config.threat.eps),
             config.seed,
             local_mesh(),
-            -(-batch_size // jax.process_count()),
+            -(-evaluation_batch_size(config) // jax.process_count()),
             settings.curve,
             settings.save_adversarial,
         )
@@ -248,5 +235,4 @@ def _hold_out(dataset: Dataset, config: ConfigDict) -> tuple[Split, Split]:
     """The images to train on, and those that choose the best checkpoint."""
     data = config.data
     available = dataset.train.limit(data.train_limit, data.split_seed)
-    held_out = max(1, round(data.holdout * len(available))) if data.holdout else 0
-    return available.divide(held_out, data.split_seed)[::-1]
+    return available.divide(held_out_count(config, len(available)), data.split_seed)[::-1]

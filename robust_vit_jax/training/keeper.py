@@ -12,7 +12,6 @@ from robust_vit_jax.checkpoints import Checkpoint
 from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.console import log
 from robust_vit_jax.devices import on_this_host
-from robust_vit_jax.errors import UserError
 from robust_vit_jax.hosts import Ballot, gather, is_leader, on_leader
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.experiment import HOLDOUT_ATTACK, Experiment
@@ -21,6 +20,7 @@ from robust_vit_jax.training.metrics import MetricsWriter
 from robust_vit_jax.training.monitor import STEPS_AHEAD, Monitor
 from robust_vit_jax.training.recipe import Recipe
 from robust_vit_jax.training.saving import CheckpointWriter
+from robust_vit_jax.training.shortage import evaluation_shortage
 from robust_vit_jax.training.state import TrainState
 
 
@@ -68,23 +68,20 @@ class Keeper:
             self.save(step, state, signal)
 
     def save(self, step: int, state: TrainState, signal: int = 0) -> None:
-        """After an epoch, with its score if no signal cuts that short. Raises for a signal."""
-        started, score = time.perf_counter(), None
+        """After an epoch it then scores the checkpoint, unless a signal comes. Raises for that."""
+        started = time.perf_counter()
+        self._write(step, state)
         try:
             if signal:
                 interruption.stop(signal)
             if step % self._experiment.steps_per_epoch == 0:
-                score = self._score(step, state.result)
+                self._score(step, state.result)
                 self._warn_of_ill_health()
         except (KeyboardInterrupt, interruption.Terminated):
-            self._write(step, state, None)
             self._checkpoints.wait()
             log.info("Stopping. The last checkpoint is of step %d.", self._saved_step)
             raise
-        except UserError:  # A held-out image has gone bad.
-            self._write(step, state, None)
-            raise
-        self._write(step, state, score)
+        self._due = time.monotonic() + (self._interval or math.inf)
         self._monitor.discount(time.perf_counter() - started)
 
     def save_what_there_is(self, step: int, state: TrainState) -> None:
@@ -92,7 +89,7 @@ class Keeper:
         if jax.process_count() == 1 and step > self._saved_step:
             self._monitor.wait()
             self._monitor.healthy = not int(state.skips_in_a_row)
-            self._write(step, state, None)
+            self._write(step, state)
         if signal := interruption.received():  # It may have ended a worker that was starting.
             interruption.stop(signal)
 
@@ -101,28 +98,32 @@ class Keeper:
         if signal := max(gather(interruption.received())):
             interruption.stop(signal)
 
-    def _write(self, step: int, state: TrainState, score: float | None) -> None:
-        self._due = time.monotonic() + (self._interval or math.inf)
+    def _write(self, step: int, state: TrainState) -> None:
         # Weights that give NaN must not push out the last good ones.
-        if self._monitor.healthy:
-            on_leader(lambda: self._metrics.store() if self._metrics else None)
-            if step > self._saved_step:
-                self._checkpoints.save(step, step // self._experiment.steps_per_epoch, state, score)
-            elif score is not None:
-                self._checkpoints.add_score(step, score)
+        if self._monitor.healthy and step > self._saved_step:
+            self._store_metrics()
+            self._checkpoints.save(step, step // self._experiment.steps_per_epoch, state)
             self._saved_step = step
 
-    def _score(self, step: int, model: Classifier) -> float | None:
+    def _store_metrics(self) -> None:
+        on_leader(lambda: self._metrics.store() if self._metrics else None)
+
+    def _score(self, step: int, model: Classifier) -> None:
         """PGD accuracy on the held-out training images, which decides the best checkpoint."""
-        if not len(self._experiment.holdout):
-            return None
-        report = self._experiment.measure_holdout(on_this_host(model, self._experiment.mesh))
+        experiment = self._experiment
+        if not len(experiment.holdout):
+            return
+        self._checkpoints.wait()  # However scoring ends, the epoch is then safe.
+        with evaluation_shortage(experiment.config):
+            report = experiment.measure_holdout(on_this_host(model, experiment.mesh))
         accuracy = report["accuracy"]
         if self._metrics:
             self._metrics.write(step, {f"holdout_{name}": accuracy[name] for name in accuracy})
         for warning in report["warnings"]:
             log.warning("On the held-out images at step %d, %s", step, warning)
-        return float(accuracy[HOLDOUT_ATTACK])
+        if step == self._saved_step:
+            self._store_metrics()
+            self._checkpoints.add_score(step, float(accuracy[HOLDOUT_ATTACK]))
 
     def _warn_of_ill_health(self) -> None:
         experiment, lines = self._experiment, self._metrics.lines if self._metrics else []

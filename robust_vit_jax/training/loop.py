@@ -17,7 +17,8 @@ from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.assembly import make_recipe
 from robust_vit_jax.training.experiment import Experiment
 from robust_vit_jax.training.keeper import Keeper
-from robust_vit_jax.training.parallel import compile_step, for_training, state_shardings
+from robust_vit_jax.training.layout import for_training, guarded
+from robust_vit_jax.training.parallel import compile_steps, state_shardings
 from robust_vit_jax.training.recipe import Recipe
 from robust_vit_jax.training.state import TrainState, from_items
 
@@ -34,7 +35,7 @@ def initial_state(model: Classifier, recipe: Recipe, resumed: Restored | None = 
 
 
 def lacks_score(experiment: Experiment, resumed: Restored | None) -> bool:
-    """Whether a signal ended an epoch before its held-out images were measured."""
+    """Whether the run stopped after an epoch was saved, and before it was scored."""
     if not (resumed and len(experiment.holdout)):
         return False
     checkpoint = resumed.checkpoint
@@ -48,12 +49,13 @@ def fit(
     config, mesh = experiment.config, experiment.mesh
     steps = range(resumed.checkpoint.step if resumed else 0, experiment.total_steps)
     recipe = make_recipe(config, experiment.steps_per_epoch, mesh, experiment.own.objective)
-    state = initial_state(for_training(model, config, experiment.precision), recipe, resumed)
+    model = guarded(for_training(model, config, mesh), config, mesh)
+    state = initial_state(model, recipe, resumed)
     state = place(state, state_shardings(state, mesh, config.shard_parameters))
     recipe = replicate(recipe, mesh)
 
     started = time.perf_counter()
-    train_step = compile_step(config, mesh, state, recipe)
+    train_step = compile_steps(config, mesh, state, recipe, steps)
     log.info("Compiled the training step in %.1f s.", time.perf_counter() - started)
 
     unreadable, unscored = experiment.unreadable(), lacks_score(experiment, resumed)
@@ -71,7 +73,7 @@ def fit(
             except (UserError, RuntimeError):  # Unreadable images, or a worker that died.
                 keeper.save_what_there_is(step - 1, state)
                 raise
-            state, metrics = train_step(state, *batch, recipe)
+            state, metrics = train_step(step - 1, state, *batch)
             if unreadable.reasons:
                 metrics["unreadable_images"] = np.int32(len(unreadable.reasons))
             keeper.after_step(step, state, metrics)

@@ -1,6 +1,8 @@
 """Lays the training step out over the devices."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,18 +10,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from ml_collections import ConfigDict
 
-from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.devices import replicated, split_by_example
+from robust_vit_jax.devices import compiler_options, replicated, split_by_example
+from robust_vit_jax.memory import check_fits
 from robust_vit_jax.models.network import is_kernel
 from robust_vit_jax.runtime import release_freed_memory
 from robust_vit_jax.training.recipe import Recipe
 from robust_vit_jax.training.state import TrainState
-from robust_vit_jax.training.step import train_step
-
-
-def for_training(model: Classifier, config: ConfigDict, precision: str) -> Classifier:
-    model = model.with_precision(precision)
-    return model.replace(network=model.network.clone(remat=config.remat))
+from robust_vit_jax.training.step import Metrics, train_step
 
 
 def state_shardings(state: TrainState, mesh: Mesh, shard_parameters: bool) -> Any:
@@ -54,19 +51,35 @@ def jit_train_step(mesh: Mesh, shardings: Any = None) -> jax.stages.Wrapped:
     )
 
 
-def lower_step(
+def trace_step(
     config: ConfigDict, mesh: Mesh, state: TrainState, recipe: Recipe
-) -> jax.stages.Lowered:
-    """The state may be arrays, or their shapes."""
+) -> jax.stages.Traced:
+    """The state and the recipe may be arrays, or their shapes."""
     step = jit_train_step(mesh, state_shardings(state, mesh, config.shard_parameters))
     pixels = jax.ShapeDtypeStruct((config.batch_size, *state.model.input_shape), jnp.uint8)
     labels = jax.ShapeDtypeStruct((config.batch_size,), jnp.int32)
-    return step.lower(state, pixels, labels, recipe)
+    return step.trace(state, pixels, labels, recipe)
 
 
 def compile_step(
     config: ConfigDict, mesh: Mesh, state: TrainState, recipe: Recipe
 ) -> jax.stages.Compiled:
-    step = lower_step(config, mesh, state, recipe).compile()
+    step = trace_step(config, mesh, state, recipe).lower().compile(compiler_options(mesh))
     release_freed_memory()
+    check_fits(step, mesh)
     return step
+
+
+def compile_steps(
+    config: ConfigDict, mesh: Mesh, state: TrainState, recipe: Recipe, steps: range
+) -> Callable[[int, TrainState, jax.Array, jax.Array], tuple[TrainState, Metrics]]:
+    """A function that takes any of those steps, given its number from 0, the state and the batch.
+
+    The accelerator's layout has a second program for after the warm-up, without ARD and PRM.
+    """
+    recipes, switch = {False: recipe}, math.inf
+    if state.model.network.arithmetic.for_accelerator:
+        recipes[True], switch = recipe.after_warmup(), recipe.warmup.steps - 1
+    needed = sorted({step >= switch for step in (*steps[:1], *steps[-1:])})
+    programs = {late: compile_step(config, mesh, state, recipes[late]) for late in needed}
+    return lambda step, *arguments: programs[step >= switch](*arguments, recipes[step >= switch])

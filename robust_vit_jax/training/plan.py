@@ -9,6 +9,7 @@ from robust_vit_jax.evaluation.report import format_length
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.assembly import rising_epochs
 from robust_vit_jax.training.experiment import Experiment
+from robust_vit_jax.training.layout import chosen_layout, chosen_precision
 
 
 def describe_plan(experiment: Experiment, model: Classifier, workdir: Workdir, step: int) -> str:
@@ -62,7 +63,8 @@ def _describe_devices(experiment: Experiment, model: Classifier) -> str:
     parts = {
         f"{mesh.size} × {mesh.devices.flat[0].device_kind}": True,
         f"{jax.process_count()} processes": jax.process_count() > 1,
-        experiment.precision: True,
+        chosen_precision(config, mesh): True,
+        "the accelerator's layout": chosen_layout(config, mesh) == "accelerator",
         "sharded parameters": config.shard_parameters,
         f"each batch in {config.accumulation} parts": config.accumulation > 1,
         "rematerialised": config.remat,

@@ -1,8 +1,10 @@
 """What a training step takes besides the state and the batch: the settings and the random draws."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import struct
 
@@ -15,7 +17,7 @@ from robust_vit_jax.training.weight_perturbation import WeightPerturbation
 
 
 class Recipe(struct.PyTreeNode):
-    """The settings of a step. The first four are traced, so changing them compiles nothing."""
+    """The settings of a step. The first four and the last are traced, so they compile nothing."""
 
     key: jax.Array
     threat: Threat
@@ -33,6 +35,20 @@ class Recipe(struct.PyTreeNode):
     label_smoothing: float = struct.field(pytree_node=False, default=0.0)
     awp: WeightPerturbation = struct.field(pytree_node=False, default=WeightPerturbation())
     ema_decay: float = struct.field(pytree_node=False, default=0.0)
+    mixing_shares: jax.Array | None = None  # see with_mixing_shares
+
+    def after_warmup(self) -> "Recipe":
+        """The same recipe for the steps at which p is 0, with no trace of ARD or PRM."""
+        return self.replace(warmup=dataclasses.replace(self.warmup, steps=0))
+
+    def with_mixing_shares(self, steps: int) -> "Recipe":
+        """With each step's λ drawn now. In the loops that draw it, a GPU waits for its host."""
+        if not (self.objective.mixes and self.mixing.happens):
+            return self
+        draw_share = jax.vmap(
+            lambda key, step: self.mixing.draw_share(_keys(key, step)[0]), (None, 0)
+        )
+        return self.replace(mixing_shares=jax.jit(draw_share)(self.key, jnp.arange(steps)))
 
     def at(self, step: jax.Array) -> "Recipe":
         """With ε and the step size as far as they have grown, over `eps_steps` steps."""
@@ -53,11 +69,15 @@ class Draws(NamedTuple):
     paths: jax.Array  # the key of stochastic depth
 
 
+def _keys(key: jax.Array, step: jax.Array) -> jax.Array:
+    return jax.random.split(jax.random.fold_in(key, step), 5)
+
+
 def draw(recipe: Recipe, step: jax.Array, shape: tuple[int, ...], blocks: int) -> Draws:
     """The draws for images of `shape`. They depend on the seed and the step alone."""
-    keys = jax.random.split(jax.random.fold_in(recipe.key, step), 5)
-    objective, warmup = recipe.objective, recipe.warmup
-    kept = recipe.mixing.draw(keys[0], shape[1], shape[2]) if objective.mixes else None
+    keys, objective, warmup = _keys(recipe.key, step), recipe.objective, recipe.warmup
+    share = None if recipe.mixing_shares is None else recipe.mixing_shares[step]
+    kept = recipe.mixing.draw(keys[0], shape[1], shape[2], share) if objective.mixes else None
     if objective.start is None:
         return Draws(kept, None, None, None, keys[4])
     return Draws(

@@ -20,6 +20,7 @@ from robust_vit_jax.training.experiment import Experiment
 from robust_vit_jax.training.loop import fit, lacks_score
 from robust_vit_jax.training.own import Own
 from robust_vit_jax.training.plan import describe_plan, ignored_files, plan_warnings
+from robust_vit_jax.training.shortage import evaluation_shortage, training_shortage
 from robust_vit_jax.training.start import (
     Config,
     begin_training,
@@ -68,7 +69,7 @@ def train(
         config = flatten(config) | {"data.name": ARRAYS, "data.dir": ""}
     own = Own(module, variables, objective)
     config = checked_config(config, training=True, own=own)
-    with claim_workdir(workdir) as folder:
+    with claim_workdir(workdir) as folder, training_shortage(config):
         experiment, resumed = find_resume_point(
             open_experiment(config, folder, training=True, arrays=arrays, own=own), folder
         )
@@ -85,20 +86,21 @@ def train(
             on_leader(lambda: begin_training(experiment, folder, resumed))
             fit(experiment, folder, model, resumed)
             del model, resumed  # Evaluation needs their memory.
-        return _evaluate(experiment, folder)
+        with evaluation_shortage(config):
+            return _evaluate(experiment, folder)
 
 
 def evaluate_run(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
     """Evaluates the work directory's model or, where it has none, `model.pretrained`."""
     config = checked_config(config, training=False)
-    with claim_workdir(workdir) as folder:
+    with claim_workdir(workdir) as folder, evaluation_shortage(config):
         return _evaluate(open_experiment(config, folder, training=False), folder)
 
 
 def check(config: Config, workdir: str | os.PathLike[str]) -> str:
     """The plan of `train`, after all its checks. It reads every image, and writes one figure."""
     config = checked_config(config, training=True)
-    with open_workdir(workdir) as folder:
+    with open_workdir(workdir) as folder, training_shortage(config):
         experiment, resumed = find_resume_point(
             open_experiment(config, folder, training=True), folder
         )
@@ -123,7 +125,8 @@ def _evaluate(experiment: Experiment, workdir: Workdir) -> dict[str, Any]:
     labels = find_labels(chosen, config, workdir, dataset)
     experiment = choose_test_set(chosen, experiment, workdir)
     examples = experiment.examples(chosen.model, experiment.test, experiment.dataset.test, labels)
-    model, trained = chosen.model, chosen.checkpoint
+    model = chosen.model.replace(network=chosen.model.network.clone(remat=config.remat))
+    trained = chosen.checkpoint
     if computes_in_16_bits(model.network):
         chosen.warnings.append(
             "The module computes in 16 bits, whose rounding can blunt an attack. To be sure, "

@@ -52,16 +52,14 @@ class CheckpointWriter:
                 cleanup_tmp_directories=True,
             )
 
-    def save(self, step: int, epoch: int, state: TrainState, score: float | None) -> None:
+    def save(self, step: int, epoch: int, state: TrainState) -> None:
         """Returns once the arrays are off the devices. `epoch` counts those that are complete."""
         self.wait()
-        if score is not None:
-            self._keep.scores[step] = score
         items = to_items(state)
         facts = {
             "format_version": FORMAT_VERSION,
             "epoch": epoch,
-            "score": score,
+            "score": None,  # See add_score.
             "skipped_steps": int(state.skipped),
             "checksums": {item: int(checksum(tree)) for item, tree in items.items()},
         }

@@ -45,9 +45,11 @@ def advance(
         decay = jnp.minimum(ema_decay, step / (step + 9))
         return model, opt_state, optax.incremental_update(model, state.average, 1 - decay)
 
-    # A branch updates in place. To choose between two results, a CPU would copy the whole state.
     unmoved = state.model, state.opt_state, state.average
-    model, opt_state, average = jax.lax.cond(finite, moved, lambda: unmoved)
+    if state.model.network.arithmetic.for_accelerator:  # At a branch, a GPU waits for its host.
+        model, opt_state, average = optax.tree.where(finite, moved(), unmoved)
+    else:  # A branch updates in place. To choose between two results, a CPU would copy the state.
+        model, opt_state, average = jax.lax.cond(finite, moved, lambda: unmoved)
     opt_state = _with_fields(opt_state, step, {})
     in_a_row = jnp.where(finite, 0, state.skips_in_a_row + 1)
     return TrainState(step, model, opt_state, state.skipped + ~finite, in_a_row, average)

@@ -21,6 +21,7 @@ _FREE_TO_RESUME = (
     "data.extra_images",
     "data.workers",
     "checkpoint_minutes",
+    "layout",
     "remat",
     "shard_parameters",
 )

@@ -7,6 +7,7 @@ import pytest
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from robust_vit_jax.models import vit
+from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.matmul import convolve
 from tests.support import random_batch, relative_error, tiny_model
 
@@ -24,7 +25,7 @@ def test_a_convolution_by_matmul_is_xlas(size, stride):
         y, backward = jax.vjp(function, x, kernel)
         return y, *backward(jnp.cos(y))
 
-    ours = jax.jit(lambda: with_gradients(lambda x, k: convolve(x, k, stride, "float32")))
+    ours = jax.jit(lambda: with_gradients(lambda x, k: convolve(x, k, stride, Arithmetic())))
     assert " convolution(" not in ours.lower().compile().as_text()
     for actual, expected in zip(ours(), with_gradients(plain), strict=True):
         assert relative_error(actual, expected) < 1e-5

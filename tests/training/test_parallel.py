@@ -7,26 +7,27 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.classifier import parameter_count
-from robust_vit_jax.config import configured_network, resolve
+from robust_vit_jax.config import resolve
 from robust_vit_jax.devices import make_mesh
-from robust_vit_jax.models.network import variable_shapes
+from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.planning.costs import model_of_shapes
 from robust_vit_jax.training.assembly import make_recipe
+from robust_vit_jax.training.layout import for_training
 from robust_vit_jax.training.loop import initial_state
 from robust_vit_jax.training.parallel import (
-    for_training,
     jit_train_step,
-    lower_step,
     state_shardings,
+    trace_step,
 )
 from tests.support import random_batch, short_config, tiny_model
 
+pytestmark = pytest.mark.slow
 
-def abstract(config, mesh, precision):
-    network = configured_network(config)
-    facts = {"name": config.model.name, "mean": (0.5,), "std": (0.5,), "class_names": ()}
-    model = rv.Classifier(network=network, **facts, **variable_shapes(network))
+
+def abstract(config, mesh):
+    model = for_training(model_of_shapes(config), config, mesh)
     recipe = make_recipe(config, steps_per_epoch=2500, mesh=mesh)
-    return jax.eval_shape(initial_state, for_training(model, config, precision), recipe), recipe
+    return jax.eval_shape(initial_state, model, recipe), recipe
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
@@ -34,8 +35,14 @@ def abstract(config, mesh, precision):
 def test_the_imagenet_steps_lower_for_accelerators(name, platform):
     thrifty = {"accumulation": 4, "remat": True, "shard_parameters": True}
     config = resolve(rv.load_config(f"configs/{name}"), thrifty if platform == "cuda" else {})
-    mesh = make_mesh()
-    state, recipe = abstract(config, mesh, "bfloat16")
+    config, mesh = resolve(config, {"layout": "accelerator"}), make_mesh()
+    model = for_training(model_of_shapes(config), config, mesh)
+    if platform == "tpu":  # It has no fused attention.
+        model = model.replace(
+            network=model.network.clone(arithmetic=Arithmetic("bfloat16", "accelerator"))
+        )
+    recipe = make_recipe(config, steps_per_epoch=2500, mesh=mesh)
+    state = jax.eval_shape(initial_state, model, recipe)
     # Smaller chunks are for a CPU's cache.
     recipe = recipe.replace(chunks=config.accumulation, accumulation=config.accumulation)
     step = jit_train_step(mesh, state_shardings(state, mesh, config.shard_parameters))
@@ -47,22 +54,26 @@ def test_the_imagenet_steps_lower_for_accelerators(name, platform):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method", "accumulation"),
-    [("swin", "at", 2), ("convit", "trades", 2), ("wide_cifar", "at", 1)],
+    ("kind", "method", "accumulation", "layout"),
+    [
+        ("swin", "at", 2, "cpu"),
+        ("convit", "trades", 2, "cpu"),
+        ("wide_cifar", "at", 1, "cpu"),
+        ("swin", "at", 2, "accelerator"),
+    ],
 )
-def test_saving_memory_changes_no_step(kind, method, accumulation):
+def test_saving_memory_changes_no_step(kind, method, accumulation, layout):
     mesh, model, results = make_mesh(), tiny_model(kind), []
     if kind == "swin":  # So that stochastic depth is sure to drop something.
         model = model.replace(network=model.network.clone(drop_path=0.6))
     images, labels = random_batch(8, model.input_shape)
     plain = {"method": method, "attack__steps": 1, "warmup__epochs": 0, "batch_size": 8}
-    for changes in ({}, {"accumulation": accumulation, "remat": True, "shard_parameters": True}):
+    thrifty = {"accumulation": accumulation, "remat": True, "shard_parameters": True}
+    for changes in ({}, thrifty | {"layout": layout}):
         # No step of the attack: the sign of a gradient near zero would magnify rounding.
         config = short_config(**plain, attack__step_size=0, **changes)
         recipe = make_recipe(config, 5, mesh)
-        state = initial_state(
-            for_training(jax.tree.map(jnp.copy, model), config, "float32"), recipe
-        )
+        state = initial_state(for_training(jax.tree.map(jnp.copy, model), config, mesh), recipe)
         shardings = state_shardings(state, mesh, config.shard_parameters)
         state, metrics = jit_train_step(mesh, shardings)(
             jax.device_put(state, shardings), (255 * images).astype(np.uint8), labels, recipe
@@ -80,9 +91,9 @@ def test_each_option_saves_the_memory_that_it_is_for():
             short_config(**sizes, batch_size=64, method="natural", **changes),
             make_mesh(),
         )
-        state, recipe = abstract(config, mesh, "float32")
+        state, recipe = abstract(config, mesh)
         recipe = recipe.replace(accumulation=config.accumulation)  # As on an accelerator.
-        found = lower_step(config, mesh, state, recipe).compile().memory_analysis()
+        found = trace_step(config, mesh, state, recipe).lower().compile().memory_analysis()
         return found.argument_size_in_bytes, found.temp_size_in_bytes
 
     state, activations = memory()
@@ -98,8 +109,8 @@ def test_no_pass_keeps_a_copy_of_the_weights_and_more_steps_take_no_more_memory(
     def temporary(steps):
         sizes = {"model__width": 256, "model__depth": 12, "batch_size": 2, "attack__steps": steps}
         config, mesh = short_config(**sizes, shard_parameters=sharded), make_mesh()
-        state, recipe = abstract(config, mesh, "float32")
-        found = lower_step(config, mesh, state, recipe).compile().memory_analysis()
+        state, recipe = abstract(config, mesh)
+        found = trace_step(config, mesh, state, recipe).lower().compile().memory_analysis()
         return found.temp_size_in_bytes / (4 * parameter_count(state.model))
 
     many = temporary(20)

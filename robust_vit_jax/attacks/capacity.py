@@ -1,0 +1,36 @@
+"""How many images a device can attack at a time, by the compiler's account of their memory."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from robust_vit_jax.attacks.compiled import PRECISION
+from robust_vit_jax.attacks.protocol import Victim
+from robust_vit_jax.devices import compiler_options, split_by_example
+
+_TRIAL_IMAGES = 4
+_COPIES_OF_AN_IMAGE = 24  # What an attack remembers and proposes, beside the model's activations.
+_USABLE_SHARE = 0.8  # Free memory is not all in one piece.
+
+
+@jax.jit
+def _input_gradient(victim: Victim, images: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision(PRECISION):
+        return jax.grad(lambda x: jnp.sum(victim(x, jax.random.key(0)) ** 2))(images)
+
+
+def bytes_per_image(victim: Victim, image_shape: tuple[int, ...], mesh: Mesh) -> int:
+    """The working memory of an attack on one image. The victim may be arrays, or their shapes."""
+    shape = (_TRIAL_IMAGES * mesh.size, *image_shape)
+    images = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=split_by_example(mesh))
+    found = _input_gradient.lower(victim, images).compile(compiler_options(mesh)).memory_analysis()
+    activations = found.temp_size_in_bytes // _TRIAL_IMAGES if found else 0
+    return int(activations + _COPIES_OF_AN_IMAGE * 4 * math.prod(image_shape))
+
+
+def images_that_fit(wanted: int, each: int, free: int) -> int:
+    """`wanted`, or else a power of two, so that a little more or less memory changes nothing."""
+    most = max(1, int(_USABLE_SHARE * free / each))
+    return wanted if wanted <= most else 1 << (most.bit_length() - 1)

@@ -1,0 +1,73 @@
+"""XLA's GPU compiler on a machine without a GPU: where it is installed, and how it is started."""
+
+import importlib.util
+import multiprocessing
+import shlex
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import jaxlib.version
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh
+
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.files import cache_folder
+from robust_vit_jax.planning.gpus import Gpu, describe_for_xla
+
+T = TypeVar("T")
+
+
+def compiler_folder() -> Path:
+    """Apart from the environment, where the plugin would have JAX look for a GPU in every run."""
+    return cache_folder() / f"cuda-{jaxlib.version.__version__}"
+
+
+def install_command() -> list[str]:
+    """JAX's plugin; ptxas and libdevice, with which it compiles; and cuDNN, for its version."""
+    plugin = [f"jax-cuda13-{part}=={jaxlib.version.__version__}" for part in ("plugin", "pjrt")]
+    nvidia = [f"nvidia-{part}==13.*" for part in ("cuda-nvcc", "nvvm", "cuda-runtime")]
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", str(compiler_folder())]
+    return [*pip, *plugin, *nvidia, "nvidia-cudnn-cu13==9.*"]
+
+
+def has_compiler() -> bool:
+    return _in_environment() or (compiler_folder() / "jax_plugins").is_dir()
+
+
+def with_compiler(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls it in a new process, since JAX looks for CUDA only while it is being imported."""
+    if not has_compiler():
+        raise UserError(
+            "Planning needs XLA's GPU compiler, which runs on Linux, needs no GPU and takes "
+            f"1.6 GB. Install it with: {shlex.join(install_command())}"
+        )
+    path = sys.path.copy()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _keep_to_the_cpu) as process:
+        if not _in_environment():
+            sys.path.insert(0, str(compiler_folder()))  # The new process inherits this.
+        try:
+            call = process.submit(function, *arguments)
+        finally:
+            sys.path[:] = path
+        return call.result()
+
+
+def compile_only_mesh(gpu: Gpu, count: int) -> Mesh:
+    """Of devices that programs can be compiled for, but not run on. Needs `with_compiler`."""
+    found = topologies.get_topology_desc(
+        gpu.title, "cuda", target_config=describe_for_xla(gpu), topology=f"1x1x{count}"
+    )
+    return Mesh(np.array(found.devices), ("data",), axis_types=(AxisType.Auto,))
+
+
+def _in_environment() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+
+
+def _keep_to_the_cpu() -> None:
+    jax.config.update("jax_platforms", "cpu")

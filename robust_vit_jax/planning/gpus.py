@@ -1,0 +1,59 @@
+"""The GPUs that a run can be planned for."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """From NVIDIA's data sheets and XLA's descriptions. Peaks are dense, and all rates a second."""
+
+    title: str
+    memory: int  # in bytes, as are the bandwidth, the cache and a core's shared memory
+    bandwidth: float
+    bfloat16_peak: float
+    float32_peak: float  # without tensor cores, which would round
+    capability: str
+    cores: int
+    lanes: int
+    threads: int
+    gigahertz: float
+    cache: int
+    shared_memory: int
+
+
+_MIB = 2**20
+# fmt: off
+_A100 = Gpu("A100 SXM 80 GB", 81_158 * _MIB, 2.039e12, 312e12, 19.5e12,
+            "major: 8", 108, 64, 2048, 1.41, 40 * _MIB, 164 * 1024)
+GPUS = {
+    "h100": Gpu("H100 SXM", 81_008 * _MIB, 3.352e12, 989e12, 67e12,
+                "major: 9 feature_extension: ACCELERATED_FEATURES",
+                132, 128, 2048, 1.98, 50 * _MIB, 228 * 1024),
+    "a100": _A100,
+    "a100-40gb": dataclasses.replace(
+        _A100, title="A100 SXM 40 GB", memory=40_337 * _MIB, bandwidth=1.555e12),
+    "l4": Gpu("L4", 22_478 * _MIB, 0.3e12, 121e12, 30.3e12,
+              "major: 8 minor: 9", 58, 128, 1536, 2.04, 48 * _MIB, 100 * 1024),
+}
+# fmt: on
+
+
+def describe_for_xla(gpu: Gpu) -> str:
+    """XLA's GpuTargetConfigProto.
+
+    Its memory has no practical limit, or XLA would recompute activations to squeeze a step into it.
+    """
+    return f"""
+        platform_name: "CUDA" device_description_str: "NVIDIA {gpu.title}"
+        dnn_version_info {{ major: 9 minor: 10 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ {gpu.capability} }}
+            core_count: {gpu.cores} fpus_per_core: {gpu.lanes} clock_rate_ghz: {gpu.gigahertz}
+            threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: {gpu.threads}
+            registers_per_block_limit: 65536 registers_per_core_limit: 65536
+            shared_memory_per_block: 49152 shared_memory_per_core: {gpu.shared_memory}
+            shared_memory_per_block_optin: {gpu.shared_memory - 1024}
+            block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+            device_memory_size: {2**44} memory_bandwidth: {gpu.bandwidth:.0f}
+            l2_cache_size: {gpu.cache}
+        }}"""

@@ -1,0 +1,112 @@
+"""What XLA's compiler for GPUs makes of the step. `make gpu-compiler` installs it."""
+
+import dataclasses
+import re
+
+import pytest
+
+from robust_vit_jax.config import resolve
+from robust_vit_jax.main import main
+from robust_vit_jax.planning import compiler
+from robust_vit_jax.planning.costs import model_of_shapes, step_cost
+from robust_vit_jax.planning.gpus import GPUS
+from robust_vit_jax.planning.plan import plan_run
+from tests.programs import AS_A_USER
+
+INSTALLED = compiler.compiler_folder()  # Before the tests are given a cache of their own.
+QUICKSTART = "--config=configs/quickstart.py"
+# ViT-B at 224×224, with three of its blocks and two steps of the attack.
+VIT = {"model.name": "vit_base", "model.depth": 3, "model.patch_size": 16, "attack.steps": 2}
+VIT |= {"data.image_size": 224, "batch_size": 128, "precision": "bfloat16"}
+
+
+@pytest.fixture
+def gpu_compiler(monkeypatch):
+    monkeypatch.setattr(compiler, "compiler_folder", lambda: INSTALLED)
+    if not compiler.has_compiler():
+        pytest.skip("needs make gpu-compiler")
+    for name, value in AS_A_USER.items():
+        monkeypatch.setenv(name, value)
+
+
+def on_h100(keys, devices=1, in_warmup=False):
+    config, mesh = resolve(keys), compiler.compile_only_mesh(GPUS["h100"], devices)
+    return step_cost(config, model_of_shapes(config), mesh, in_warmup=in_warmup)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+def test_a_vits_step_moves_few_bytes_and_never_waits_for_the_host():
+    step, warmup = (compiler.with_compiler(on_h100, VIT, 1, early) for early in (False, True))
+    # JAX 0.10.2 makes 31.3 GB of it, in 621 kernels.
+    assert 20e9 < step.traffic.bytes < 34e9
+    assert step.traffic.kernels < 680
+    assert (step.traffic.branches, step.traffic.unknown_loops) == (0, 0)
+    assert warmup.traffic.bytes < 1.15 * step.traffic.bytes
+    assert "__cudnn$fmhaSoftmaxBackward" in step.program
+    # Two whole blocks and the last one's keys and values, in 2 × 2 passes and 3 for the weights.
+    rows, width = 128 * 198, 768
+    forward = 2 * rows * (2 * (12 * width**2 + 2 * 198 * width) + 3 * width**2)
+    assert step.flops == pytest.approx(7 * forward, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"model.name": "vit", "model.depth": 2},
+        {"model.name": "swin_tiny", "model.stages": (2,), "model.window_size": 3},
+    ],
+)
+def test_eight_devices_gather_nothing(model):
+    keys = {"attack.steps": 1, "precision": "bfloat16", **model}
+    program = compiler.with_compiler(on_h100, keys, 8, True).program
+    assert "fmha" in program
+    assert "all-reduce" in program
+    assert "all-gather" not in program
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+def test_a_plan_names_settings_that_fit(tmp_path):
+    keys = {"model.name": "vit", "model.depth": 2, "batch_size": 2048, "method": "natural"}
+    keys |= {"eval.attacks": "pgd20"}
+    small = dataclasses.replace(GPUS["l4"], memory=2**28)
+    words = plan_run(resolve(keys), {"data.name": "cifar10"}, str(tmp_path), small, 1)
+    assert "It does not fit. It would with any of:" in words
+    ways = re.findall(r"--config\.accumulation=\d+, in ([\d.]+) GiB", words)
+    evaluation = re.search(r"Evaluation +([\d.]+) GiB", words)[1]
+    assert ways
+    assert all(float(size) <= 0.75 / 4 for size in [*ways, evaluation])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+def test_the_command_needs_no_data_or_weights_and_leaves_a_run_possible(tmp_path, capsys):
+    absent = ["--config.data.name=imagenet2012", "--config.model.pretrained=missing.safetensors"]
+    flags = ["--mode=plan", "--target=A100", "--devices=2", "--config.model.depth=1", *absent]
+    assert main([QUICKSTART, f"--workdir={tmp_path}", *flags]) == 0
+    words = capsys.readouterr().out
+    assert all(part in words for part in ("2 × A100", "It fits.", "from FLOPs", "from bytes"))
+    assert [path.name for path in tmp_path.iterdir()] == ["plan"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--mode=plan", "Give --target, one of: h100, a100"),
+        ("--mode=plan --target=h10", "Did you mean 'h100'"),
+        ("--mode=plan --target=l4 --devices=0", "Give 1 or more"),
+        ("--mode=plan --target=l4 --devices=3", "does not divide over 3 devices"),
+        ("--devices=2", "are for --mode=plan"),
+        ("--mode=plan --target=l4", "-m pip install --no-deps --target"),
+    ],
+)
+def test_a_mistake_or_a_missing_compiler_is_explained(
+    flags, message, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(compiler, "has_compiler", lambda: False)
+    assert main([QUICKSTART, f"--workdir={tmp_path}/run", *flags.split()]) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
