@@ -1,14 +1,24 @@
 PYTHON ?= python3
+JAX ?= jax[cuda13]
 BIN := .venv/bin
+# The tests start many interpreters, and each would compile its imports anew.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: quickstart test lint benchmark test-oldest
+.PHONY: quickstart test test-all lint benchmark accelerator gpu-compiler test-oldest
 
 quickstart: .venv/.installed
 	$(BIN)/python -m robust_vit_jax.main --config=configs/quickstart.py
 
-# The tests start many interpreters, and each would compile its imports anew.
 test: .venv/.installed-dev
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+	$(PYTEST) -m "not slow"
+
+test-all: test
+	$(PYTEST) -m slow
+
+# For --mode=plan and its tests. It goes into the user's cache.
+gpu-compiler: .venv/.installed
+	$(BIN)/python -c "import subprocess; from robust_vit_jax.planning import compiler; \
+		compiler.has_compiler() or subprocess.run([*compiler.install_command(), '-q'], check=True)"
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -17,6 +27,9 @@ lint: .venv/.installed-dev
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/train_step.py
+
+accelerator: .venv-accelerator/.installed
+	.venv-accelerator/bin/python benchmarks/accelerator.py
 
 # The tests that need no PyTorch, on the lowest version that each dependency allows.
 test-oldest:
@@ -39,3 +52,10 @@ $(BIN)/python:
 	@echo "Installing into .venv, with PyTorch to compare against. This takes a few minutes, once."
 	$(BIN)/python -m pip install --quiet --no-compile -e ".[test,tfds,oracles,lint]"
 	touch $@ .venv/.installed
+
+# Apart from .venv, whose tests are for a CPU.
+.venv-accelerator/.installed: pyproject.toml
+	@echo "Installing $(JAX) and PyTorch into .venv-accelerator. This takes a few minutes, once."
+	$(PYTHON) -m venv .venv-accelerator
+	.venv-accelerator/bin/python -m pip install --quiet -e ".[oracles]" "$(JAX)"
+	touch $@
