@@ -42,7 +42,7 @@ def attention_fault(network: Network, attend: Attend, batch_size: int) -> str | 
 
 def _calls(network: Network, batch_size: int) -> list[_Call]:
     """The different calls that the network makes of a fused attention."""
-    calls = {}
+    calls: dict[_Call, None] = {}
 
     def note(q: jax.Array, k: Any, v: Any, bias: Any, *, scale: float, length: int) -> jax.Array:
         calls[_Call(q.shape, None if bias is None else bias.shape, scale, length)] = None

@@ -59,8 +59,11 @@ class FusedAttention:
             return attend(q, k, v, bias)
         # Said outright, since the compiler cannot see that the kernel treats each image alone.
         split = PartitionSpec("data")
-        specs = {"in_specs": (split, split, split, PartitionSpec()), "out_specs": split}
-        return jax.shard_map(attend, mesh=self.mesh, check_vma=False, **specs)(q, k, v, bias)
+        inputs = split, split, split, PartitionSpec()
+        each = jax.shard_map(
+            attend, mesh=self.mesh, in_specs=inputs, out_specs=split, check_vma=False
+        )
+        return each(q, k, v, bias)
 
     def _on_one_device(
         self,

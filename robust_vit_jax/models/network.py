@@ -31,7 +31,8 @@ def _unstack(blocks: Any) -> tuple[Any, ...]:
     if isinstance(blocks, tuple):
         return blocks
     leaves, structure = jax.tree.flatten(blocks)
-    return tuple(map(structure.unflatten, zip(*map(jnp.unstack, leaves), strict=True)))
+    rows = zip(*map(jnp.unstack, leaves), strict=True)
+    return tuple(jax.tree.unflatten(structure, row) for row in rows)
 
 
 class Network(nn.Module):

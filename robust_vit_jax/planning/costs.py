@@ -106,12 +106,12 @@ def evaluation_cost(
     wanted = -(-evaluation_batch_size(config) // mesh.size)
     images = images_that_fit(wanted, each, int(limit - beside - weights))
     threat = Threat(config.threat.norm, config.threat.eps)
-    flops = sum(
+    flops: float = sum(
         stage.runs(model.num_classes)
         * stage.attack.ticks
         * _tick_flops(stage.attack, model, threat)
         for name in parse_attacks(config.eval.attacks)
-        for stage in stages_of(name, threat.eps / 4, randomized=False)
+        for stage in stages_of(name, config.threat.eps / 4, randomized=False)
     )
     return EvaluationCost(beside + weights + images * each, images, flops)
 

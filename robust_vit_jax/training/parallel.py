@@ -16,7 +16,7 @@ from robust_vit_jax.models.network import is_kernel
 from robust_vit_jax.runtime import release_freed_memory
 from robust_vit_jax.training.recipe import Recipe
 from robust_vit_jax.training.state import TrainState
-from robust_vit_jax.training.step import Metrics, train_step
+from robust_vit_jax.training.step import train_step
 
 
 def state_shardings(state: TrainState, mesh: Mesh, shard_parameters: bool) -> Any:
@@ -72,7 +72,7 @@ def compile_step(
 
 def compile_steps(
     config: ConfigDict, mesh: Mesh, state: TrainState, recipe: Recipe, steps: range
-) -> Callable[[int, TrainState, jax.Array, jax.Array], tuple[TrainState, Metrics]]:
+) -> Callable[[int, TrainState, jax.Array, jax.Array], tuple[TrainState, Any]]:
     """A function that takes any of those steps, given its number from 0, the state and the batch.
 
     The accelerator's layout has a second program for after the warm-up, without ARD and PRM.
