@@ -1,4 +1,4 @@
-"""Two questions that models, attacks and threats all ask of an array."""
+"""What models, attacks and threats all ask of an array."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from robust_vit_jax.errors import UserError
+
+PIXEL_ROUNDING = 1e-5  # Undoing a normalisation in float32 can leave [0, 1] by a little.
 
 
 def is_traced(*arrays: Any) -> bool:

@@ -13,10 +13,12 @@ import orbax.checkpoint.experimental.v1 as ocp
 from etils import epath
 
 from robust_vit_jax.buckets import bucket_files, in_bucket, reaching
-from robust_vit_jax.classifier import Classifier, variables, without_weights
+from robust_vit_jax.checkpoint_paths import readable
+from robust_vit_jax.classifier import Classifier, variables, with_provenance, without_weights
 from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError, first_line, may_pass, unknown
 from robust_vit_jax.models.network import variable_shapes
+from robust_vit_jax.provenance import read_training_images
 from robust_vit_jax.storage import CHECKPOINTS, DAMAGED, Workdir
 
 FORMAT_VERSION = 3
@@ -58,14 +60,18 @@ class Checkpoint:
 
     def read(self, item: str, like: Any) -> Any:
         """That item's arrays on the default device, whatever devices they were saved from."""
+        return jax.device_put(self.read_to_host(item, like))
+
+    def read_to_host(self, item: str, like: Any) -> Any:
         on_host = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
         try:
-            arrays = ocp.load_checkpointables(self.path, {item: on_host})[item]
+            with readable(self.path) as path:
+                arrays = ocp.load_checkpointables(path, {item: on_host})[item]
         except Exception as error:  # Orbax raises plain Exception for unreadable arrays.
             raise _failure(self.path, error, first_line(error)) from error
-        arrays = jax.device_put(arrays)
-        expected = self.metadata.get("checksums", {}).get(item)
-        if expected is not None and int(checksum(arrays)) != expected:
+        words = (np.asarray(leaf).view(np.uint32) for leaf in jax.tree.leaves(arrays))
+        found = sum(int(x.sum(dtype=np.uint32)) for x in words) % 2**32  # As `checksum` has it.
+        if self.metadata.get("checksums", {}).get(item, found) != found:
             raise _Damaged(self.path, f"the checksum of its {item} is wrong")
         return arrays
 
@@ -120,6 +126,7 @@ def restore(
             continue
         for problem in damaged:
             log.warning("%s Using that of step %d.", problem, checkpoint.step)
+        model = with_provenance(model, training_images=read_training_images(workdir.local))
         return Restored(kind, checkpoint, model, rest, found, [d.path for d in damaged])
     if damaged:
         raise UserError(
@@ -127,6 +134,20 @@ def restore(
             "another --workdir."
         ) from damaged[0]
     return None
+
+
+def read_back(path: epath.Path, items: Mapping[str, Any]) -> None:
+    """Raises unless the checkpoint holds items of those shapes, with the right checksums."""
+    try:
+        checkpoint = _open(path)
+        for item, like in items.items():
+            checkpoint.read_to_host(item, like)
+    except _Damaged as error:
+        raise OSError(f"{error} It has only just been saved; the earlier ones are kept") from error
+
+
+def has_checkpoint(workdir: Workdir) -> bool:
+    return bool(_finished(workdir))
 
 
 def best_step(scores: Mapping[int, float | None]) -> int | None:
@@ -173,7 +194,8 @@ def _choose(found: list[Checkpoint], which: str, workdir: Workdir) -> tuple[str,
 
 def _open(path: epath.Path) -> Checkpoint:
     try:
-        metadata: Any = ocp.checkpointables_metadata(path).custom_metadata
+        with readable(path) as opened:
+            metadata: Any = ocp.checkpointables_metadata(opened).custom_metadata
         version, score = metadata["format_version"], metadata.get("score")
         if score is None and (path / LATE_SCORE).exists():
             score = float((path / LATE_SCORE).read_text())

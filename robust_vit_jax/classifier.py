@@ -1,6 +1,7 @@
 """A network with its weights and normalisation: a function from [0, 1] images to logits."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -17,14 +18,16 @@ from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic
 from robust_vit_jax.models.catalog import network_fields, network_from_fields
 from robust_vit_jax.models.custom import Custom
 from robust_vit_jax.models.network import Network, unstacked
-from robust_vit_jax.preprocessing import Preprocessing, upright_rgb
+from robust_vit_jax.naming import digest
+from robust_vit_jax.preprocessing import Preprocessing
+from robust_vit_jax.provenance import Provenance, stored_provenance
 
 
 class Classifier(struct.PyTreeNode):
     """A pytree whose leaves are the weights, so it passes through `jax.jit` and `jax.grad`.
 
-    Get one from `create_model` or `load`. The layout of `params`, `batch_stats`, `network` and
-    `preprocessing` is internal.
+    Get one from `create_model` or `load`. The layout of `params`, `batch_stats`, `network`,
+    `preprocessing` and `provenance` is internal.
     """
 
     params: Any = struct.field(repr=False)
@@ -35,6 +38,7 @@ class Classifier(struct.PyTreeNode):
     class_names: tuple[str, ...] = struct.field(pytree_node=False, repr=False)
     batch_stats: Any = struct.field(repr=False, default_factory=dict)
     preprocessing: Preprocessing = struct.field(pytree_node=False, default=Preprocessing())
+    provenance: Provenance = struct.field(pytree_node=False, repr=False, default=Provenance())
 
     @property
     def num_blocks(self) -> int:
@@ -79,7 +83,9 @@ class Classifier(struct.PyTreeNode):
                 "PIL.Image.open or PIL.Image.fromarray."
             )
         size, _, channels = self.input_shape
-        image = upright_rgb(image).convert("L" if channels == 1 else "RGB")
+        image = self.preprocessing.colours.upright_rgb(image).convert(
+            "L" if channels == 1 else "RGB"
+        )
         return self.preprocessing.apply(np.atleast_3d(np.asarray(image)), size) / np.float32(255)
 
     def with_precision(self, precision: str) -> Self:
@@ -91,6 +97,10 @@ class Classifier(struct.PyTreeNode):
         return dataclasses.replace(
             self, network=self.network.clone(arithmetic=Arithmetic(precision))
         )
+
+
+def with_provenance(model: Classifier, **facts: Any) -> Classifier:
+    return model.replace(provenance=dataclasses.replace(model.provenance, **facts))
 
 
 def variables(model: Classifier) -> dict[str, Any]:
@@ -172,8 +182,15 @@ def describe_model(model: Classifier) -> dict[str, Any]:
             "std": list(model.std),
             "class_names": list(model.class_names),
         },
-        "preprocessing": dataclasses.asdict(model.preprocessing),
+        "preprocessing": model.preprocessing.to_dict(),
+        "provenance": model.provenance.to_dict(),
     }
+
+
+def model_digest(model: Classifier) -> str:
+    """Identifies the function from an image to its logits, and so what a report is about."""
+    function = {k: v for k, v in describe_model(model).items() if k != "provenance"}
+    return digest([json.dumps(function, sort_keys=True).encode(), variables(model)])
 
 
 def without_weights(description: Mapping[str, Any], module: Any = None) -> Classifier:
@@ -181,5 +198,5 @@ def without_weights(description: Mapping[str, Any], module: Any = None) -> Class
     saved = description["model"]
     network = network_from_fields(saved["family"], saved["network"], module)
     mean, std, class_names = (tuple(saved[field]) for field in ("mean", "std", "class_names"))
-    preprocessing = Preprocessing(**description["preprocessing"])
-    return Classifier(None, network, saved["name"], mean, std, class_names, {}, preprocessing)
+    rest = Preprocessing(**description["preprocessing"]), stored_provenance(description)
+    return Classifier(None, network, saved["name"], mean, std, class_names, {}, *rest)

@@ -11,11 +11,12 @@ from robust_vit_jax.comparison.outputs import write_outputs
 from robust_vit_jax.comparison.rows import make_rows
 from robust_vit_jax.comparison.runs import read_run
 from robust_vit_jax.comparison.table import make_table
-from robust_vit_jax.console import log
+from robust_vit_jax.console import log, prepare_streams, show
 from robust_vit_jax.errors import UserError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    prepare_streams()
     try:
         given, out = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         runs = [read_run(path, name) for name, path in given]
@@ -31,7 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    print(markdown_table(table), flush=True)
+    show(markdown_table(table), sys.stdout)
     for note in table.notes:
         log.warning("%s", note)
     log.info("The tables and the figure are in %s.", out)

@@ -1,11 +1,13 @@
 """A config: its defaults, and its validation. `config_keys` gives the meaning of each key."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from flax import traverse_util
 from ml_collections import ConfigDict
 
+from robust_vit_jax.colours import Colours
 from robust_vit_jax.config_keys import KEYS
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.models.catalog import NETWORKS, make_network
@@ -79,6 +81,17 @@ def evaluation_batch_size(config: ConfigDict) -> int:
     return int(config.eval.batch_size or config.batch_size // config.accumulation)
 
 
+def evaluation_step(config: ConfigDict, eps: float) -> float:
+    """The step of PGD and CW at `eps`: the training attack's, as in the paper, if it suits."""
+    own = config.attack.step_size
+    suits = config.attack.name == "pgd" and 1 / 8 - 1e-9 <= own / (eps or math.inf) <= 1 / 2 + 1e-9
+    return float(config.eval.step_size or (own if suits else eps / 4))
+
+
+def configured_colours(config: ConfigDict) -> Colours:
+    return Colours(config.data.background, config.data.bit_depth)
+
+
 def held_out_count(config: ConfigDict, available: int) -> int:
     return max(1, round(config.data.holdout * available)) if config.data.holdout else 0
 
@@ -131,6 +144,11 @@ def _check_data(config: ConfigDict) -> None:
         raise UserError("data.name=folder needs data.dir. Set it to your folder of class folders.")
     if data.name == "digits" and data.dir:
         raise UserError("data.dir is set, but digits are built in. Set data.name=folder to use it.")
+    if configured_colours(config) != Colours() and data.name not in ("folder", "arrays"):
+        raise UserError(
+            f"data.background and data.bit_depth are for image folders and Pillow images, not for "
+            f"{data.name}. Leave them out."
+        )
     if config.eval.checkpoint == "best" and not data.holdout:
         raise UserError(
             "eval.checkpoint=best needs held-out training images to choose by. Set data.holdout, "

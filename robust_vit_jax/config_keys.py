@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+from PIL import ImageColor
+
 from robust_vit_jax.checkpoints import CHOICES
 from robust_vit_jax.config_values import Parser, boolean, integer, number, or_auto, several, text
 from robust_vit_jax.data.randaugment import MAX_MAGNITUDE
@@ -36,11 +38,18 @@ def _attacks(value: Any) -> str:
     return ",".join(parse_attacks(value))
 
 
+def _colour(value: Any) -> str:
+    """a colour, such as white or #808080"""
+    return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(value)) if text(value) else ""
+
+
+_SIDE = 8192  # pixels
+
 # fmt: off
 KEYS = {
     "seed": Key(0, integer(), "Seeds the weights, the order of the data and every draw."),
     "epochs": Key(40, integer(1), "An epoch is ⌊training images / batch_size⌋ steps."),
-    "batch_size": Key(64, integer(1), "Images in a step, over all devices."),
+    "batch_size": Key(64, integer(1, 2**20), "Images in a step, over all devices."),
     "log_every": Key(50, integer(1), "Steps between lines of metrics.jsonl."),
     "checkpoint_minutes": Key(30.0, number(),
         "The longest time between checkpoints; 0 to save after epochs only."),
@@ -64,26 +73,30 @@ KEYS = {
     "model.name": Key("deit_tiny", _one_of("model name", (*NETWORKS, CUSTOM)),
         ", ".join(NETWORKS) + "."),
     "model.module": Key("", text, "Describes a Flax module given in Python; rv.train sets it."),
-    "model.patch_size": Key(4, integer(),
+    "model.patch_size": Key(4, integer(0, _SIDE),
         "The side of a patch, in pixels; 0 for the weights' own. A ResNet has none."),
     "model.pretrained": Key("", text, "A Hugging Face Hub name, folder or file; empty for none."),
-    "model.width": Key(0, integer(), "0 for the named model's."),
-    "model.depth": Key(0, integer(), "0 for the named model's."),
+    "model.width": Key(0, integer(0, 2**16), "0 for the named model's."),
+    "model.depth": Key(0, integer(0, 1000), "0 for the named model's."),
     "model.heads": Key(0, integer(), "0 for the named model's."),
-    "model.mlp_ratio": Key(0.0, number(), "0 for the named model's."),
-    "model.stages": Key((), several(integer(1)),
+    "model.mlp_ratio": Key(0.0, number(0, 1000), "0 for the named model's."),
+    "model.stages": Key((), several(integer(1, 1000), 12),
         "Blocks in each stage of a Swin or a ResNet; empty for the named model's."),
-    "model.window_size": Key(0, integer(), "A Swin's, in patches; 0 for the weights' own, or 7."),
+    "model.window_size": Key(0, integer(0, 256),
+        "A Swin's, in patches; 0 for the weights' own, or 7."),
     "model.stem": Key("auto", _one_of("stem", ("auto", *resnet.STEMS, *vit.STEMS)),
         "A ResNet's imagenet or cifar; a ViT's patch or conv; auto for the weights' or the first."),
 
     "data.name": Key("digits", text, "digits, folder, or the name of a TFDS dataset."),
     "data.dir": Key("", text, "The image folder, or TFDS's data directory."),
-    "data.image_size": Key(32, integer(1), "The side of the square that the model sees."),
+    "data.image_size": Key(32, integer(1, _SIDE), "The side of the square that the model sees."),
     "data.resize": Key("auto", _one_of("resize", ("auto", "square", "crop")),
         "square; crop, ImageNet's centre crop; or auto, as the weights say at their own size."),
     "data.interpolation": Key("auto", _one_of("interpolation", ("auto", "bilinear", "bicubic")),
         "bilinear, bicubic, or auto for that of data.resize."),
+    "data.background": Key("", _colour,
+        "The colour behind transparent pixels, such as white or #808080; empty to drop alpha."),
+    "data.bit_depth": Key(16, integer(1, 16), "The bits that the data in 16-bit grey files uses."),
     "data.train_limit": Key(0, integer(), "Use a sample of this many training images; 0 for all."),
     "data.holdout": Key(0.1, number(0, 0.9),
         "The share of training images held out to choose the best checkpoint; 0 for none."),
@@ -93,9 +106,11 @@ KEYS = {
     "data.random_crop": Key("padded", _one_of("random crop", CROPS),
         "In training: padded, the paper's, or resized, ImageNet's."),
     "data.min_crop_area": Key(0.08, number(0.001, 1), "The least share that a resized crop keeps."),
-    "data.crop_padding": Key(4, integer(), "Pixels of zero padding before a padded crop."),
+    "data.crop_padding": Key(4, integer(0, _SIDE),
+        "Pixels of zero padding before a padded crop."),
     "data.flip": Key(True, boolean, "Mirror half of the training images."),
-    "data.randaugment_ops": Key(0, integer(), "RandAugment's operations per image; 0 for none."),
+    "data.randaugment_ops": Key(0, integer(0, 100),
+        "RandAugment's operations per image; 0 for none."),
     "data.randaugment_magnitude": Key(9, integer(0, MAX_MAGNITUDE), "Their strength, up to 30."),
     "data.color_jitter": Key(0.0, number(0, 1),
         "How far brightness, contrast and saturation vary; 0 for not at all."),
@@ -103,7 +118,7 @@ KEYS = {
     "data.extra_images": Key("", text,
         "More training images, as an .npz or class folders; empty for none."),
     "data.extra_share": Key(0.7, number(0, 1), "Their share of each batch."),
-    "data.workers": Key("auto", or_auto(integer()),
+    "data.workers": Key("auto", or_auto(integer(0, 1024)),
         "Processes on each host that prepare batches; 0 for threads alone."),
 
     "mix.prob": Key(0.3, number(0, 1), "The chance that a batch is mixed, for at and natural."),
@@ -114,7 +129,7 @@ KEYS = {
     "threat.eps": Key(8 / 255, number(), "ε, for pixels in [0, 1]."),
     "attack.name": Key("pgd", _one_of("training attack", ("pgd", "apgd", "nfgsm")),
         "The training attack: pgd, apgd or nfgsm."),
-    "attack.steps": Key(10, integer(1), "N, its steps."),
+    "attack.steps": Key(10, integer(1, 10_000), "N, its steps."),
     "attack.step_size": Key(2 / 255, number(),
         "α, the length of each. APGD and N-FGSM derive theirs from ε."),
 
@@ -152,7 +167,8 @@ KEYS = {
     "eval.subset": Key("", text, "A file that lists the test images to use, by name or by index."),
     "eval.curve": Key((), several(number()), "Radii at which to plot accuracy against ε."),
     "eval.save_adversarial": Key(False, boolean, "Write adversarial.npz."),
-    "eval.step_size": Key(0.0, number(), "Of PGD and CW; 0 for the training PGD's, or else ε/4."),
+    "eval.step_size": Key(0.0, number(),
+        "Of PGD and CW; 0 for attack.step_size if that is from ε/8 to ε/2, or else ε/4."),
     "eval.batch_size": Key(0, integer(),
         "The most at a time, over all devices; 0 for batch_size / accumulation."),
     "eval.checkpoint": Key("auto", _one_of("checkpoint", CHOICES),

@@ -68,10 +68,14 @@ def text(value: Any) -> str:
     return "" if value is None else str(fspath(value))
 
 
-def several(parser: Parser) -> Parser:
+def several(parser: Parser, most: int | None = None) -> Parser:
     def parse(value: Any) -> tuple[Any, ...]:
         if isinstance(value, str):
             value = [part for part in value.strip("()[] ").split(",") if part.strip()]
-        return tuple(map(parser, value if isinstance(value, Sequence) else [value]))
+        items = value if isinstance(value, Sequence) else [value]
+        if most and len(items) > most:
+            raise ValueError
+        return tuple(map(parser, items))
 
-    return described(f"a list with commas, each item {parser.__doc__}", parse)
+    length = f" of up to {most} items" if most else ""
+    return described(f"a list{length} with commas, each item {parser.__doc__}", parse)

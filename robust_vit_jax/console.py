@@ -1,18 +1,55 @@
-"""Messages and progress, on standard error."""
+"""The result, on standard output; messages and progress, on standard error."""
 
+import io
 import logging
+import os
+import re
 import sys
 import time
+from typing import TextIO
 
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 10.0
 
 
+def prepare_streams() -> None:
+    """For a program, which must outlive a closed stream and a file name that is not text."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def show(text: str, stream: TextIO | None) -> None:
+    """Prints above any bar. A reader that has left, as `head` does, is no error."""
+    if stream is None:
+        return
+    try:
+        tqdm.write(text, file=stream)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def printable(text: str) -> str:
+    """On one line: a newline, or any other character that does not print, is spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def verbatim(text: str) -> str:
+    """A code span that the text cannot break out of."""
+    text = printable(text)
+    longest = max((len(run) for run in re.findall("`+", text)), default=0)
+    fence, space = "`" * (longest + 1), " " if longest else ""
+    return f"{fence}{space}{text}{space}{fence}"
+
+
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+        show(prefix + record.getMessage(), sys.stderr)
 
 
 log = logging.getLogger("robust_vit_jax")
@@ -32,7 +69,7 @@ class Progress:
         self._done = self._done_before = done
         self._images = 0
         self._started = self._printed = time.monotonic()
-        interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        interactive = (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules
         self._bar = tqdm(
             desc=title,
             total=total,

@@ -8,16 +8,19 @@ import jax
 import numpy as np
 
 from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.console import log
+from robust_vit_jax.console import log, verbatim
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.catalog import NETWORKS, make_network
 from robust_vit_jax.models.custom import CUSTOM, Custom, custom_variables
 from robust_vit_jax.models.network import Network, initialize
+from robust_vit_jax.models.swin import Swin
 from robust_vit_jax.preprocessing import CIFAR10, HALVES, IMAGENET, Normalization, Preprocessing
-from robust_vit_jax.weights.architecture import TITLES, family_of, trained_fields
+from robust_vit_jax.provenance import Provenance
+from robust_vit_jax.weights.architecture import family_of, trained_fields
 from robust_vit_jax.weights.fit import Changes, fit_weights
 from robust_vit_jax.weights.inputs import Inputs, trained_inputs
 from robust_vit_jax.weights.read import Pretrained, read_pretrained
+from robust_vit_jax.weights.settings import TITLES
 
 # Of a checkpoint's fields, these must be the model's; these are defaults, to which the weights
 # can be fitted; and these are the checkpoint's own to say.
@@ -80,6 +83,8 @@ def create_model(
     }
     key = jax.random.key(0) if key is None else key
     model, _ = build_model(name, os.fspath(pretrained or ""), sizes, mean, std, key)
+    for departure in model.provenance.departures:
+        log.warning("%s", departure)
     return model.with_precision(precision)
 
 
@@ -100,15 +105,16 @@ def build_model(
 
     body = make_network(name, **{size: given[size] for size in given.keys() - set(_FITTED)})
     weights = read_pretrained(pretrained)
-    found, inputs = _examine(weights, name, body)
+    found, inputs, guesses = _examine(weights, name, body)
     if "num_classes" not in {**found, **given}:
         raise UserError(
             f"{pretrained} has no classification head that can be kept. Train first, to get a new "
             "one; in Python, give num_classes."
         )
-    _check_what_tensors_hide(weights, name, found, given)
+    guesses += _check_what_tensors_hide(weights, name, found, given)
     network = make_network(name, **{size: found.get(size) for size in _FITTED} | given)
     network = network.clone(**{field: found[field] for field in _OWN if field in found})
+    guesses += _check_padding(weights, network, found)
     keep_head = found.get("num_classes") == network.num_classes
     variables, changes = fit_weights(weights, network, keep_head=keep_head, key=key)
     if found["image_size"] not in (None, network.image_size) and not changes.adapted:
@@ -117,12 +123,18 @@ def build_model(
 
     normalization = inputs.normalization
     if normalization is None and (mean is None or std is None):
-        normalization = _usual_normalization(weights, name, found.get("image_size"))
+        normalization, guess = _usual_normalization(weights, name, found.get("image_size"))
+        guesses.append(guess)
     # A crop that suits large photos would spoil the 32×32 images that such weights get fitted to.
     preprocessing = inputs.preprocessing if inputs.image_size == network.image_size else None
-    inputs = Inputs(None, preprocessing, normalization, inputs.class_names if keep_head else ())
-    model = _assemble(name, network, variables, inputs, mean, std)
-    return model, changes
+    used = Inputs(None, preprocessing, normalization, inputs.class_names if keep_head else ())
+    model = _assemble(name, network, variables, used, mean, std)
+    for guess in guesses:
+        log.warning("%s", guess)
+    named = inputs.provenance.names_classes and model.class_names == used.class_names
+    departures = _departures(model, inputs, found)
+    provenance = Provenance(tuple(guesses), departures, named, weights.training_images)
+    return model.replace(provenance=provenance), changes
 
 
 def custom_model(
@@ -137,11 +149,13 @@ def custom_model(
     return _assemble(CUSTOM, network, own, Inputs(), mean, std)
 
 
-def _examine(weights: Pretrained, name: str, body: Network) -> tuple[dict[str, Any], Inputs]:
-    """The checkpoint's fields and inputs, once it is known to be of the same network as `body`."""
+def _examine(
+    weights: Pretrained, name: str, body: Network
+) -> tuple[dict[str, Any], Inputs, list[str]]:
+    """The checkpoint's fields, inputs and guesses, if it is of the same network as `body`."""
     family = family_of(weights)
     try:
-        found, inputs = trained_fields(weights), trained_inputs(weights)
+        (found, guesses), inputs = trained_fields(weights), trained_inputs(weights)
     except UserError:
         raise
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
@@ -164,12 +178,13 @@ def _examine(weights: Pretrained, name: str, body: Network) -> tuple[dict[str, A
         matches = [other for other, network in NETWORKS.items() if not differences(network)]
         cure = " or ".join(matches) or "the one that these weights were made for"
         raise UserError(f"{weights.source} {causes[0]}. As the model, choose {cure}.")
-    return found, inputs
+    return found, inputs, [*weights.guesses, *guesses, *inputs.provenance.guesses]
 
 
 def _check_what_tensors_hide(
     weights: Pretrained, name: str, found: dict[str, Any], given: dict[str, Any]
-) -> None:
+) -> list[str]:
+    """Returns what has to be guessed."""
     asked = (given.get(size, found.get(size)) for size in ("stem", "patch_size"))
     if found.get("stem") == "conv" and tuple(asked) != ("conv", found["patch_size"]):
         raise UserError(
@@ -184,27 +199,66 @@ def _check_what_tensors_hide(
         )
     own_size = name == "vit" or "width" in given
     if own_size and NETWORKS[name].family == "vit" and "heads" not in {**found, **given}:
-        log.warning(
-            "%s does not say how many heads it has, so it gets those of %s. Set heads to be sure.",
-            weights.source,
-            name,
+        return [
+            f"{verbatim(weights.source)} does not say how many heads it has, so it gets those of "
+            f"{name}. Set heads to be sure."
+        ]
+    return []
+
+
+def _check_padding(weights: Pretrained, network: Network, found: dict[str, Any]) -> list[str]:
+    """transformers pads a Swin's tokens before it shifts them, and timm, like us, afterwards."""
+    if not (
+        weights.origin == "transformers"
+        and isinstance(network, Swin)
+        and network.pads_shifted_windows
+    ):
+        return []
+    cause = (
+        f"At {network.image_size} pixels a side, windows of {network.window_size} need padding, "
+        "which transformers places otherwise than we do"
+    )
+    sizes = ("image_size", "patch_size", "window_size")
+    if all(found[size] == getattr(network, size) for size in sizes):
+        raise UserError(
+            f"{cause}, so {weights.source} would compute another function. Choose other weights, "
+            "or fine-tune these at an image size that whole windows tile."
         )
+    return [] if found["image_size"] else [f"{cause}. The weights are taken to be of another size."]
 
 
-def _usual_normalization(weights: Pretrained, name: str, image_size: int | None) -> Normalization:
+def _departures(model: Classifier, inputs: Inputs, found: dict[str, Any]) -> tuple[str, ...]:
+    """Where the model does not take its images as the checkpoint says that it should."""
+    departures, channels = [], model.network.channels
+    if inputs.normalization and channels == found["channels"]:
+        stated = [_per_channel("mean or std", part, channels) for part in inputs.normalization]
+        if not np.allclose(stated, [model.mean, model.std], atol=1e-3):
+            departures.append(
+                f"The weights state the mean and deviation {stated[0]} and {stated[1]}, but were "
+                f"given {model.mean} and {model.std}. Leave out mean and std to get their function."
+            )
+    if inputs.preprocessing and found["image_size"] != inputs.image_size:
+        departures.append(
+            f"The weights are for images of {found['image_size']} pixels a side, but state a "
+            f"preprocessing that ends at {inputs.image_size}."
+        )
+    return tuple(departures)
+
+
+def _usual_normalization(
+    weights: Pretrained, name: str, image_size: int | None
+) -> tuple[Normalization, str]:
     if weights.origin == "authors":
         usual, user = (CIFAR10 if image_size == 32 else IMAGENET), "the code of Mo et al."
     else:
         from_google = name.startswith("vit") and name != "vit_small_legacy"
         usual, user = (HALVES if from_google else IMAGENET), f"a published {name}"
-    log.warning(
-        "%s does not say how to normalise images, so it gets the mean %s and the deviation %s of "
-        "%s. Set mean and std if it was trained with others.",
-        weights.source,
-        *(",".join(map(str, values)) for values in usual),
-        user.rstrip("."),
+    mean, std = (",".join(map(str, values)) for values in usual)
+    return usual, (
+        f"{verbatim(weights.source)} does not say how to normalise images, so it gets the mean "
+        f"{mean} and the deviation {std} of {user.rstrip('.')}. Set mean and std if it was trained "
+        "with others."
     )
-    return usual
 
 
 def _assemble(

@@ -1,8 +1,12 @@
 """Small files, read and written whole."""
 
+import contextlib
+import fcntl
 import json
 import os
-from collections.abc import Mapping
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +27,41 @@ def to_json(value: Mapping[str, Any]) -> str:
     return json.dumps(value, indent=2) + "\n"
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, contents: str | bytes) -> None:
     """Whole or not at all."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(text.encode())
+    partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
     partial.replace(path)
+
+
+@contextlib.contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    """A temporary folder in `parent`, for files that are to appear there whole."""
+    remove_abandoned(parent)
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=parent) as name, _held(Path(name)):
+        yield Path(name)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Removes the staging folders of programs that were killed."""
+    for folder in parent.glob(".partial" + "?" * 8):
+        with _held(folder) as abandoned:
+            if abandoned:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[bool]:
+    """Whether this process got the folder's lock, which ends with its holder."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            got = True
+        except OSError:
+            got = False
+        yield got
 
 
 def cache_folder() -> Path:

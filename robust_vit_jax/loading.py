@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from robust_vit_jax.checkpoints import restore
-from robust_vit_jax.classifier import Classifier, without_weights
+from robust_vit_jax.classifier import Classifier, with_provenance, without_weights
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.storage import open_workdir
 from robust_vit_jax.weights.fit import fit_weights
@@ -46,4 +46,4 @@ def load(
     variables, changes = fit_weights(weights, model.network, keep_head=True, key=jax.random.key(0))
     if changes.adapted or changes.new:
         raise UserError(f"The weights in {path} are not those of its config.json. Export again.")
-    return model.replace(**variables)
+    return with_provenance(model.replace(**variables), training_images=weights.training_images)

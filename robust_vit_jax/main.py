@@ -14,6 +14,7 @@ from robust_vit_jax import interruption
 from robust_vit_jax.cluster import join_cluster, leave_cluster
 from robust_vit_jax.config import configured_network, resolve
 from robust_vit_jax.config_files import default_workdir, load_config
+from robust_vit_jax.console import prepare_streams, show
 from robust_vit_jax.errors import InUse, UserError
 from robust_vit_jax.evaluation.report import accuracy_table, describe_checkpoint
 from robust_vit_jax.exporting.run import export_run
@@ -31,6 +32,7 @@ _TRY_AGAIN_LATER = 75  # EX_TEMPFAIL
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    prepare_streams()
     # Orbax and TFDS narrate their internals through these loggers, also of errors that they raise.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -41,13 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         result = _run(parse_flags(sys.argv[1:] if arguments is None else arguments))
     except (Exception, KeyboardInterrupt, interruption.Terminated) as error:
         status, message = _explain(error)
-        print(message, file=sys.stderr, flush=True)
+        show(message, sys.stderr)
         leave_cluster(status)
         return status
     finally:
         signal.signal(signal.SIGTERM, before)
     if is_leader():
-        print(result)
+        show(result, sys.stdout)
     return 0
 
 

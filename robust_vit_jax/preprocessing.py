@@ -1,10 +1,14 @@
 """From an image of any size to the pixels that a model takes."""
 
 import dataclasses
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
+
+from robust_vit_jax.colours import Colours
 
 # Means and deviations by channel, of pixels in [0, 1].
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]
@@ -12,6 +16,7 @@ HALVES: Normalization = (0.5,), (0.5,)
 IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CIFAR10: Normalization = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
 Resize = Callable[[np.ndarray, int, int, str], np.ndarray]
+_STRIP = 100  # An image this many times as long as it is wide takes another route to its size.
 
 
 def to_pillow(pixels: np.ndarray) -> Image.Image:
@@ -32,12 +37,25 @@ class Preprocessing:
         interpolation: one of Pillow's filters, in lower case.
         resized_size: the side before the crop; 0 for the model's own size.
         crop_rounding: of an odd margin. It is `even` in torchvision and `down` in transformers.
+        background: see `Colours`.
+        bit_depth: see `Colours`.
     """
 
     resize: str = "square"
     interpolation: str = "bilinear"
     resized_size: int = 0
     crop_rounding: str = "even"
+    background: str = ""
+    bit_depth: int = 16
+
+    @property
+    def colours(self) -> Colours:
+        return Colours(self.background, self.bit_depth)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the colours unless they are set, so that earlier releases can read it."""
+        unset = () if self.colours != Colours() else ("background", "bit_depth")
+        return {key: value for key, value in vars(self).items() if key not in unset}
 
     def apply(self, pixels: np.ndarray, size: int, resize: Resize = pillow_resize) -> np.ndarray:
         """From uint8[height, width, channels] to uint8[size, size, channels]."""
@@ -45,13 +63,16 @@ class Preprocessing:
         width = height = side
         if self.resize == "shorter_side":
             height, width = (side * length // min(pixels.shape[:2]) for length in pixels.shape[:2])
-        if pixels.shape[:2] != (height, width):
-            pixels = resize(pixels, height, width, self.interpolation)
-        if height == width == size:
-            return pixels
         rounded = round if self.crop_rounding == "even" else int
         top, left = (rounded((length - size) / 2) for length in (height, width))
-        return pixels[top : top + size, left : left + size]
+        if max(height, width) > _STRIP * side:
+            return _resized_part(pixels, (top, left), size, (height, width), self.interpolation)
+        if len(pixels) > _STRIP * max(pixels.shape[1], side) and pixels.shape[1] < width:
+            # Both resizers would first widen every row.
+            pixels = resize(pixels, height, pixels.shape[1], self.interpolation)
+        if pixels.shape[:2] != (height, width):
+            pixels = resize(pixels, height, width, self.interpolation)
+        return pixels if height == width == size else pixels[top : top + size, left : left + size]
 
     def describe(self, size: int) -> str:
         side = self.resized_size or size
@@ -60,20 +81,29 @@ class Preprocessing:
         else:
             text = f"{self.interpolation} resize of the shorter side to {side}"
         whole = self.resize == "square" and side == size
-        return text if whole else f"{text}, then the central {size}×{size}"
+        text += "" if whole else f", then the central {size}×{size}"
+        text += f", on a background of {self.background}" * bool(self.background)
+        return text + f", with {self.bit_depth}-bit data" * (self.bit_depth != 16)
 
 
-def upright_rgb(opened: Image.Image, rotate: bool = True) -> Image.Image:
-    """8-bit RGB, with any alpha channel dropped and, if `rotate`, turned as EXIF says."""
-    opened.load()  # This turns a TIFF, and takes its tag away.
-    turned = rotate and opened.getexif().get(ExifTags.Base.Orientation, 1) != 1
-    image = ImageOps.exif_transpose(opened) if turned else opened
-    if image.mode == "RGB":
-        return image
-    if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
-        raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit values at 255 rather than scale them.
-        image = Image.fromarray(np.round(np.asarray(image) / 257).astype(np.uint8))
-    # Through RGBA, so that a palette with transparency converts without a warning.
-    return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+def _resized_part(
+    pixels: np.ndarray,
+    corner: tuple[int, int],
+    size: int,
+    resized: tuple[int, int],
+    interpolation: str,
+) -> np.ndarray:
+    """A square of the resized image, without making the rest of that."""
+    parts, starts, ends = [], [], []
+    for first, old, new in zip(corner, pixels.shape[:2], resized, strict=True):
+        start, end, reach = first * old / new, (first + size) * old / new, 4 * math.ceil(old / new)
+        # Pillow holds the box in float32, which is too coarse far along a strip.
+        offset = max(0, int(start) - reach)
+        parts.append(slice(offset, int(end) + 1 + reach))
+        starts.append(start - offset)
+        ends.append(end - offset)
+    box = starts[1], starts[0], ends[1], ends[0]
+    kind = Image.Resampling[interpolation.upper()]
+    return np.atleast_3d(
+        np.asarray(to_pillow(pixels[tuple(parts)]).resize((size, size), kind, box))
+    )

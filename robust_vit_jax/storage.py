@@ -10,12 +10,13 @@ from pathlib import Path
 from robust_vit_jax.buckets import bucket_files, in_bucket, reaching
 from robust_vit_jax.console import log
 from robust_vit_jax.errors import InUse, UserError
-from robust_vit_jax.files import as_workdir
+from robust_vit_jax.files import as_workdir, remove_abandoned
 from robust_vit_jax.hosts import is_leader, on_each, on_leader
 from robust_vit_jax.locks import Busy, locked
+from robust_vit_jax.provenance import TRAINING_IMAGES
 
 CHECKPOINTS, DAMAGED, _LOCK = "checkpoints", "damaged_checkpoints", ".lock"
-_FOR_READERS = ("config.json", "report.json")
+_FOR_READERS = ("config.json", "report.json", TRAINING_IMAGES)
 _NOT_FETCHED = (f"{CHECKPOINTS}/", f"{DAMAGED}/", "events.out.", "export", _LOCK)
 _SECONDS_BETWEEN_UPLOADS = 60.0
 
@@ -130,6 +131,8 @@ def _claim(workdir: Workdir, stack: contextlib.ExitStack) -> None:
             f"Another run is using {workdir}. Wait for it, stop it, or choose another --workdir."
         ) from error
     workdir.fetch(lambda name: not name.startswith(_NOT_FETCHED))
+    for folder in (workdir.local, workdir / "export"):
+        remove_abandoned(folder)
     stack.callback(workdir.upload)  # Whatever ends the run, and before the lock goes.
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from robust_vit_jax.attacks.losses import wrong_logits
 from robust_vit_jax.attacks.protocol import (
+    MASKED,
     NO_TARGET,
     Attack,
     Finding,
@@ -105,8 +106,12 @@ def run_to_the_end(attack: Attack, scene: Scene, wanted: jax.Array, key: jax.Arr
 
 
 def rank_rivals(logits: jax.Array, labels: jax.Array, count: int) -> jax.Array:
-    """int[batch, up to count]: the wrong classes, by falling logit."""
-    return jax.lax.top_k(wrong_logits(logits, labels), min(count, logits.shape[-1] - 1))[1]
+    """int[batch, up to count]: the wrong classes, by falling logit.
+
+    The first stands in for any that the model rules out.
+    """
+    top, rivals = jax.lax.top_k(wrong_logits(logits, labels), min(count, logits.shape[-1] - 1))
+    return jnp.where(top > MASKED, rivals, rivals[:, :1])
 
 
 def attack_one_batch(

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_vit_jax.arrays import check_floats, is_traced
+from robust_vit_jax.arrays import PIXEL_ROUNDING, check_floats, is_traced
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.errors import UserError
+from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.threat import Threat, checked_threat
 
 Model = Callable[..., jax.Array]
@@ -36,6 +36,8 @@ def pose(model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str
     images, labels = (x if is_traced(x) else np.asarray(x) for x in (images, labels))
     victim = as_victim(model)
     _check_images(images)
+    if not is_traced(images) and (images.min() < 0 or images.max() > 1):
+        images = images.clip(0, 1)
     _check_labels(labels, len(images), _count_classes(victim, images.shape))
     threat = checked_threat(norm, eps, images[0].size)
     return Problem(victim, threat, images, labels.astype(np.int32), key)
@@ -53,7 +55,23 @@ def as_victim(model: Model) -> Victim:
         # A new function each time. JAX would reuse a trace of the old one, and with it the weights
         # that it closed over then.
         return Victim(jax.tree_util.Partial(lambda x, **key: model(x, **key)), takes_key)
-    return Victim(model, takes_key)
+    leaves, structure = jax.tree.flatten(model)
+    if all(isinstance(leaf, float) or _is_array(leaf) for leaf in leaves):
+        return Victim(model, takes_key)
+
+    # An Equinox module has functions and flags among its leaves, which cannot be traced.
+    def call(arrays: list[Any], x: jax.Array, **key: Any) -> Any:
+        whole = (
+            leaf if array is None else array for leaf, array in zip(leaves, arrays, strict=True)
+        )
+        return jax.tree.unflatten(structure, whole)(x, **key)
+
+    arrays = [leaf if _is_array(leaf) else None for leaf in leaves]
+    return Victim(jax.tree_util.Partial(call, arrays), takes_key)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
 def _check_images(images: Any) -> None:
@@ -65,7 +83,9 @@ def _check_images(images: Any) -> None:
             f"The images have shape {images.shape}, which looks like NCHW. Put the channels last, "
             "with images.transpose(0, 2, 3, 1)."
         )
-    if not is_traced(images) and not (images.min() >= 0 and images.max() <= 1):
+    if not is_traced(images) and not (
+        images.min() >= -PIXEL_ROUNDING and images.max() <= 1 + PIXEL_ROUNDING
+    ):
         raise UserError(
             f"The pixels run from {images.min():g} to {images.max():g}. Give images in [0, 1], "
             "and let the model normalise them."
@@ -74,7 +94,15 @@ def _check_images(images: Any) -> None:
 
 def _count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
     example = jax.ShapeDtypeStruct(shape, jnp.float32)
-    found = jax.eval_shape(lambda victim, x: victim(x, jax.random.key(0)), victim, example).shape
+    try:
+        found = jax.eval_shape(lambda f, x: f(x, jax.random.key(0)), victim, example).shape
+    except (UserError, jax.errors.JAXTypeError):
+        raise
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"The model fails on images of shape {shape} ({first_line(error)[:200]}). It must take "
+            "a batch; if it takes one image, as Equinox modules do, give jax.vmap(model)."
+        ) from error
     if len(found) != 2 or found[0] != shape[0] or found[1] < 2:
         raise UserError(
             f"The model returns shape {found}. It must return logits of shape (batch, classes), "

@@ -196,6 +196,8 @@ def _attack(
     stages, mesh = stages_for(randomized), local_mesh()
     if randomized and not (victim.takes_key and getattr(stages[0].attack, "draws", 1) > 1):
         log.warning(masking.RANDOMIZED)
+    if not randomized and masking.depends_on_batch(victim, images[0]):
+        log.warning(masking.BATCH_DEPENDENT)
     size = attack_batch_size(mesh, batch_size, images.shape, victim.model)
     pool = Pool(victim, threat, key, mesh, size)
     starts = range(0, len(labels), pool.size)

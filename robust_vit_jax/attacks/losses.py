@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from robust_vit_jax.attacks.protocol import MASKED
+
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     # Not optax's, which rounds a small loss to the spacing of the logits. APGD compares losses.
@@ -34,11 +36,14 @@ def wrong_logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def _spread(logits: jax.Array, last: int) -> jax.Array | float:
-    """z₁ minus the mean of those of z₃ … z_last that exist. Two classes need no such scale."""
-    if logits.shape[-1] == 2:
+    """z₁ minus the mean of z₃ … z_last, or 1 if there are not that many classes in play.
+
+    With z₃ alone in place of that mean, the loss towards the third class would be constant.
+    """
+    if logits.shape[-1] < last:
         return 1.0
-    top = jax.lax.top_k(logits, min(last, logits.shape[-1]))[0]
-    return top[:, 0] - top[:, 2:].mean(axis=-1) + 1e-12
+    top = jax.lax.top_k(logits, last)[0]
+    return jnp.where(top[:, -1] > MASKED, top[:, 0] - top[:, 2:].mean(axis=-1) + 1e-12, 1.0)
 
 
 LOSSES = {"cross_entropy": cross_entropy, "margin": margin, "dlr": dlr}

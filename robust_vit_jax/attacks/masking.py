@@ -11,8 +11,12 @@ RANDOMIZED = (
     "it a `key` parameter to draw from, and use the rand version of AutoAttack."
 )
 PROBABILITIES = (
-    "The model's outputs sum to 1. Probabilities flatten the gradients that the attacks follow: "
-    "return the logits, without the softmax."
+    "The model's outputs sum to 1, or fill the range from 0 to 1. Probabilities flatten the "
+    "gradients that the attacks follow: return the logits, without the softmax or sigmoid."
+)
+BATCH_DEPENDENT = (
+    "The model's logits for an image depend on the other images in its batch, so these figures "
+    "depend on the batch size and the order. Put it in evaluation mode, with fixed statistics."
 )
 
 
@@ -26,12 +30,31 @@ def is_randomized(victim: Victim, images: np.ndarray) -> bool:
             "The model keeps state between calls, such as a random key, so JAX cannot compile it. "
             "Make it a pure function; for randomness, give it a `key` parameter."
         ) from error
-    return bool((np.abs(first - second) > 1e-4 * np.abs(first).max()).any())
+    return _differ(first, second)
+
+
+def depends_on_batch(victim: Victim, image: np.ndarray) -> bool:
+    """Whether the image gets other logits among other neighbours, of a model that is not random."""
+    batches = (jax.numpy.stack([image, other, other]) for other in (image, 1 - image, 0 * image))
+    key = jax.random.key(0)
+    first, *others = (np.asarray(victim(x.astype(np.float32), key))[0] for x in batches)
+    return any(_differ(first, other) for other in others)
+
+
+def largest_logit(logits: np.ndarray) -> float:
+    """In size, but for those of classes that are ruled out with a large negative number."""
+    return float(np.abs(logits[np.isfinite(logits) & (logits > -1e8)]).max(initial=0))
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    return not np.allclose(first, second, 0, 1e-4 * largest_logit(first), equal_nan=True)
 
 
 def are_probabilities(outputs: np.ndarray) -> bool:
     # Wide enough for a softmax in bfloat16.
-    return bool(outputs.min() >= 0 and (np.abs(outputs.sum(axis=-1) - 1) < 0.01).all())
+    sum_to_one = (np.abs(outputs.sum(axis=-1) - 1) < 0.01).all()
+    like_sigmoids = outputs.min() < 0.1 and 0.9 < outputs.max() <= 1
+    return bool(outputs.min() >= 0 and (sum_to_one or like_sigmoids))
 
 
 def zero_gradients(attack: str, zero: int, attacked: int) -> str | None:

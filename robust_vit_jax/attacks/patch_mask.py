@@ -2,12 +2,14 @@
 
 import math
 from fractions import Fraction
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from robust_vit_jax.arrays import is_traced
 from robust_vit_jax.errors import UserError
 
 
@@ -28,11 +30,15 @@ def prm_mask(images: ArrayLike, *, key: jax.Array, p: float, patch_size: int) ->
             f"Patches of {patch_size} do not tile images of shape {shape}. Give a batch of square "
             "NHWC images, and a patch_size that divides their side."
         )
-    if not 0 <= p <= 1:
+    if not is_traced(p) and not 0 <= p <= 1:
         raise UserError(f"p is {p}. Give the share of the patches to mask, from 0 to 1.")
     grid = shape[1] // patch_size
-    # As a fraction: in floats, a whole J·p can round to the number below.
-    masked = math.floor(grid**2 * Fraction(float(p)).limit_denominator())
+    # In floats, a whole J·p can round to the number below.
+    masked: Any
+    if is_traced(p):
+        masked = jnp.floor(grid**2 * jnp.float32(p) * (1 + 2**-22))
+    else:
+        masked = math.floor(grid**2 * Fraction(float(p)).limit_denominator())
     mask = draw_patch_mask(key, shape[:1], grid, masked)
     return apply_patch_mask(mask, jnp.ones((*shape[:3], 1))) > 0
 

@@ -3,15 +3,18 @@
 That lets `pool` replace a finished image while the others go on.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
+from robust_vit_jax.errors import UserError
 from robust_vit_jax.threat import Threat
 
 NO_TARGET = -1
+MASKED = -1e30  # The logit of a class that the model rules out. −∞ would make losses NaN.
 
 
 class Victim(struct.PyTreeNode):
@@ -21,8 +24,31 @@ class Victim(struct.PyTreeNode):
     takes_key: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(self, images: jax.Array, key: jax.Array) -> jax.Array:
-        logits = self.model(images, key=key) if self.takes_key else self.model(images)
-        return jnp.asarray(logits, jnp.float32)
+        outputs = self.model(images, key=key) if self.takes_key else self.model(images)
+        logits = jnp.asarray(_logits_among(outputs), jnp.float32)
+        if logits.ndim != 2:
+            return logits
+        # With every class ruled out there is no answer, and the image stays not finite.
+        return jnp.where(
+            (logits < MASKED) & (logits > MASKED).any(1, keepdims=True), MASKED, logits
+        )
+
+
+def _logits_among(outputs: Any) -> Any:
+    """The entry named `logits`, or else the only array that could be them."""
+    if isinstance(outputs, Mapping) and "logits" in outputs:
+        return outputs["logits"]
+    if hasattr(outputs, "logits") or hasattr(outputs, "shape"):
+        return getattr(outputs, "logits", outputs)
+    arrays = [leaf for leaf in jax.tree.leaves(outputs) if hasattr(leaf, "shape")]
+    tables = [array for array in arrays if len(array.shape) == 2]
+    if len(tables) != 1:
+        raise UserError(
+            f"The model returns a {type(outputs).__name__} with arrays of the shapes "
+            f"{[array.shape for array in arrays]}, and it is not clear which are the logits. "
+            "Return those alone, as in lambda x: model(x)[0]."
+        )
+    return tables[0]
 
 
 class Jobs(NamedTuple):

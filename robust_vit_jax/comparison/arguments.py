@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from robust_vit_jax.buckets import in_bucket
+from robust_vit_jax.console import printable
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.report import printable
 from robust_vit_jax.files import as_workdir
 from robust_vit_jax.flags import FlagParser
 

@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from robust_vit_jax.comparison.results import exact_length
 from robust_vit_jax.comparison.runs import Run
-from robust_vit_jax.config import flatten
+from robust_vit_jax.config import evaluation_step, flatten
 from robust_vit_jax.data.sources import ARRAYS
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import steps_of, title
-from robust_vit_jax.training.experiment import evaluation_step
 
 
 def check_comparable(runs: Sequence[Run]) -> None:

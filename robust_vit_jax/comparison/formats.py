@@ -5,8 +5,8 @@ import io
 import re
 
 from robust_vit_jax.comparison.table import Cell, Table
+from robust_vit_jax.console import verbatim
 from robust_vit_jax.evaluation.attack_names import title
-from robust_vit_jax.evaluation.report import verbatim
 
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "#$%&_{}"}

@@ -3,7 +3,6 @@
 import filecmp
 import itertools
 import os
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from robust_vit_jax.comparison.formats import to_csv, to_latex, to_markdown
 from robust_vit_jax.comparison.rows import Row
 from robust_vit_jax.comparison.table import Table
 from robust_vit_jax.console import log
+from robust_vit_jax.files import staging_folder
 
 _TABLES = {"table.md": to_markdown, "table.csv": to_csv, "table.tex": to_latex}
 _FIGURE = "curves.png"
@@ -19,8 +19,8 @@ _FIGURE = "curves.png"
 
 def write_outputs(table: Table, rows: Sequence[Row], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as temporary:
-        new, names = Path(temporary), [*_TABLES, _FIGURE]
+    with staging_folder(folder) as new:
+        names = [*_TABLES, _FIGURE]
         for name, render in _TABLES.items():
             (new / name).write_bytes(render(table).encode())
         draw_curves(rows, new / _FIGURE)

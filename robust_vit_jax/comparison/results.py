@@ -38,6 +38,7 @@ class Result:
     epoch: int
     release: str
     warnings: list[str]
+    unfinished: bool
 
 
 def read_result(workdir: Workdir, config: ConfigDict) -> Result | None:
@@ -82,7 +83,15 @@ def _parse(report: dict[str, Any], config: ConfigDict) -> Result:
         epoch=int(checkpoint.get("epoch", 0)),
         release=str(report["versions"]["robust_vit_jax"]),
         warnings=list(map(str, report["warnings"])),
+        unfinished=_is_unfinished(report),
     )
+
+
+def _is_unfinished(report: dict[str, Any]) -> bool:
+    if "training" in report:
+        return bool(report["training"] and report["training"]["unfinished"])
+    # Reports from before that field have it in these words alone.
+    return any(str(text).startswith("Training is unfinished") for text in report["warnings"])
 
 
 def image_folder(dataset: str, directory: str) -> str:

@@ -10,8 +10,8 @@ from robust_vit_jax.comparison.results import exact_length, image_folder
 from robust_vit_jax.comparison.runs import Run
 from robust_vit_jax.config import flatten
 from robust_vit_jax.config_keys import KEYS
+from robust_vit_jax.console import printable
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.report import printable
 from robust_vit_jax.training.workdir import free_keys
 
 _MOST_TELLING = ("model.name", "method")

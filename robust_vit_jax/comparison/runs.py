@@ -13,7 +13,6 @@ from ml_collections import ConfigDict
 from robust_vit_jax.comparison.results import Result, read_result
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.storage import Workdir, open_workdir
-from robust_vit_jax.training.choice import UNFINISHED
 from robust_vit_jax.training.experiment import HOLDOUT_ATTACK
 from robust_vit_jax.training.metrics import METRICS_FILE
 from robust_vit_jax.training.workdir import saved_config
@@ -67,14 +66,7 @@ def _read_config(workdir: Workdir) -> ConfigDict:
             f"{workdir} has no config.json, so it is not the work directory of a run. Give the "
             "folders that robust-vit wrote, each by itself."
         )
-    try:
-        config = saved_config(workdir)
-    except UserError as error:  # Its cure is a flag that this program does not have.
-        reason = str(error.__cause__).partition(". ")[0].rstrip(".")
-        raise UserError(
-            f"{workdir}/config.json is not from a run of this release ({reason}). Restore it, "
-            "upgrade, or leave that run out."
-        ) from error
+    config = saved_config(workdir, "Restore it, upgrade, or leave that run out.")
     assert config is not None
     return config
 
@@ -106,7 +98,7 @@ def _is_outdated(result: Result, config: ConfigDict, curves: Curves) -> bool:
         return bool(curves)
     if result.checkpoint == "last":
         return bool(result.epoch < config.epochs)
-    if any(warning.startswith(UNFINISHED) for warning in result.warnings):
+    if result.unfinished:
         return True
     if not curves:
         return False

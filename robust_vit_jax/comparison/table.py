@@ -8,9 +8,9 @@ from typing import NamedTuple
 from robust_vit_jax.comparison.comparable import describe_threat, evaluate_like, most_attacked_first
 from robust_vit_jax.comparison.rows import Row
 from robust_vit_jax.comparison.runs import Run
+from robust_vit_jax.console import printable
 from robust_vit_jax.data.sources import ARRAYS
 from robust_vit_jax.evaluation.attack_names import title
-from robust_vit_jax.evaluation.report import printable
 
 
 class Cell(NamedTuple):

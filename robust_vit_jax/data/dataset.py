@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from robust_vit_jax.console import verbatim
 from robust_vit_jax.errors import UserError
 
 # uint8[height, width, 1 or 3] of any size, and a label.
@@ -12,7 +13,12 @@ Example = tuple[np.ndarray, int]
 
 
 class UnreadableImage(UserError):
-    """The message names the image."""
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name, self.reason = name, reason
+
+    def __str__(self) -> str:
+        return f"Cannot read the image {self.name} ({self.reason}). Repair or remove it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,18 +27,24 @@ class Split:
 
     `read` is sent to worker processes, so it should hold little. `name(i)` is the name of
     example i, where the source has names, and `labels[i]` its label, where knowing that is free.
+    `loses_transparency(i)` tells whether reading it dropped an alpha channel that mattered.
     """
 
     read: Callable[[int], Example]
     indices: np.ndarray
     name: Callable[[int], str] | None = None
     labels: np.ndarray | None = None
+    loses_transparency: Callable[[int], bool] | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def __getitem__(self, position: int) -> Example:
         return self.read(int(self.indices[position]))
+
+    def shown_name(self, index: int) -> str:
+        """For a message or a report, in which it stays text."""
+        return verbatim(self.name(index)) if self.name else f"image {index}"
 
     def divide(self, count: int, seed: int) -> tuple["Split", "Split"]:
         """A seeded sample of `count` examples, and the rest."""
@@ -54,7 +66,6 @@ class Dataset:
     Attributes:
         fingerprint: changes with the training data, not with its location.
         drawn_test: the test set was drawn from the same pool, so another pool divides otherwise.
-        checked: every image is known to decode.
         medium: where the images are: in `memory`, on a `disk` or in a `bucket`.
         ignored: the files that are neither images nor known clutter.
         named_for_testing: the folder from which a test set was drawn has a test folder's name.
@@ -67,7 +78,6 @@ class Dataset:
     channels: int
     fingerprint: str
     drawn_test: bool = False
-    checked: bool = True
     medium: str = "disk"
     ignored: Sequence[str] = ()
     named_for_testing: bool = False

@@ -6,18 +6,14 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
+from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import UnreadableImage
 from robust_vit_jax.errors import first_line
-from robust_vit_jax.preprocessing import upright_rgb
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 MAX_PIXELS = 500_000_000  # The largest camera sensors have 200 million.
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels"
-
-
-def unreadable(name: str, reason: str) -> UnreadableImage:
-    return UnreadableImage(f"Cannot read the image {name} ({reason}). Repair or remove it.")
 
 
 def is_image(path: str) -> bool:
@@ -32,28 +28,36 @@ def is_image(path: str) -> bool:
     return True
 
 
-def read_image(path: str) -> np.ndarray:
+def loses_transparency(path: str, colours: Colours) -> bool:
+    """Of a file that is known to be readable."""
+    with Image.open(path, formats=FORMATS) as image:
+        return colours.loses_transparency(image)
+
+
+def read_image(path: str, colours: Colours = Colours()) -> np.ndarray:
     try:
         with open(path, "rb", buffering=0) as file:
             data = file.read()
     except OSError as error:
-        raise unreadable(path, error.strerror or first_line(error)) from error
-    return decode(data, path)
+        raise UnreadableImage(path, error.strerror or first_line(error)) from error
+    return decode(data, path, colours=colours)
 
 
-def decode(data: bytes, name: str, *, grey: bool = False, rotate: bool = True) -> np.ndarray:
+def decode(
+    data: bytes, name: str, *, grey: bool = False, rotate: bool = True, colours: Colours = Colours()
+) -> np.ndarray:
     """uint8[height, width, 3], or 1 if `grey`. With `rotate`, as its EXIF tag says."""
     try:
         pixels = None if grey else _plain_jpeg(data, rotate)
         if pixels is None:
-            image = upright_rgb(_open(data), rotate)
+            image = colours.upright_rgb(_open(data), rotate)
             pixels = np.atleast_3d(np.asarray(image.convert("L") if grey else image))
     except Image.UnidentifiedImageError as error:
-        raise unreadable(name, "it is in no known format") from error
+        raise UnreadableImage(name, "it is in no known format") from error
     except Image.DecompressionBombError as error:
-        raise unreadable(name, _TOO_LARGE) from error
+        raise UnreadableImage(name, _TOO_LARGE) from error
     except Exception as error:  # A damaged file can make Pillow raise nearly anything.
-        raise unreadable(name, first_line(error)) from error
+        raise UnreadableImage(name, first_line(error)) from error
     return pixels
 
 

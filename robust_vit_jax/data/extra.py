@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import Dataset, Example, Split
 from robust_vit_jax.data.folder import TEST_FOLDERS, load_classes
 from robust_vit_jax.errors import UserError, first_line
@@ -34,7 +35,9 @@ class Extra:
     rows: int = 0
 
 
-def load_extra(path: str, dataset: Dataset, folder: str = "", rows: int = 0) -> Extra:
+def load_extra(
+    path: str, dataset: Dataset, folder: str = "", rows: int = 0, colours: Colours = Colours()
+) -> Extra:
     """With the dataset's labels and channels. `folder` is the dataset's own."""
     if "://" in path:
         raise UserError(f"data.extra_images must be local, and {path} is not. Copy it to a disk.")
@@ -52,7 +55,7 @@ def load_extra(path: str, dataset: Dataset, folder: str = "", rows: int = 0) -> 
         )
     try:
         if source.is_dir():
-            extra = Extra(*load_classes(source, dataset.class_names))
+            extra = Extra(*load_classes(source, dataset.class_names, colours))
         else:
             extra = _load_npz(source, len(dataset.class_names))
     except UserError:

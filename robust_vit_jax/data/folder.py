@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from robust_vit_jax.colours import Colours
 from robust_vit_jax.console import log
 from robust_vit_jax.data.dataset import Dataset, Example, Split, draw_test_set
-from robust_vit_jax.data.decode import FORMATS, read_image
-from robust_vit_jax.data.labels import same_spelling
+from robust_vit_jax.data.decode import FORMATS, loses_transparency, read_image
+from robust_vit_jax.data.labels import match_names
 from robust_vit_jax.data.listing import Listing, list_images, subfolders
 from robust_vit_jax.errors import UserError
 
@@ -18,7 +19,11 @@ TEST_FOLDERS = ("test", "val", "valid", "validation")
 
 
 def load_folder(
-    directory: str, seed: int, training: bool = True, by_extension: bool = False
+    directory: str,
+    seed: int,
+    training: bool = True,
+    by_extension: bool = False,
+    colours: Colours = Colours(),
 ) -> Dataset:
     """Unless it is for `training`, a test folder alone will do, and so will a single class."""
     if "://" in directory:
@@ -27,6 +32,10 @@ def load_folder(
             "the bucket with gcsfuse."
         )
     root = Path(directory).expanduser()
+    if root.exists() and not root.is_dir():
+        raise UserError(
+            f"{root} is not a folder. Set data.dir to your class folders; unpack an archive first."
+        )
     if not root.is_dir():
         raise UserError(f"The folder {root} does not exist. Set data.dir to your class folders.")
     train_root, test_root = _layout(root, training)
@@ -45,10 +54,10 @@ def load_folder(
             f"The class folder {folders[label]} has no images ({', '.join(FORMATS)}). Fill it or "
             "remove it."
         )
-    train, ignored = _split(train_root, listing), listing.ignored
+    train, ignored = _split(train_root, listing, colours), listing.ignored
     if test_root:
         test_listing = list_images(test_root, _known_labels(test_root, class_names), by_extension)
-        test, ignored = _split(test_root, test_listing), ignored + test_listing.ignored
+        test, ignored = _split(test_root, test_listing, colours), ignored + test_listing.ignored
     else:
         train, test = draw_test_set(train, seed)
     if not len(test) and (training or test_root):
@@ -62,19 +71,18 @@ def load_folder(
         channels=3,
         fingerprint=_fingerprint(listing, train),
         drawn_test=not test_root,
-        checked=False,
         ignored=ignored,
         named_for_testing=train_root.absolute().name.lower() in TEST_FOLDERS,
-        by_extension=functools.partial(load_folder, directory, seed, training, True),
+        by_extension=functools.partial(load_folder, directory, seed, training, True, colours),
     )
 
 
-def load_classes(root: Path, class_names: tuple[str, ...]) -> tuple[Split, str]:
+def load_classes(root: Path, class_names: tuple[str, ...], colours: Colours) -> tuple[Split, str]:
     """The images in folders of known classes, and their fingerprint."""
     listing = list_images(root, _known_labels(root, class_names))
     if listing.ignored:
         log.warning("%d files are ignored, such as %r.", len(listing.ignored), listing.ignored[0])
-    split = _split(root, listing)
+    split = _split(root, listing, colours)
     return split, _fingerprint(listing, split)
 
 
@@ -108,19 +116,22 @@ def _layout(root: Path, training: bool) -> tuple[Path, Path | None]:
 
 
 def _known_labels(root: Path, class_names: tuple[str, ...]) -> dict[Path, int]:
-    known = {same_spelling(name): label for label, name in enumerate(class_names)}
-    labels = {}
-    for folder in subfolders(root):
-        if same_spelling(folder.name) not in known:
+    folders, labels = subfolders(root), {}
+    found = match_names([folder.name for folder in folders], class_names)
+    for folder, label in zip(folders, found, strict=True):
+        if label is None:
             raise UserError(f"{folder} is not a class of the training set. Rename or remove it.")
-        labels[folder] = known[same_spelling(folder.name)]
+        labels[folder] = label
     return labels
 
 
-def _split(root: Path, listing: Listing) -> Split:
+def _split(root: Path, listing: Listing, colours: Colours) -> Split:
     prefix, names, labels = os.path.join(root, ""), listing.names, listing.labels
 
     def read(index: int) -> Example:
-        return read_image(prefix + names[index]), int(labels[index])
+        return read_image(prefix + names[index], colours), int(labels[index])
 
-    return Split(read, np.arange(len(labels)), names.__getitem__, labels)
+    def transparent(index: int) -> bool:
+        return loses_transparency(prefix + names[index], colours)
+
+    return Split(read, np.arange(len(labels)), names.__getitem__, labels, transparent)

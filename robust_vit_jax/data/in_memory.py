@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from robust_vit_jax.arrays import PIXEL_ROUNDING
+from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import Dataset, Example, Split, draw_test_set
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.preprocessing import upright_rgb
 
 
 class Arrays(NamedTuple):
@@ -22,8 +23,8 @@ class Arrays(NamedTuple):
     class_names: Sequence[str] | None = None
 
 
-def load_arrays(arrays: Arrays, seed: int) -> Dataset:
-    images, labels = _checked(arrays.images, arrays.labels, "")
+def load_arrays(arrays: Arrays, seed: int, colours: Colours = Colours()) -> Dataset:
+    images, labels, transparent = _checked(arrays.images, arrays.labels, "", colours)
     names = _class_names(labels, arrays.class_names)
     channels = max(image.shape[-1] for image in images)
     numbers = _numbers(labels, names, "labels")
@@ -35,22 +36,29 @@ def load_arrays(arrays: Arrays, seed: int) -> Dataset:
             f"No image has the label {empty[0]}. Number the classes from 0 without gaps, or give "
             "class_names if that class is meant to be empty."
         )
-    train = _split(images, numbers, channels)
+    train = _split(images, numbers, channels, transparent)
     drawn = arrays.test_images is None and arrays.test_labels is None
     if drawn:
         train, test = draw_test_set(train, seed)
     else:
-        test_images, test_labels = _checked(arrays.test_images, arrays.test_labels, "test_")
+        test_images, test_labels, transparent = _checked(
+            arrays.test_images, arrays.test_labels, "test_", colours
+        )
         if max(image.shape[-1] for image in test_images) > channels:
             raise UserError("test_images are in colour and images are grey. Make them alike.")
-        test = _split(test_images, _numbers(test_labels, names, "test_labels"), channels)
+        test = _split(
+            test_images, _numbers(test_labels, names, "test_labels"), channels, transparent
+        )
     digest = hashlib.sha256(repr((names, numbers[train.indices].tolist())).encode())
     for index in train.indices:
         digest.update(repr(images[index].shape).encode() + images[index].tobytes())
     return Dataset(train, test, names, channels, digest.hexdigest(), drawn, medium="memory")
 
 
-def _checked(images: Any, labels: Any, prefix: str) -> tuple[list[np.ndarray], np.ndarray]:
+def _checked(
+    images: Any, labels: Any, prefix: str, colours: Colours
+) -> tuple[list[np.ndarray], np.ndarray, set[int]]:
+    """The pixels, the labels, and the places of the images that lost their transparency."""
     if images is None or labels is None:
         raise UserError(f"Give both {prefix}images and {prefix}labels.")
     labels = np.asarray(labels)
@@ -69,12 +77,14 @@ def _checked(images: Any, labels: Any, prefix: str) -> tuple[list[np.ndarray], n
             f"There are {len(images)} {prefix}images and {len(labels)} {prefix}labels. Give one "
             "label for each image."
         )
-    return [_pixels(image, f"{prefix}images[{i}]") for i, image in enumerate(images)], labels
+    pixels = [_pixels(image, f"{prefix}images[{i}]", colours) for i, image in enumerate(images)]
+    pillows = ((i, image) for i, image in enumerate(images) if isinstance(image, Image.Image))
+    return pixels, labels, {i for i, image in pillows if colours.loses_transparency(image)}
 
 
-def _pixels(image: Any, name: str) -> np.ndarray:
+def _pixels(image: Any, name: str, colours: Colours) -> np.ndarray:
     if isinstance(image, Image.Image):
-        image = upright_rgb(image).convert("L" if image.mode == "L" else "RGB")
+        image = colours.upright_rgb(image).convert("L" if image.mode == "L" else "RGB")
     pixels = np.asarray(image)
     if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,)) or not pixels.size:
         raise UserError(
@@ -83,7 +93,7 @@ def _pixels(image: Any, name: str) -> np.ndarray:
         )
     if pixels.dtype == np.uint8:
         return np.atleast_3d(pixels)
-    if pixels.dtype.kind != "f" or not -1e-6 <= pixels.min() <= pixels.max() <= 1 + 1e-6:
+    if pixels.dtype.kind != "f" or not np.abs(pixels - 0.5).max() <= 0.5 + PIXEL_ROUNDING:
         raise UserError(
             f"{name} is {pixels.dtype} and not all floats in [0, 1]. Give uint8, or floats in that "
             "range that are not normalised."
@@ -115,9 +125,13 @@ def _numbers(labels: np.ndarray, names: tuple[str, ...], argument: str) -> np.nd
         ) from error
 
 
-def _split(images: list[np.ndarray], labels: np.ndarray, channels: int) -> Split:
+def _split(
+    images: list[np.ndarray], labels: np.ndarray, channels: int, transparent: set[int]
+) -> Split:
     def read(index: int) -> Example:
         image = images[index]
         return image if image.shape[-1] == channels else image.repeat(3, -1), int(labels[index])
 
-    return Split(read, np.arange(len(labels)), labels=labels)
+    return Split(
+        read, np.arange(len(labels)), labels=labels, loses_transparency=transparent.__contains__
+    )

@@ -34,9 +34,9 @@ class Unreadable:
 
     total: int
     extra: int = 0
-    reasons: dict[int, str] = dataclasses.field(default_factory=dict)
+    reasons: dict[int, UnreadableImage] = dataclasses.field(default_factory=dict)
 
-    def add(self, index: int, reason: str) -> None:
+    def add(self, index: int, reason: UnreadableImage) -> None:
         if index in self.reasons:
             return
         self.reasons[index] = reason
@@ -48,7 +48,11 @@ class Unreadable:
                 f"the disk; --mode=check lists them all. The latest: {reason}"
             )
         # As an error, since another host than the one that logs may be the one to meet it.
-        log.error("%s Training goes on with another in its place.", reason.rpartition(" Repair")[0])
+        log.error(
+            "Cannot read the image %s (%s). Training goes on with another in its place.",
+            reason.name,
+            reason.reason,
+        )
 
 
 def training_batches(
@@ -127,13 +131,13 @@ def _stream(split: Split, augmentation: Augmentation, seed: int, first: int = 0)
     split = Split(split.read, split.indices)  # All that a worker needs.
 
     def augment(position: int, random: np.random.Generator) -> tuple[np.ndarray, int, list[Any]]:
-        failures: list[tuple[int, str]] = []
+        failures: list[tuple[int, UnreadableImage]] = []
         while True:
             try:
                 pixels, label = split[position]
                 return augmentation(pixels, random), label, failures
             except UnreadableImage as error:
-                failures.append((first + position, str(error)))
+                failures.append((first + position, UnreadableImage(error.name, error.reason)))
                 if len(failures) == _TRIES:
                     raise
                 position = int(random.integers(len(split)))

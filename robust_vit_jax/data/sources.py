@@ -1,5 +1,6 @@
 """Chooses the source that a name stands for."""
 
+from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.digits import load_digits
 from robust_vit_jax.data.folder import load_folder
@@ -11,7 +12,13 @@ ARRAYS = "arrays"
 
 
 def load_dataset(
-    name: str, directory: str, seed: int, *, training: bool = True, arrays: Arrays | None = None
+    name: str,
+    directory: str,
+    seed: int,
+    *,
+    training: bool = True,
+    arrays: Arrays | None = None,
+    colours: Colours = Colours(),
 ) -> Dataset:
     """The seed divides a source that has no test set of its own.
 
@@ -24,14 +31,14 @@ def load_dataset(
                     "data.name=arrays stands for images given in Python. Pass them to rv.train "
                     "again, or evaluate the model with rv.load and rv.evaluate."
                 )
-            dataset = load_arrays(arrays, seed)
+            dataset = load_arrays(arrays, seed, colours)
             if not len(dataset.test):
                 raise UserError("There are too few images to test on a fifth. Give test_images.")
             return dataset
         if name == "digits":
             return load_digits(seed)
         if name == "folder":
-            return load_folder(directory, seed, training)
+            return load_folder(directory, seed, training, colours=colours)
         return load_tfds(name, directory, seed, training)
     except OSError as error:
         raise UserError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from robust_vit_jax.buckets import in_bucket, reaching, use_buckets
 from robust_vit_jax.data.dataset import Dataset, Example, Split, UnreadableImage, draw_test_set
-from robust_vit_jax.data.decode import decode, unreadable
+from robust_vit_jax.data.decode import decode
 from robust_vit_jax.data.tfds_prepare import feature_keys, find_prepared, prepare
 from robust_vit_jax.data.tfrecord import TfRecords
 from robust_vit_jax.errors import UserError, first_line
@@ -77,7 +77,7 @@ def _split(builder: Any, image: str, label: str, channels: int, split: str) -> S
             record = records[index]
             return record, _fields(record)
         except Exception as error:  # Of the disk, the network, the container or protobuf.
-            raise unreadable(f"number {index} of {title}", first_line(error)) from error
+            raise UnreadableImage(f"number {index} of {title}", first_line(error)) from error
 
     def read(index: int) -> Example:
         record, fields = parse(index)

@@ -79,11 +79,14 @@ def padded_crop(pixels: np.ndarray, padding: int, random: np.random.Generator) -
     """A random crop of the same size, after zero padding."""
     if not padding:
         return pixels
-    height, width, channels = pixels.shape
-    top, left = random.integers(0, 2 * padding + 1, size=2).tolist()
-    padded = np.zeros((height + 2 * padding, width + 2 * padding, channels), np.uint8)
-    padded[padding:-padding, padding:-padding] = pixels
-    return padded[top : top + height, left : left + width]
+    shifts = random.integers(0, 2 * padding + 1, size=2) - padding
+    source, target = [], []
+    for shift, length in zip(shifts.tolist(), pixels.shape[:2], strict=True):
+        source.append(slice(max(shift, 0), max(length + shift, 0)))
+        target.append(slice(max(-shift, 0), max(length - shift, 0)))
+    cropped = np.zeros(pixels.shape, np.uint8)
+    cropped[tuple(target)] = pixels[tuple(source)]
+    return cropped
 
 
 def draw_box(

@@ -26,8 +26,16 @@ def weaknesses(evaluator: Evaluator) -> list[str]:
     """What makes these attacks overstate any model's robustness."""
     threat, found = evaluator.threat, []
     for name in evaluator.attacks:
-        reach = (steps_of(name) or 0) * evaluator.step_size
-        if reach and (needed := shortfall(reach, threat)):
+        if not (steps := steps_of(name)):
+            continue
+        reach = steps * evaluator.step_size
+        if steps > 1 and evaluator.step_size > threat.eps > 0:
+            found.append(
+                f"{title(name)} takes steps of {evaluator.step_size:.3g}, longer than "
+                f"ε = {threat.eps:.3g}, so it cannot settle and its accuracy may be too high. "
+                "Lower the step size."
+            )
+        elif needed := shortfall(reach, threat):
             found.append(
                 f"{title(name)} moves at most {reach:.3g}, less than {needed} for "
                 f"ε = {threat.eps:.3g}, so its accuracy is too high. Raise the step size."
@@ -48,6 +56,7 @@ def masking_flags(results: Results) -> dict[str, str]:
     flags = {
         "not_finite": _not_finite(results),
         "randomized": masking.RANDOMIZED if results.randomized and not answered else None,
+        "batch_dependent": masking.BATCH_DEPENDENT if results.batch_dependent else None,
         "probabilities": masking.PROBABILITIES if results.clean.probabilities else None,
         "zero_gradients": _zero_gradients(results),
         "square": _square(results),

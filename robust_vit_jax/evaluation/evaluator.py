@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 
 from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
 from robust_vit_jax.attacks.inputs import Model, as_victim
-from robust_vit_jax.attacks.masking import is_randomized
+from robust_vit_jax.attacks.masking import depends_on_batch, is_randomized
 from robust_vit_jax.attacks.pool import Clean, Example, Pool, Verdict
 from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.attacks.stages import Stage, ensemble
@@ -34,10 +34,11 @@ from robust_vit_jax.evaluation.journal import (
 from robust_vit_jax.evaluation.report import format_length, versions
 from robust_vit_jax.hosts import gather, is_leader, on_leader, own_share, pooled
 from robust_vit_jax.memory import free_bytes
+from robust_vit_jax.models.custom import Custom
 from robust_vit_jax.threat import Threat
 
 Batches = Generator[tuple[np.ndarray, np.ndarray], None, None]
-PICTURED = 6  # Each stage keeps this many adversarial images, for the figure.
+PICTURED = 6  # adversarial images in the figure
 _PIXELS_PER_EXCHANGE = 2**22
 
 
@@ -79,6 +80,7 @@ class Results:
     takes_key: bool
     outcomes: dict[str, list[Outcome]]
     curve: dict[float, np.ndarray]
+    batch_dependent: bool = False
 
     @property
     def robust(self) -> dict[str, np.ndarray]:
@@ -105,8 +107,11 @@ class Evaluator:
         size = self._pool_size(victim, examples)
         pool = Pool(victim, self.threat, jax.random.key(self.seed), self.mesh, size)
         ours = isinstance(model, Classifier)
+        built_in = isinstance(model, Classifier) and not isinstance(model.network, Custom)
         clean, images = self._classify(pool, examples)
         randomized = on_leader(lambda: self._begin(pool, examples, clean, images, journal, ours))
+        (first,) = examples.images(np.arange(1))
+        dependent = not (randomized or built_in) and depends_on_batch(pool.victim, first)
         ran: list[str] = []
 
         def chain(name: str, stages: list[Stage], pool: Pool, alive: np.ndarray) -> list[Outcome]:
@@ -130,7 +135,7 @@ class Evaluator:
             heading = f"ε = {format_length(eps)}"
             alive = curve[eps] = chain(heading, ensemble("fast"), wider, alive)[-1].robust
         on_leader(lambda: journal.finish(ran))
-        return Results(clean, randomized, pool.victim.takes_key, outcomes, curve)
+        return Results(clean, randomized, pool.victim.takes_key, outcomes, curve, dependent)
 
     def _pool_size(self, victim: Victim, examples: Examples) -> int:
         """`batch_size`, or as many images as fit on the fullest device of any process."""
@@ -216,19 +221,23 @@ class Evaluator:
             broken[place] |= bool(verdict.broken)
             not_finite[place], zero[place] = verdict.not_finite, verdict.zero_gradient
 
+        pictured: list[int] = []  # the labels of the images that are kept
         for verdict, has_image in on_leader(lambda: list(journal.verdicts(key))):
             if alive[verdict.place]:
                 note(verdict)
+                pictured += [clean.labels[verdict.place]] * has_image
                 waiting[verdict.place] = save and _adversarial(verdict) and not has_image
-        places, total, pictured = np.flatnonzero(waiting), int(alive.sum()), int(broken.sum())
+        places, total = np.flatnonzero(waiting), int(alive.sum())
+        of_each_class = -(-PICTURED // len(np.unique(clean.labels)))
 
         def lightened(verdicts: list[Verdict]) -> list[Verdict]:
             """Without the images that nobody will want, before they travel."""
-            nonlocal pictured
             kept = []
             for verdict in verdicts:
-                pictured += _adversarial(verdict)
-                keep = _adversarial(verdict) and (save or pictured <= PICTURED)
+                label, count = clean.labels[verdict.place], len(pictured)
+                rare = count < 2 * PICTURED and pictured.count(label) < of_each_class
+                keep = _adversarial(verdict) and (save or count < PICTURED or rare)
+                pictured.extend([label] * keep)
                 kept.append(verdict if keep else verdict._replace(image=None))
             return kept
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from robust_vit_jax.console import printable
 from robust_vit_jax.evaluation.report import format_length
 
 
@@ -65,6 +66,7 @@ def draw_curve(report: dict[str, Any], file: Path) -> None:
 
 def _show(axes: Any, image: np.ndarray, title: str) -> None:
     axes.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
+    title = printable(title)
     # A class name is text, even with dollar signs in it.
     axes.set_title(title if len(title) <= 20 else f"{title[:19]}…", size=9, parse_math=False)
     axes.set(xticks=[], yticks=[])

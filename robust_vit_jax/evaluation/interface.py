@@ -17,6 +17,7 @@ from robust_vit_jax.evaluation.evaluator import Batches, Evaluator, Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.files import as_workdir
 from robust_vit_jax.memory import explained_shortage
+from robust_vit_jax.provenance import image_digest, overlap_warning
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.threat import checked_threat
 
@@ -84,7 +85,17 @@ def evaluate(
         folder.local.mkdir(parents=True, exist_ok=True)
     examples = Examples(read, np.arange(len(y)), x.shape[1:], class_names)
     with explained_shortage("evaluate", f"Lower batch_size, which is {batch_size}."):
-        report = evaluate_into(folder, evaluator, model, examples)
+        report = evaluate_into(folder, evaluator, model, examples, _overlap(model, x))
     for warning in report["warnings"]:
         log.warning("%s", warning)
     return report
+
+
+def _overlap(model: Model, images: np.ndarray) -> dict[str, Any]:
+    """The report's facts on training images among these, if the model has a record of its own."""
+    if not isinstance(model, Classifier) or model.provenance.training_images is None:
+        return {}
+    digests = (image_digest(np.round(255 * x.astype(np.float32)).astype(np.uint8)) for x in images)
+    known = np.flatnonzero(model.provenance.trained_on(digests))
+    warnings = [overlap_warning(len(known), len(images), f"image {place}") for place in known[:1]]
+    return {"tested_training_images": len(known), "warnings": warnings}

@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from robust_vit_jax.attacks.masking import largest_logit
 from robust_vit_jax.attacks.pool import Verdict
+from robust_vit_jax.attacks.protocol import MASKED
 from robust_vit_jax.attacks.stages import Stage
-from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.errors import InUse, UserError, first_line
 
 FILE = "evaluation.sqlite"
 FORMAT_VERSION = 1
@@ -41,9 +43,12 @@ class Identity:
     seed: int
     release: str
 
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
     def differences(self, other: "Identity") -> list[str]:
-        ours, theirs = np.array(self.logits), np.array(other.logits)
-        rounding = 1e-4 * np.abs(ours[np.isfinite(ours)]).max(initial=0)
+        ours, theirs = (np.maximum(side.logits, MASKED) for side in (self, other))
+        rounding = 1e-4 * largest_logit(ours)
         same = {
             "test images": self.images == other.images,
             "threat": self.threat == other.threat,
@@ -98,6 +103,12 @@ class Journal:
             differences = identity.differences(saved)
             if differences and unfinished:
                 raise self._refusal(f"which differs in its {' and '.join(differences)}")
+            if unfinished and saved.release == "0.1.0" and len(saved.logits) == 3:
+                # That release's targeted APGD missed one of three classes, so it runs again.
+                self._database.execute(
+                    "DELETE FROM verdicts WHERE NOT broken AND stage LIKE '%apgd_t%'"
+                )
+                self._database.execute("UPDATE subject SET identity = ?", (identity.to_json(),))
             # A later release may have mended an attack.
             if unfinished or (certain and not differences and saved.release == identity.release):
                 return
@@ -105,8 +116,7 @@ class Journal:
             "DELETE FROM verdicts; DELETE FROM subject; VACUUM; "
             f"PRAGMA user_version={FORMAT_VERSION}"
         )
-        text = json.dumps(dataclasses.asdict(identity))
-        self._database.execute("INSERT INTO subject VALUES (?)", (text,))
+        self._database.execute("INSERT INTO subject VALUES (?)", (identity.to_json(),))
 
     def saved_identity(self) -> Identity | None:
         row = self._one("SELECT identity FROM subject")
@@ -181,10 +191,18 @@ def open_journal(
             finally:
                 database.commit()
     except sqlite3.Error as error:
-        raise UserError(
-            f"Cannot use {file} ({first_line(error)}). Check the disk, and that no other "
-            "evaluation is using it; or delete it to start the evaluation again."
-        ) from error
+        cause, kind = f"Cannot use {file} ({first_line(error)})", _error_kind(error)
+        if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
+            raise InUse(f"{cause}. Wait for the other evaluation that is using it.") from error
+        if kind in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
+            raise UserError(
+                f"{cause}. Restore it, or delete it to start the evaluation again."
+            ) from error
+        raise OSError(f"{cause}; the verdicts that it holds are intact") from error
+
+
+def _error_kind(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF  # The rest is the extended code.
 
 
 def check_none_unfinished(folder: Path) -> None:

@@ -1,9 +1,9 @@
 """Evaluates into a folder: the report, its figures and the adversarial images."""
 
+import collections
 import contextlib
 import functools
 import itertools
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,12 +13,13 @@ import jax
 import numpy as np
 
 from robust_vit_jax.attacks.inputs import Model
+from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.evaluation import figures
 from robust_vit_jax.evaluation.evaluator import PICTURED, Evaluator, Examples, Results
 from robust_vit_jax.evaluation.journal import Journal, open_journal
 from robust_vit_jax.evaluation.report import CURVE_FIGURE, EXAMPLES_FIGURE, to_markdown
 from robust_vit_jax.evaluation.summary import class_name, summarize
-from robust_vit_jax.files import to_json
+from robust_vit_jax.files import staging_folder, to_json
 from robust_vit_jax.hosts import on_leader
 from robust_vit_jax.interruption import deferred_signals
 from robust_vit_jax.storage import Workdir
@@ -58,6 +59,7 @@ def evaluate_into(
             results = evaluator.run(model, examples, journal)
         report = summarize(evaluator, results, examples.class_names)
         warnings = report["warnings"] + list((facts or {}).get("warnings", ()))
+        warnings += model.provenance.warnings if isinstance(model, Classifier) else []
         report |= {**(facts or {}), "warnings": warnings}
         if folder:
             save = evaluator.save_adversarial
@@ -73,8 +75,7 @@ def _write(
     journal: Journal,
     save_adversarial: bool,
 ) -> None:
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as temporary:
-        new = Path(temporary)
+    with staging_folder(folder) as new:
         if pictures := _pictures(results, examples, journal):
             figures.draw_examples(pictures, new / EXAMPLES_FIGURE)
         if report["curve"]:
@@ -94,8 +95,17 @@ def _stage_names(results: Results) -> dict[str, str]:
 def _pictures(results: Results, examples: Examples, journal: Journal) -> list[figures.Picture]:
     clean, stages, names = results.clean, list(_stage_names(results)), examples.class_names
     broken = np.flatnonzero(clean.correct & ~np.logical_and.reduce(list(results.robust.values())))
-    kept = ((place, journal.adversarial(stages, place)) for place in broken.tolist())
-    chosen = dict(itertools.islice(((place, row) for place, row in kept if row), PICTURED))
+    # The classes take turns, since a test set is often sorted by class.
+    turns: collections.Counter[int] = collections.Counter()
+    ranked = []
+    for place in broken.tolist():
+        if turns[label := int(clean.labels[place])] < PICTURED and journal.adversarial(
+            stages, place
+        ):
+            turns[label] += 1
+            ranked.append((turns[label], place))
+    kept = ((place, journal.adversarial(stages, place)) for _, place in sorted(ranked)[:PICTURED])
+    chosen = {place: row for place, row in kept if row}
     if not (chosen and figures.can_show(examples.image_shape)):
         return []
     return [

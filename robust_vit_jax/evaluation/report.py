@@ -1,13 +1,13 @@
 """The report, for people."""
 
-import re
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
 import jax
 
-from robust_vit_jax.evaluation.attack_names import title
+from robust_vit_jax.console import verbatim
+from robust_vit_jax.evaluation.attack_names import steps_of, title
 
 FORMAT_VERSION = 1
 CURVE_FIGURE = "figures/accuracy_against_eps.png"
@@ -65,11 +65,15 @@ def describe_checkpoint(checkpoint: dict[str, Any]) -> str:
 
 def to_markdown(report: dict[str, Any], figures: Sequence[str] = ()) -> str:
     """`report.md`. `figures` are the files to show."""
+    meaning = (
+        "An image is robust only if it is classified correctly both clean and attacked; in the "
+        "worst case, under every attack. A stronger attack can only lower these figures."
+        if len(report["accuracy"]) > 1
+        else "No attack was run for this table, so it says nothing of robustness."
+    )
     parts = [
         "# Robustness report",
-        "Accuracy in percent, over its 95% interval. An image is robust only if it is classified "
-        "correctly both clean and attacked; in the worst case, under every attack. A stronger "
-        "attack can only lower these figures.",
+        f"Accuracy in percent, over its 95% interval. {meaning}",
         accuracy_table(report),
         *(f"**Warning:** {warning}" for warning in report["warnings"]),
     ]
@@ -105,16 +109,22 @@ def _facts(report: dict[str, Any]) -> dict[str, Any]:
             "Data": " in ".join(verbatim(text) for text in (data["name"], data["dir"]) if text),
             "Preprocessing": data.get("preprocessing", "bilinear resize to a square"),
         }
+        if model.get("digest"):
+            facts["Model"] += f", digest {model['digest']}"
+        if precisions := (report.get("training") or {}).get("precisions"):
+            facts["Training precision"] = ", ".join(precisions)
         if data.get("extra_images"):
             facts["Data"] += ", with extra training images"
         images += f" of {data['test_examples']:,}"
         if data.get("subset"):
             images += f", listed in {verbatim(data['subset'])}"
+    facts["Test images"] = images
+    if len(report["accuracy"]) > 1:
+        facts["Threat"] = f"{threat['norm']}, ε = {format_length(threat['eps'])}"
+    if any(map(steps_of, report["accuracy"])):
+        facts["Step of PGD and CW"] = format_length(report["step_size"])
     return {
         **facts,
-        "Test images": images,
-        "Threat": f"{threat['norm']}, ε = {format_length(threat['eps'])}",
-        "Step of PGD and CW": format_length(report["step_size"]),
         "Seed": report["seed"],
         "Versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
     }
@@ -137,17 +147,5 @@ def _by_class(classes: list[dict[str, Any]]) -> list[str]:
         for row in classes
     ]
     header = ["Class", "Images", *map(title, classes[0]["accuracy"]), "Worst case"]
-    return [*parts, _table(header, rows)]
-
-
-def printable(text: str) -> str:
-    """On one line: a newline, or any other character that does not print, is spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
-def verbatim(text: str) -> str:
-    """A code span that the text cannot break out of."""
-    text = printable(text)
-    longest = max((len(run) for run in re.findall("`+", text)), default=0)
-    fence, space = "`" * (longest + 1), " " if longest else ""
-    return f"{fence}{space}{text}{space}{fence}"
+    shown = slice(None if len(classes[0]["accuracy"]) > 1 else -1)
+    return [*parts, _table(header[shown], [row[shown] for row in rows])]

@@ -7,13 +7,14 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from robust_vit_jax.classifier import Classifier, parameter_count
+from robust_vit_jax.console import verbatim
 from robust_vit_jax.evaluation.report import (
     describe_checkpoint,
     format_length,
     to_markdown,
-    verbatim,
 )
 from robust_vit_jax.files import to_json
+from robust_vit_jax.provenance import TRAINING_IMAGES
 from robust_vit_jax.weights.architecture import TIMM_VIT_EPS
 
 _HEADER = """\
@@ -57,6 +58,7 @@ class History:
     origin: dict[str, Any]
     warnings: list[str]
     report: dict[str, Any]
+    precisions: list[str]
 
 
 def model_card(model: Classifier, history: History | None) -> str:
@@ -78,6 +80,13 @@ def model_card(model: Classifier, history: History | None) -> str:
             f"slightly. `RobustModel` sets this model's {eps:g}."
         )
     parts += ["## Recipe", *(_recipe(history) if history else ["Not recorded."])]
+    parts += [f"**Warning:** {warning}" for warning in model.provenance.warnings]
+    if model.provenance.training_images is not None:
+        parts.append(
+            f"`{TRAINING_IMAGES}` holds a digest of each training image, by which an evaluation "
+            "knows them. Whoever has an image can tell from it whether that was trained on, so "
+            "leave the file out if that is private."
+        )
     if history and history.report:
         parts.append(re.sub("(?m)^#", "##", to_markdown(history.report).rstrip()))
     else:
@@ -96,7 +105,8 @@ def _recipe(history: History) -> list[str]:
     return [
         f"Trained from {start} on {verbatim(config.data.name)} with the method `{config.method}`"
         f"{'' if config.method == 'natural' else threat}{own}. Checkpoint: "
-        f"{describe_checkpoint(history.origin)}.",
+        f"{describe_checkpoint(history.origin)}. Precision: "
+        f"{', '.join(history.precisions) or 'not recorded'}.",
         *warnings,
         # JSON escapes line breaks, so no text of the user's can close the fence.
         f"```json\n{to_json(config.to_dict())}```",

@@ -2,10 +2,10 @@
 
 import filecmp
 import itertools
-import tempfile
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import safetensors.numpy
 
 from robust_vit_jax.classifier import Classifier
@@ -13,7 +13,8 @@ from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.exporting.card import History, model_card
 from robust_vit_jax.exporting.timm_format import state_dict, timm_config, with_timms_constants
-from robust_vit_jax.files import to_json
+from robust_vit_jax.files import staging_folder, to_json
+from robust_vit_jax.provenance import TRAINING_IMAGES
 from robust_vit_jax.weights.formats import EXPORT_METADATA
 from robust_vit_jax.weights.read import is_export
 
@@ -24,7 +25,7 @@ _FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER)
 def write_export(model: Classifier, history: History | None, folder: Path) -> Path:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder for the export.")
-    earlier = [name for name in _FILES if (folder / name).exists()]
+    earlier = [name for name in (*_FILES, TRAINING_IMAGES) if (folder / name).exists()]
     if earlier and not is_export(folder):
         raise UserError(
             f"{folder} is not an export, and its {earlier[0]} would be replaced. Move that away, "
@@ -37,18 +38,20 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
         _WRAPPER: resources.files(__package__).joinpath(_WRAPPER).read_text("utf-8"),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=folder) as temporary:
-        new = Path(temporary)
+    with staging_folder(folder) as new:
         # Not save_file, which leaves the file readable by its owner alone.
         weights = safetensors.numpy.save(state_dict(model), metadata=EXPORT_METADATA)
         (new / "model.safetensors").write_bytes(weights)
         for name, text in texts.items():
             (new / name).write_bytes(text.encode())
-        changed = [n for n in earlier if not filecmp.cmp(new / n, folder / n, shallow=False)]
+        if model.provenance.training_images is not None:
+            np.save(new / TRAINING_IMAGES, model.provenance.training_images)
+        same, _, _ = filecmp.cmpfiles(new, folder, earlier, shallow=False)
+        changed = [name for name in earlier if name not in same]
         if changed:
             _set_aside(folder, earlier if "model.safetensors" in changed else changed)
-        for name in _FILES:
-            (new / name).replace(folder / name)
+        for file in sorted(new.iterdir()):
+            file.replace(folder / file.name)
     return folder
 
 

@@ -2,11 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from ml_collections import ConfigDict
 
 from robust_vit_jax.buckets import in_bucket
-from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.classifier import Classifier, model_digest
 from robust_vit_jax.config import resolve
 from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError
@@ -16,7 +17,7 @@ from robust_vit_jax.exporting.folder import write_export
 from robust_vit_jax.hosts import on_leader
 from robust_vit_jax.models.custom import CUSTOM
 from robust_vit_jax.storage import Workdir, open_workdir
-from robust_vit_jax.training.choice import choose_model
+from robust_vit_jax.training.choice import Choice, choose_model
 from robust_vit_jax.training.workdir import check_same_experiment, saved_config, saved_report
 from robust_vit_jax.weights.read import is_export
 
@@ -62,12 +63,17 @@ def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None)
     log.info("Checkpoint: %s.", describe_checkpoint(chosen.origin))
     for warning in chosen.warnings:
         log.warning("%s", warning)
-    report = saved_report(workdir)
-    if "checkpoint" not in report or report["checkpoint"].get("step") != chosen.origin.get("step"):
+    report, warnings = saved_report(workdir), list(chosen.warnings)
+    if not _is_about(report, chosen, config):
         log.warning("The model card has no figures. For those, run --mode=eval and export again.")
         report = {}
-    # The saved config is the one that trained: this one's threat may be another.
-    history = History(saved_config(workdir) or config, chosen.origin, chosen.warnings, report)
+    elif "digest" not in report["model"]:
+        warnings.append(
+            "The report does not identify its weights, and was only matched with these by its "
+            "checkpoint. To be sure, evaluate and export again."
+        )
+    precisions = chosen.checkpoint.metadata.get("precisions", []) if chosen.checkpoint else []
+    history = History(chosen.trained or config, chosen.origin, warnings, report, precisions)
 
     def write() -> Path:
         if folder is None:  # An earlier export is set aside, so it has to be at hand.
@@ -77,6 +83,15 @@ def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None)
         return written
 
     return on_leader(write)
+
+
+def _is_about(report: dict[str, Any], chosen: Choice, config: ConfigDict) -> bool:
+    if "checkpoint" not in report:  # It is of a function, if there is one at all.
+        return False
+    if "digest" in report["model"]:
+        return bool(report["model"]["digest"] == model_digest(chosen.model))
+    same_start = report["model"]["pretrained"] == config.model.pretrained
+    return same_start and report["checkpoint"].get("step") == chosen.origin.get("step")
 
 
 def _check_has_counterpart(name: str) -> None:

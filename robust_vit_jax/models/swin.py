@@ -114,6 +114,14 @@ class Swin(Transformer):
     def tokens(self) -> int:
         return math.ceil(self.grid**2 / 8)  # Between the second stage's and the third's.
 
+    @property
+    def pads_shifted_windows(self) -> bool:
+        sides = (-(-self.grid // 2**stage) for stage in range(len(self.stages)))
+        return any(
+            depth > 1 and side > self.window_size and side % self.window_size
+            for side, depth in zip(sides, self.stages, strict=True)
+        )
+
     @nn.compact
     def __call__(
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.console import printable
 from robust_vit_jax.data.loader import UNREADABLE_SHARE, too_many_unreadable, training_batches
-from robust_vit_jax.data.survey import in_both, survey
+from robust_vit_jax.data.survey import decoding_warnings, in_both, survey
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.figures import draw_batch
 from robust_vit_jax.storage import Workdir
@@ -31,31 +32,44 @@ def inspect_data(experiment: Experiment) -> tuple[str, UserError | None]:
         name: np.bincount(part.labels, minlength=len(dataset.class_names))
         for name, part in found.items()
     }
-    unreadable = [
-        reason.removeprefix("Cannot read the image ").rpartition(". Repair")[0]
-        for part in found.values()
-        for reason in part.unreadable
-    ]
-    seen = [found[name] for name in found if name != "test"]
+    unreadable = [f"{e.name} ({e.reason})" for part in found.values() for e in part.unreadable]
+
+    def name_of(split: str, index: int) -> str:
+        name = splits[split].name
+        return name(index) if name else f"image {index}"
+
+    def shared(first: str, second: str) -> list[str]:
+        pairs = in_both(found[first], found[second])
+        return [f"{name_of(second, ours)} = {name_of(first, theirs)}" for ours, theirs in pairs]
+
+    seen = [name for name in found if name != "test"]
     parts = [
         _class_table(dataset.class_names, counts),
         _imbalance(dataset.class_names, counts["train"]),
         _listed("Unreadable images", unreadable),
         _listed(
             "Test images that are training images too",
-            [pair for part in seen for pair in in_both(part, found["test"])],
+            [pair for name in seen for pair in shared(name, "test")],
         ),
         _listed("Ignored files", dataset.ignored, most=20),
     ]
     if "extra" in found and "held out" in found:
-        shared = in_both(found["extra"], found["held out"])
-        parts.insert(-1, _listed("Held-out images that are extra images too", shared))
+        twice = shared("extra", "held out")
+        parts.insert(-1, _listed("Held-out images that are extra images too", twice))
+    for title, kind in (("Transparent", "transparent"), ("Nearly black", "dark")):
+        if names := [name_of(s, i) for s in found for i in getattr(found[s], kind).tolist()]:
+            parts.append(_listed(f"{title} images", names, most=20))
+    parts += [
+        f"Warning: {warning}"
+        for name, part in found.items()
+        for warning in decoding_warnings(part, splits[name], name)
+    ]
     evaluated = [found[name] for name in ("held out", "test") if name in found]
     stopping = [reason for part in evaluated for reason in part.unreadable]
     problem = None
     if stopping:
         problem = UserError(f"{stopping[0]} An evaluation needs every one of its images.")
-    elif any(too_many_unreadable(len(part.unreadable), len(part.split)) for part in seen):
+    elif any(too_many_unreadable(len(found[name].unreadable), len(splits[name])) for name in seen):
         problem = UserError(
             f"More than {UNREADABLE_SHARE:.0%} of the training images are unreadable. Repair or "
             "remove them."
@@ -85,7 +99,7 @@ def _class_table(names: Sequence[str], counts: dict[str, np.ndarray]) -> str:
         shown = np.concatenate([by_size[: _CLASSES_SHOWN // 2], by_size[-_CLASSES_SHOWN // 2 :]])
 
     def row(label: object, cells: Sequence[str], name: str) -> str:
-        return f"{label:>5}" + "".join(f"{cell:>11}" for cell in cells) + f"  {_plain(name)}"
+        return f"{label:>5}" + "".join(f"{cell:>11}" for cell in cells) + f"  {printable(name)}"
 
     lines = [row("Label", [split.capitalize() for split in counts], "Class")]
     for label in shown.tolist():
@@ -97,7 +111,9 @@ def _class_table(names: Sequence[str], counts: dict[str, np.ndarray]) -> str:
 
 
 def _imbalance(names: Sequence[str], counts: np.ndarray) -> str:
-    largest, smallest = (_plain(names[int(label)]) for label in (counts.argmax(), counts.argmin()))
+    largest, smallest = (
+        printable(names[int(label)]) for label in (counts.argmax(), counts.argmin())
+    )
     if not counts.min():
         return f"Imbalance: {smallest} has no image to train on."
     if counts.min() == counts.max():
@@ -109,10 +125,5 @@ def _imbalance(names: Sequence[str], counts: np.ndarray) -> str:
 
 
 def _listed(title: str, items: Sequence[str], most: int | None = None) -> str:
-    lines = [f"{title}: {len(items):,}", *(f"  {_plain(item)}" for item in items[:most])]
+    lines = [f"{title}: {len(items):,}", *(f"  {printable(item)}" for item in items[:most])]
     return "\n".join(lines + ["  …"] * (len(lines) <= len(items)))
-
-
-def _plain(text: str) -> str:
-    """A name may hold line breaks, terminal codes, or bytes that are not text."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -7,26 +7,31 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.checkpoints import Checkpoint, restore
 from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.console import verbatim
 from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.experiment import Experiment
 from robust_vit_jax.training.initial import configured_model
-from robust_vit_jax.training.workdir import saved_config
+from robust_vit_jax.training.workdir import saved_config, trained_config
 
-# Stored reports have these words, and a comparison knows an unfinished run by them.
-UNFINISHED = "Training is unfinished"
+_GUESSED = "The labels are a guess: {}. If that is wrong, so is every figure."
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`origin` is the report's `checkpoint` field. Pretrained weights have no `checkpoint`."""
+    """`origin` is the report's `checkpoint` field. Pretrained weights have no `checkpoint`.
+
+    `trained` is the config that made the checkpoint, whatever config.json says now.
+    """
 
     model: Classifier
     checkpoint: Checkpoint | None
     origin: dict[str, Any]
     warnings: list[str]
+    trained: ConfigDict | None = None
+    unfinished: bool = False
 
 
 def choose_model(
@@ -38,9 +43,11 @@ def choose_model(
         origin = {"kind": kind, "step": checkpoint.step, "epoch": checkpoint.metadata["epoch"]}
         done = restored.found[-1].metadata["epoch"]
         planned = (saved_config(workdir) or config).epochs
-        unfinished = f"{UNFINISHED}: {done} of {planned} epochs are complete."
+        unfinished = f"Training is unfinished: {done} of {planned} epochs are complete."
         warnings = [unfinished] if done < planned else []
-        return Choice(restored.model, checkpoint, origin, warnings)
+        trained, edited = trained_config(checkpoint, workdir)
+        warnings += [edited] if edited else []
+        return Choice(restored.model, checkpoint, origin, warnings, trained, done < planned)
     if not config.model.pretrained:
         raise UserError(
             f"{workdir} has no checkpoint. Train first, choose another --workdir, or set "
@@ -63,10 +70,12 @@ def choose_model(
 def find_labels(
     chosen: Choice, config: ConfigDict, workdir: Workdir, dataset: Dataset
 ) -> list[int]:
-    """The model's label for each of the dataset's classes."""
+    """The model's label for each of the dataset's classes. A guess goes into the warnings."""
     ours, theirs = chosen.model.class_names, dataset.class_names
-    found = find_classes(theirs, ours, pretrained=chosen.checkpoint is None)
+    found, guess = find_classes(theirs, ours, named=chosen.model.provenance.names_classes)
     if None not in found:
+        if guess:
+            chosen.warnings.append(_GUESSED.format(guess))
         return [label for label in found if label is not None]
     stranger = theirs[found.index(None)]
     if chosen.checkpoint:
@@ -87,6 +96,10 @@ def find_labels(
                 f"{config.model.pretrained} has {theirs[place]!r} in another place than the "
                 f"dataset, and does not know {stranger!r}. Name each class folder as it does."
             )
+    guess = (
+        f"the model does not know {verbatim(stranger)}, so the classes are paired in their order"
+    )
+    chosen.warnings.append(_GUESSED.format(guess))
     return list(range(len(ours)))
 
 

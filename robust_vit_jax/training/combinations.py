@@ -37,6 +37,25 @@ def check_divides(config: ConfigDict, devices: int) -> None:
         )
 
 
+def check_countable(config: ConfigDict, steps_per_epoch: int) -> None:
+    """The step counts in 32-bit integers, and PRM counts patches times steps."""
+    patches = (config.data.image_size // mask_patch_size(config)) ** 2 if config.warmup.prm else 1
+    counts = {
+        "warmup.epochs": config.warmup.epochs * max(patches, 1) * (config.method != "natural"),
+        "warmup.eps_epochs": config.warmup.eps_epochs,
+        "awp.after_epochs": config.awp.after_epochs,
+        "optimizer.warmup_epochs": config.optimizer.warmup_epochs,
+        "optimizer.lr_drops": max(config.optimizer.lr_drops, default=0),
+        "epochs": config.epochs * (config.optimizer.schedule != "drops"),
+    }
+    for key, count in counts.items():
+        if (excess := count * steps_per_epoch / 2**31) >= 1:
+            raise UserError(
+                f"{key} is {excess:.3g} times as much as can be counted, at {steps_per_epoch:,} "
+                "steps an epoch. Lower it."
+            )
+
+
 def extra_rows(config: ConfigDict) -> int:
     return (
         round(float(config.data.extra_share * config.batch_size)) if config.data.extra_images else 0

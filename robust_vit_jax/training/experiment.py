@@ -12,8 +12,13 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.config import evaluation_batch_size, held_out_count
+from robust_vit_jax.classifier import Classifier, with_provenance
+from robust_vit_jax.config import (
+    configured_colours,
+    evaluation_batch_size,
+    evaluation_step,
+    held_out_count,
+)
 from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
@@ -33,7 +38,7 @@ from robust_vit_jax.evaluation.attack_names import parse_attacks
 from robust_vit_jax.evaluation.evaluator import Evaluator, Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.threat import Threat, checked_threat
-from robust_vit_jax.training.combinations import check_divides, extra_rows
+from robust_vit_jax.training.combinations import check_countable, check_divides, extra_rows
 from robust_vit_jax.training.initial import configured_model, own_model
 from robust_vit_jax.training.own import NOTHING, Own
 
@@ -106,6 +111,7 @@ class Experiment:
                 f"There are {len(self.train)} images to train on, and {len(self.holdout)} held "
                 f"out: fewer than one batch of {batch_size}. Lower batch_size, or use more images."
             )
+        check_countable(self.config, self.steps_per_epoch)
 
     def initial_model(self) -> Classifier:
         """The model before training."""
@@ -114,7 +120,8 @@ class Experiment:
             model, _ = configured_model(config, dataset.channels, len(dataset.class_names))
         else:
             model = own_model(config, self.own, dataset.channels, len(dataset.class_names))
-        return model.replace(class_names=dataset.class_names)
+        model = model.replace(class_names=dataset.class_names)
+        return with_provenance(model, departures=(), names_classes=True)
 
     def augmentation(self, model: Classifier) -> Augmentation:
         data = self.config.data
@@ -210,23 +217,20 @@ class Experiment:
         )
 
 
-def evaluation_step(config: ConfigDict, eps: float) -> float:
-    """The step of PGD and CW, in an evaluation at `eps`."""
-    usual = config.attack.step_size if config.attack.name == "pgd" else eps / 4
-    return float(config.eval.step_size or usual)
-
-
 def prepare(
     config: ConfigDict, *, training: bool = True, arrays: Arrays | None = None, own: Own = NOTHING
 ) -> Experiment:
     data, seed = config.data, config.data.split_seed
     listed = read_subset(config.eval.subset) if config.eval.subset else None
-    dataset = load_dataset(data.name, data.dir, seed, training=training, arrays=arrays)
+    colours = configured_colours(config)
+    dataset = load_dataset(
+        data.name, data.dir, seed, training=training, arrays=arrays, colours=colours
+    )
     pixels = dataset.channels * data.image_size**2
     threat = checked_threat(config.threat.norm, config.threat.eps, pixels, "threat.eps")
     extra = None
     if data.extra_images and training:
-        extra = load_extra(data.extra_images, dataset, data.dir, extra_rows(config))
+        extra = load_extra(data.extra_images, dataset, data.dir, extra_rows(config), colours)
     splits = _hold_out(dataset, config)
     return Experiment(config, dataset, *splits, listed, threat, make_mesh(), extra, own)
 

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 from ml_collections import ConfigDict
 
-from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.config import model_sizes
+from robust_vit_jax.classifier import Classifier, with_provenance
+from robust_vit_jax.config import configured_colours, model_sizes
 from robust_vit_jax.create import build_model, custom_model
 from robust_vit_jax.models.custom import custom_network
 from robust_vit_jax.preprocessing import Preprocessing
@@ -28,7 +28,13 @@ def configured_model(
         config.data.std or None,
         _weights_key(config),
     )
-    return _with_preprocessing(model, config), changes
+    configured, side = _with_preprocessing(model, config), config.data.image_size
+    own, used = (m.preprocessing.describe(side) for m in (model, configured))
+    if config.model.pretrained and model.preprocessing != Preprocessing() and own != used:
+        departure = f"The weights' own preprocessing is a {own}, and this one a {used}."
+        departures = (*model.provenance.departures, departure)
+        configured = with_provenance(configured, departures=departures)
+    return configured, changes
 
 
 def own_model(config: ConfigDict, own: Own, channels: int, num_classes: int) -> Classifier:
@@ -48,7 +54,8 @@ def _with_preprocessing(model: Classifier, config: ConfigDict) -> Classifier:
         preprocessing = Preprocessing("shorter_side", resized_size=side)
     if data.interpolation != "auto":
         preprocessing = dataclasses.replace(preprocessing, interpolation=data.interpolation)
-    return model.replace(preprocessing=preprocessing)
+    colours = dataclasses.asdict(configured_colours(config))
+    return model.replace(preprocessing=dataclasses.replace(preprocessing, **colours))
 
 
 def _weights_key(config: ConfigDict) -> jax.Array:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
@@ -25,13 +26,17 @@ from robust_vit_jax.training.state import TrainState
 
 
 class Keeper:
-    """Every process has one, and they all decide alike. `stack` closes what it opens."""
+    """Every process has one, and they all decide alike. `stack` closes what it opens.
+
+    `facts` go into the metadata of each checkpoint.
+    """
 
     def __init__(
         self,
         experiment: Experiment,
         workdir: Workdir,
         recipe: Recipe,
+        facts: dict[str, Any],
         steps: range,
         earlier: Sequence[Checkpoint],
         unscored: bool,
@@ -40,11 +45,6 @@ class Keeper:
         config = experiment.config
         self._experiment = experiment
         self._warmup_steps = max(recipe.warmup.steps, recipe.eps_steps)
-        facts = {
-            "threat": config.threat.to_dict(),
-            "data_fingerprint": experiment.dataset.fingerprint,
-            "extra_fingerprint": experiment.extra_fingerprint,
-        }
         self._checkpoints = CheckpointWriter(workdir, facts, earlier)
         stack.callback(self._checkpoints.close)
         self._metrics = MetricsWriter(workdir, steps.start, unscored) if is_leader() else None
@@ -70,6 +70,8 @@ class Keeper:
     def save(self, step: int, state: TrainState, signal: int = 0) -> None:
         """After an epoch it then scores the checkpoint, unless a signal comes. Raises for that."""
         started = time.perf_counter()
+        if not signal:  # A preemption leaves no time for it.
+            self._checkpoints.read_back()
         self._write(step, state)
         try:
             if signal:
@@ -94,7 +96,7 @@ class Keeper:
             interruption.stop(signal)
 
     def finish(self) -> None:
-        self._checkpoints.wait()
+        self._checkpoints.read_back()
         if signal := max(gather(interruption.received())):
             interruption.stop(signal)
 

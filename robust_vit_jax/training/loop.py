@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,16 @@ import numpy as np
 
 from robust_vit_jax import interruption
 from robust_vit_jax.checkpoints import Restored
-from robust_vit_jax.classifier import Classifier
+from robust_vit_jax.classifier import Classifier, describe_model
 from robust_vit_jax.console import log
 from robust_vit_jax.devices import place, replicate
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.provenance import Provenance
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.assembly import make_recipe
 from robust_vit_jax.training.experiment import Experiment
 from robust_vit_jax.training.keeper import Keeper
-from robust_vit_jax.training.layout import for_training, guarded
+from robust_vit_jax.training.layout import chosen_precision, for_training, guarded
 from robust_vit_jax.training.parallel import compile_steps, state_shardings
 from robust_vit_jax.training.recipe import Recipe
 from robust_vit_jax.training.state import TrainState, from_items
@@ -42,6 +44,22 @@ def lacks_score(experiment: Experiment, resumed: Restored | None) -> bool:
     return checkpoint.step % experiment.steps_per_epoch == 0 and checkpoint.score is None
 
 
+def _checkpoint_facts(
+    experiment: Experiment, model: Classifier, resumed: Restored | None
+) -> dict[str, Any]:
+    config = experiment.config
+    # Under `auto`, a run that moves to another device may change its precision.
+    earlier = resumed.checkpoint.metadata.get("precisions", ["not recorded"]) if resumed else []
+    return {
+        **describe_model(model),
+        "threat": config.threat.to_dict(),
+        "data_fingerprint": experiment.dataset.fingerprint,
+        "extra_fingerprint": experiment.extra_fingerprint,
+        "config": config.to_dict(),
+        "precisions": sorted({*earlier, chosen_precision(config, experiment.mesh)}),
+    }
+
+
 def fit(
     experiment: Experiment, workdir: Workdir, model: Classifier, resumed: Restored | None
 ) -> None:
@@ -49,6 +67,8 @@ def fit(
     config, mesh = experiment.config, experiment.mesh
     steps = range(resumed.checkpoint.step if resumed else 0, experiment.total_steps)
     recipe = make_recipe(config, experiment.steps_per_epoch, mesh, experiment.own.objective)
+    facts = _checkpoint_facts(experiment, model, resumed)
+    model = model.replace(provenance=Provenance())  # Its warnings are not for every epoch.
     model = guarded(for_training(model, config, mesh), config, mesh)
     state = initial_state(model, recipe, resumed)
     state = place(state, state_shardings(state, mesh, config.shard_parameters))
@@ -62,7 +82,7 @@ def fit(
     earlier = resumed.found if resumed else []
     with contextlib.ExitStack() as stack:
         stack.enter_context(interruption.deferred_signals())
-        keeper = Keeper(experiment, workdir, recipe, steps, earlier, unscored, stack)
+        keeper = Keeper(experiment, workdir, recipe, facts, steps, earlier, unscored, stack)
         batches = experiment.training_batches(model, steps, unreadable)
         stack.callback(batches.close)
         if unscored:

@@ -6,6 +6,7 @@ from robust_vit_jax.classifier import Classifier, parameter_count
 from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.evaluation.diagnostics import shortfall, weaknesses
 from robust_vit_jax.evaluation.report import format_length
+from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.assembly import rising_epochs
 from robust_vit_jax.training.experiment import Experiment
@@ -18,8 +19,9 @@ def describe_plan(experiment: Experiment, model: Classifier, workdir: Workdir, s
     name, origin = config.model.module or model.name, config.model.pretrained or given
     extra = experiment.extra
     more = f", {len(extra.split):,} extra" if extra else ""
+    patches = _describe_patches(model)
     lines = {
-        "Model": f"{name}, {parameter_count(model):,} parameters, from {origin}",
+        "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
         "Data": f"{config.data.name}, {model.num_classes} classes: {len(experiment.train):,} to "
         f"train on{more}, {len(experiment.holdout):,} held out, {len(experiment.test):,} to test",
         "Images": model.preprocessing.describe(config.data.image_size),
@@ -32,6 +34,13 @@ def describe_plan(experiment: Experiment, model: Classifier, workdir: Workdir, s
         "Workdir": f"{workdir}" + (f", resuming after step {step}" if step else ""),
     }
     return "\n".join(f"{name:<8} {line}" for name, line in lines.items())
+
+
+def _describe_patches(model: Classifier) -> str:
+    network = model.network
+    if not isinstance(network, Transformer):
+        return ""
+    return f", {network.grid}×{network.grid} patches of {network.patch_size} pixels"
 
 
 def _describe_method(experiment: Experiment) -> str:
@@ -99,10 +108,17 @@ def ignored_files(dataset: Dataset) -> list[str]:
     ]
 
 
-def plan_warnings(experiment: Experiment) -> list[str]:
+def plan_warnings(experiment: Experiment, model: Classifier) -> list[str]:
     """Settings that run, but probably not as their author meant."""
     config, warnings = experiment.config, weaknesses(experiment.test_evaluator())
     warnings += ignored_files(experiment.dataset)
+    network = model.network
+    # The patches of a tiny image may be few and yet small.
+    if isinstance(network, Transformer) and network.grid < 4 and network.patch_size > 4:
+        warnings.append(
+            f"Patches of {network.patch_size} pixels cut an image into only {network.grid**2} "
+            "tokens, too few to learn well. Lower model.patch_size, or raise data.image_size."
+        )
     if config.optimizer.name == "adamw" and config.optimizer.lr > 0.01:
         warnings.append(
             f"optimizer.lr={config.optimizer.lr:g} suits SGD, and is large for AdamW. Try 0.001."

@@ -15,6 +15,8 @@ from robust_vit_jax.training.optimizer import ramp
 from robust_vit_jax.training.warmup import Warmup
 from robust_vit_jax.training.weight_perturbation import WeightPerturbation
 
+_MOST_SHARES = 2**24  # 64 MiB
+
 
 class Recipe(struct.PyTreeNode):
     """The settings of a step. The first four and the last are traced, so they compile nothing."""
@@ -43,7 +45,7 @@ class Recipe(struct.PyTreeNode):
 
     def with_mixing_shares(self, steps: int) -> "Recipe":
         """With each step's λ drawn now. In the loops that draw it, a GPU waits for its host."""
-        if not (self.objective.mixes and self.mixing.happens):
+        if not (self.objective.mixes and self.mixing.happens) or steps > _MOST_SHARES:
             return self
         draw_share = jax.vmap(
             lambda key, step: self.mixing.draw_share(_keys(key, step)[0]), (None, 0)

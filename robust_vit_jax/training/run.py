@@ -1,23 +1,32 @@
 """The three things to do with a config and a work directory: train, evaluate, check."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from robust_vit_jax.classifier import parameter_count
+from robust_vit_jax.classifier import model_digest, parameter_count
 from robust_vit_jax.config import flatten
-from robust_vit_jax.console import log
+from robust_vit_jax.console import log, show
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.data.sources import ARRAYS
+from robust_vit_jax.data.survey import decoding_warnings
 from robust_vit_jax.evaluation.journal import check_none_unfinished
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.hosts import on_leader, together
+from robust_vit_jax.hosts import gather, on_leader, together
 from robust_vit_jax.models.custom import computes_in_16_bits
+from robust_vit_jax.provenance import TRAINING_IMAGES
 from robust_vit_jax.storage import Workdir, claim_workdir, open_workdir
 from robust_vit_jax.training.check import BATCH_FIGURE, inspect_data, save_batch_figure
-from robust_vit_jax.training.choice import choose_model, choose_test_set, find_labels
+from robust_vit_jax.training.choice import Choice, choose_model, choose_test_set, find_labels
 from robust_vit_jax.training.experiment import Experiment
 from robust_vit_jax.training.loop import fit, lacks_score
+from robust_vit_jax.training.overlap import (
+    survey_for,
+    survey_training_images,
+    tested_training_images,
+    with_training_images,
+)
 from robust_vit_jax.training.own import Own
 from robust_vit_jax.training.plan import describe_plan, ignored_files, plan_warnings
 from robust_vit_jax.training.shortage import evaluation_shortage, training_shortage
@@ -29,6 +38,7 @@ from robust_vit_jax.training.start import (
     open_experiment,
 )
 from robust_vit_jax.training.workdir import (
+    never_started,
     saved_config,
     write_config,
 )
@@ -82,8 +92,8 @@ def train(
             model = resumed.model if resumed else together(experiment.initial_model)
             own.check_fit(config, model)
             log.info("%s", describe_plan(experiment, model, folder, step))
-            _warn(plan_warnings(experiment))
-            on_leader(lambda: begin_training(experiment, folder, resumed))
+            _warn(plan_warnings(experiment, model))
+            _warn(begin_training(experiment, folder, model, resumed))
             fit(experiment, folder, model, resumed)
             del model, resumed  # Evaluation needs their memory.
         with evaluation_shortage(config):
@@ -106,12 +116,12 @@ def check(config: Config, workdir: str | os.PathLike[str]) -> str:
         )
         model = resumed.model if resumed else experiment.initial_model()
         plan = describe_plan(experiment, model, folder, resumed.checkpoint.step if resumed else 0)
-        _warn(plan_warnings(experiment))
+        _warn(plan_warnings(experiment, model))
 
         def inspect() -> str:
             data, problem = inspect_data(experiment)
             if problem:
-                print(f"{plan}\n\n{data}")
+                show(f"{plan}\n\n{data}", sys.stdout)
                 raise problem
             save_batch_figure(experiment, model, folder)
             return f"{plan}\n\n{data}\n\nThe first batch: {folder}/{BATCH_FIGURE}"
@@ -132,14 +142,23 @@ def _evaluate(experiment: Experiment, workdir: Workdir) -> dict[str, Any]:
             "The module computes in 16 bits, whose rounding can blunt an attack. To be sure, "
             "evaluate its weights in a float32 module, with rv.evaluate."
         )
-    on_leader(lambda: None if saved_config(workdir) else write_config(workdir, config))
+    known, doubts = _examine_test_images(chosen, experiment)
+    if on_leader(lambda: never_started(workdir) or not saved_config(workdir)):
+        on_leader(lambda: write_config(workdir, config))
     facts = {
         "checkpoint": chosen.origin,
-        "method": _method(config) if chosen.checkpoint else None,
+        "method": _method(chosen.trained or config) if trained else None,
+        "training": trained
+        and {
+            "unfinished": chosen.unfinished,
+            "precisions": trained.metadata.get("precisions", []),
+        },
+        "tested_training_images": known,
         "model": {
             "name": model.name,
             "parameters": parameter_count(model),
-            "pretrained": config.model.pretrained,
+            "pretrained": (chosen.trained or config).model.pretrained,
+            "digest": model_digest(model),
         },
         "data": {
             "name": config.data.name,
@@ -149,11 +168,32 @@ def _evaluate(experiment: Experiment, workdir: Workdir) -> dict[str, Any]:
             "test_examples": len(experiment.dataset.test),
             "preprocessing": model.preprocessing.describe(config.data.image_size),
         },
-        "warnings": chosen.warnings + ignored_files(experiment.dataset),
+        "warnings": chosen.warnings + doubts + ignored_files(experiment.dataset),
     }
     report = evaluate_into(workdir, experiment.test_evaluator(), model, examples, facts)
     _warn(report["warnings"])
     return report
+
+
+def _examine_test_images(chosen: Choice, experiment: Experiment) -> tuple[int | None, list[str]]:
+    """How many of them the model was trained on, if that can be told, and warnings."""
+    model, split = chosen.model, experiment.test
+    test = survey_for(model, experiment, split, "the test images")
+    warnings = decoding_warnings(test, split, "test")
+    if any(gather(model.provenance.training_images is None)):
+        # Without a record, a run's images are known only while they are where they were.
+        stored = chosen.checkpoint and chosen.checkpoint.metadata["data_fingerprint"]
+        same = experiment.as_trained(stored) if stored else None
+        if not (same and len(same.train)):
+            if stored and experiment.config.data.name == "folder":
+                warnings.append(
+                    f"The run has no {TRAINING_IMAGES}, and its training images are not at hand as "
+                    "they were, so it may have been trained on any of these test images."
+                )
+            return None, warnings
+        model = with_training_images(model, survey_training_images(model, same))
+    count, overlap = tested_training_images(model, test, split)
+    return count, overlap + warnings
 
 
 def _method(config: Any) -> str:

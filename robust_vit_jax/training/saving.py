@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import jax
 import orbax.checkpoint.experimental.v1 as ocp
 
 from robust_vit_jax.buckets import in_bucket
@@ -16,8 +17,8 @@ from robust_vit_jax.checkpoints import (
     best_step,
     checkpoint_folder,
     checksum,
+    read_back,
 )
-from robust_vit_jax.classifier import describe_model
 from robust_vit_jax.errors import first_line
 from robust_vit_jax.files import write_whole
 from robust_vit_jax.hosts import on_leader
@@ -26,15 +27,20 @@ from robust_vit_jax.training.state import TrainState, to_items
 
 
 class _Keep:
-    """Orbax's preservation policy: the best, and the two latest, in case one gets damaged."""
+    """Orbax's preservation policy: the best, and the two latest, in case one gets damaged.
+
+    Nothing goes that is not older than a checkpoint that has been read.
+    """
 
     def __init__(self, earlier: Sequence[Checkpoint]) -> None:
         self.scores = {c.step: c.score for c in earlier if c.score is not None}
+        self.last_read = earlier[-1].step if earlier else 0
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
         steps = [checkpoint.step for checkpoint in checkpoints]
         best = best_step({step: self.scores.get(step) for step in steps})
-        return [step in sorted(steps)[-2:] or step == best for step in steps]
+        oldest = min(self.last_read, *sorted(steps)[-2:])
+        return [step >= oldest or step == best for step in steps]
 
 
 class CheckpointWriter:
@@ -45,6 +51,7 @@ class CheckpointWriter:
         self._metadata, self._folder = metadata, checkpoint_folder(workdir)
         self._waiter = ThreadPoolExecutor(1)
         self._saving: Future[bool] | None = None
+        self._unread: tuple[int, dict[str, Any]] | None = None
         with self._explained():
             self._checkpointer = ocp.training.Checkpointer(
                 self._folder,
@@ -68,10 +75,19 @@ class CheckpointWriter:
                 step,
                 items,
                 force=True,
-                custom_metadata={**facts, **describe_model(state.model), **self._metadata},
+                custom_metadata={**facts, **self._metadata},
             )
         assert response is not None
         self._saving = self._waiter.submit(response.result)
+        self._unread = step, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), items)
+
+    def read_back(self) -> None:
+        """Waits for the last save and reads it, after which the next may prune older ones."""
+        self.wait()
+        if self._unread:
+            (step, items), self._unread = self._unread, None
+            read_back(self._folder / str(step), items)
+            self._keep.last_read = step
 
     def add_score(self, step: int, score: float) -> None:
         """To a checkpoint that is stored. Saving it again would first delete it."""

@@ -20,7 +20,7 @@ def training_shortage(config: ConfigDict) -> AbstractContextManager[None]:
     if jax.device_count() > 1 and not config.shard_parameters:
         cures.append("set shard_parameters=true")
     changes_the_loss.append("lower batch_size")
-    cure = f"In a new --workdir, {' or '.join(changes_the_loss)}."
+    cure = f"For another experiment, {' or '.join(changes_the_loss)}."
     if cures:
         cure = f"To go on with this run, {' or '.join(cures)}. {cure}"
     return explained_shortage("train", f"{cure} --mode=plan tells what fits a GPU.")

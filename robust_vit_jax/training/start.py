@@ -6,20 +6,30 @@ from typing import Any, TypeAlias
 from ml_collections import ConfigDict
 
 from robust_vit_jax.buckets import in_bucket, use_buckets
-from robust_vit_jax.checkpoints import Restored, restore, set_aside
+from robust_vit_jax.checkpoint_paths import check_can_save
+from robust_vit_jax.checkpoints import Restored, checkpoint_folder, restore, set_aside
+from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.config import flatten
 from robust_vit_jax.data.in_memory import Arrays
-from robust_vit_jax.data.survey import survey
+from robust_vit_jax.data.survey import decoding_warnings
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.hosts import gather, on_leader, together
 from robust_vit_jax.runtime import enable_compilation_cache
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.combinations import check_combinations
 from robust_vit_jax.training.experiment import Experiment, prepare
+from robust_vit_jax.training.overlap import (
+    survey_for,
+    survey_training_images,
+    tested_training_images,
+    with_training_images,
+    write_training_images,
+)
 from robust_vit_jax.training.own import NOTHING, Own
 from robust_vit_jax.training.workdir import (
     check_never_trained,
     check_same_experiment,
+    trained_config,
     write_config,
 )
 
@@ -44,6 +54,8 @@ def open_experiment(
     arrays: Arrays | None = None,
     own: Own = NOTHING,
 ) -> Experiment:
+    if training:
+        check_can_save(checkpoint_folder(workdir))
     on_leader(lambda: check_same_experiment(workdir, config, training=training))
     enable_compilation_cache()
     experiment = together(lambda: prepare(config, training=training, arrays=arrays, own=own))
@@ -68,6 +80,8 @@ def find_resume_point(
         on_leader(lambda: check_never_trained(workdir))
         return experiment, None
     last, epochs = resumed.checkpoint, experiment.config.epochs
+    if edited := on_leader(lambda: trained_config(last, workdir)[1]):
+        raise UserError(f"{edited} Undo the edit in {workdir}, or choose another --workdir.")
     if not (same := experiment.as_trained(last.metadata["data_fingerprint"])):
         raise UserError(
             f"{workdir} holds a different experiment: it was trained on other images than these. "
@@ -87,20 +101,30 @@ def find_resume_point(
     return same, resumed
 
 
-def begin_training(experiment: Experiment, workdir: Workdir, resumed: Restored | None) -> None:
-    if resumed:
-        set_aside(resumed.damaged)
-    else:
-        _read_test_images(experiment)
-    write_config(workdir, experiment.config)
+def begin_training(
+    experiment: Experiment, workdir: Workdir, model: Classifier, resumed: Restored | None
+) -> list[str]:
+    """Writes the config and the record of the training images. Returns warnings of the images."""
+    warnings: list[str] = []
+    if not resumed or any(gather(model.provenance.training_images is None)):
+        warnings, model = _read_images(experiment, model, must_read_all=not resumed)
+        on_leader(lambda: write_training_images(workdir, model))
+    on_leader(lambda: set_aside(resumed.damaged if resumed else []))
+    on_leader(lambda: write_config(workdir, experiment.config))
+    return warnings
 
 
-def _read_test_images(experiment: Experiment) -> None:
-    """Finds an unreadable file before training, while removing it still costs nothing."""
-    if experiment.dataset.checked:
-        return
-    splits = {"the held-out images": experiment.holdout, "the test images": experiment.test}
-    found = [why for title, split in splits.items() for why in survey(split, title).unreadable]
-    if found:
+def _read_images(
+    experiment: Experiment, model: Classifier, must_read_all: bool
+) -> tuple[list[str], Classifier]:
+    """Finds an unreadable test image before training, while removing it still costs nothing."""
+    test = survey_for(model, experiment, experiment.test, "the test images")
+    surveys = survey_training_images(model, experiment)
+    if must_read_all and (found := surveys["held-out"].unreadable + test.unreadable):
         more = f" --mode=check lists {len(found) - 1} more." if found[1:] else ""
         raise UserError(f"{found[0]} An evaluation needs every one of its images.{more}")
+    model = with_training_images(model, surveys)
+    warnings = decoding_warnings(surveys["training"], experiment.train, "training")
+    if experiment.extra:
+        warnings += decoding_warnings(surveys["extra"], experiment.extra.split, "extra")
+    return warnings + tested_training_images(model, test, experiment.test)[1], model

@@ -6,10 +6,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from robust_vit_jax.checkpoints import Checkpoint, has_checkpoint
 from robust_vit_jax.config import flatten, loss_depends_on_parts, resolve
+from robust_vit_jax.console import verbatim
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.journal import FILE as JOURNAL
 from robust_vit_jax.files import read_json, to_json, write_whole
-from robust_vit_jax.storage import CHECKPOINTS, Workdir
+from robust_vit_jax.storage import CHECKPOINTS, DAMAGED, Workdir
 from robust_vit_jax.training.metrics import METRICS_FILE
 
 _RESULTS = (CHECKPOINTS, METRICS_FILE, "report.json", "report.md")
@@ -28,7 +31,7 @@ _FREE_TO_RESUME = (
 _FREE_TO_EVALUATE = (*_FREE_TO_RESUME, "epochs", "accumulation", "threat.")
 
 
-def saved_config(workdir: Workdir) -> ConfigDict | None:
+def saved_config(workdir: Workdir, cure: str = "Choose another --workdir.") -> ConfigDict | None:
     """The experiment that the work directory holds, if any."""
     file = workdir / "config.json"
     if not file.exists():
@@ -47,8 +50,24 @@ def saved_config(workdir: Workdir) -> ConfigDict | None:
     except (ValueError, TypeError) as error:
         raise UserError(
             f"{workdir}/config.json is not from a run of this release "
-            f"({str(error).rstrip('.')}). Choose another --workdir."
+            f"({str(error).rstrip('.')}). {cure}"
         ) from error
+
+
+def never_started(workdir: Workdir) -> bool:
+    """Whether a run wrote its config.json here, and then neither took a step nor evaluated."""
+    metrics = workdir / METRICS_FILE
+    try:
+        ours = {"method", "model", "threat"} <= read_json(workdir / "config.json").keys()
+    except UserError:
+        return False
+    results = ("report.json", "report.md", JOURNAL, DAMAGED, "export")
+    return (
+        ours
+        and not (metrics.exists() and metrics.stat().st_size)
+        and not any((workdir / name).exists() for name in results)
+        and not has_checkpoint(workdir)
+    )
 
 
 def saved_report(workdir: Workdir) -> dict[str, Any]:
@@ -67,16 +86,9 @@ def free_keys(config: ConfigDict, *, training: bool) -> tuple[str, ...]:
 
 
 def check_same_experiment(workdir: Workdir, config: ConfigDict, *, training: bool) -> None:
-    saved = saved_config(workdir)
-    if saved is None:
+    if never_started(workdir) or (saved := saved_config(workdir)) is None:
         return
-    old, new = flatten(saved), flatten(config)
-    free = free_keys(saved, training=training)
-    changes = [
-        f"{key} is {old[key]!r} there and {new[key]!r} here"
-        for key in new
-        if old[key] != new[key] and not key.startswith(free)
-    ]
+    changes = _changes(saved, config, training)
     if changes:
         if changes[0].startswith("epochs"):
             changes[0] += f", on which a {saved.optimizer.schedule} schedule depends"
@@ -86,6 +98,32 @@ def check_same_experiment(workdir: Workdir, config: ConfigDict, *, training: boo
             "another --workdir, or go on with that one: "
             f"robust-vit --workdir={shlex.quote(str(workdir))}"
         )
+
+
+def _changes(saved: ConfigDict, config: ConfigDict, training: bool) -> list[str]:
+    old, new = flatten(saved), flatten(config)
+    free = free_keys(saved, training=training)
+    return [
+        f"{key} is {old[key]!r} there and {new[key]!r} here"
+        for key in new
+        if old[key] != new[key] and not key.startswith(free)
+    ]
+
+
+def trained_config(
+    checkpoint: Checkpoint, workdir: Workdir
+) -> tuple[ConfigDict | None, str | None]:
+    """The config that made the checkpoint, and a sentence if config.json has since been edited."""
+    saved, stored = saved_config(workdir), checkpoint.metadata.get("config")
+    if stored is None:  # Early checkpoints know their threat model alone.
+        stored = saved and saved.to_dict() | {"threat": checkpoint.metadata["threat"]}
+    if stored is None:
+        return None, None
+    trained = resolve(stored)
+    if not (changes := _changes(trained, saved or trained, training=True)):
+        return trained, None
+    listed = verbatim("; ".join(changes[:4]))
+    return trained, f"config.json is not the config that the checkpoint was trained with: {listed}."
 
 
 def check_never_trained(workdir: Workdir) -> None:

@@ -10,8 +10,8 @@ from robust_vit_jax.models.resnet import STEMS
 from robust_vit_jax.weights.formats import Tensors
 from robust_vit_jax.weights.names import CONV_STEM
 from robust_vit_jax.weights.read import EXPORT_SECTION, Pretrained
+from robust_vit_jax.weights.settings import checked_settings
 
-TITLES = {"vit": "ViT", "convit": "ConViT", "swin": "Swin", "resnet": "ResNet"}
 HEADS = {"vit": "head", "convit": "head", "swin": "head.fc", "resnet": "fc"}
 TIMM_VIT_EPS = 1e-6
 _TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
@@ -22,43 +22,21 @@ _MARKS = {
     "swin": _TABLE,
     "resnet": "layer1.0.conv1.weight",
 }
-# Settings of timm and transformers that change the function but not the tensors, as patterns of
-# the values that we compute.
-_TRANSFORMER = {
-    "hidden_act": "gelu",
-    "act_layer": "gelu",
-    "norm_layer": "layernorm",
-    "global_pool": "token",
-}
-_SETTINGS = {
-    "vit": {**_TRANSFORMER, "model_type": "vit|deit|vit_msn"},
-    "convit": _TRANSFORMER,
-    "swin": {
-        **_TRANSFORMER,
-        "architecture": r"swin_[a-z]+_patch\w+",
-        "global_pool": "avg",
-        "norm_layer": "",
-        "layer_norm_eps": "1e-05",
-        "always_partition": "False",
-    },
-    "resnet": {
-        "architecture": r"(wide_)?resnet\d+(_2)?",
-        "hidden_act": "relu",
-        "act_layer": "relu",
-        "global_pool": "avg",
-        "output_stride": "32",
-        "aa_layer": "",
-        "avg_down": "False",
-        "downsample_in_first_stage": "False",
-        "downsample_in_bottleneck": "False",
-    },
-}
 
 
 def family_of(pretrained: Pretrained) -> str:
     for family, mark in _MARKS.items():
         if mark in pretrained.tensors:
             return family
+    for name in pretrained.tensors:
+        if ends := [mark for mark in _MARKS.values() if name.endswith(f".{mark}")]:
+            prefix = name.removesuffix(ends[0])
+            others = [other for other in pretrained.tensors if not other.startswith(prefix)]
+            raise UserError(
+                f"{pretrained.source} has a network under {prefix!r}, and beside it tensors such "
+                f"as {min(others, default=name)}, which may be part of the model. Save the "
+                "network's own state_dict(), and give any normalisation as mean and std."
+            )
     raise UserError(
         f"{pretrained.source} is not a ViT, DeiT, ConViT, Swin or ResNet as timm, transformers or "
         f"Google saves one (its first tensor is {min(pretrained.tensors, default='missing')}). "
@@ -66,18 +44,15 @@ def family_of(pretrained: Pretrained) -> str:
     )
 
 
-def trained_fields(pretrained: Pretrained) -> dict[str, Any]:
-    """The network's fields, as far as the checkpoint shows them; num_classes only with a head."""
+def trained_fields(pretrained: Pretrained) -> tuple[dict[str, Any], list[str]]:
+    """The network's fields as far as the checkpoint shows them, and what had to be guessed.
+
+    `num_classes` is among them only if there is a head.
+    """
     family, tensors, config = family_of(pretrained), pretrained.tensors, pretrained.config
     if EXPORT_SECTION in config:
-        return dict(config[EXPORT_SECTION]["model"]["network"])
-    settings = {**config, **(config.get("model_args") or {})}
-    for setting, allowed in _SETTINGS[family].items():
-        if settings.get(setting) is not None and not re.fullmatch(allowed, str(settings[setting])):
-            raise UserError(
-                f"{pretrained.source} has {setting} {settings[setting]}, which our "
-                f"{TITLES[family]} does not compute. Choose weights of the plain model."
-            )
+        return dict(config[EXPORT_SECTION]["model"]["network"]), []
+    settings, guesses = checked_settings(pretrained, family)
     if family == "resnet":
         found = _resnet(tensors)
     elif family == "swin":
@@ -87,7 +62,7 @@ def trained_fields(pretrained: Pretrained) -> dict[str, Any]:
     # A head behind a pre-logits layer is of no use without it.
     if f"{HEADS[family]}.bias" in tensors and not any("pre_logits" in name for name in tensors):
         found["num_classes"] = len(tensors[f"{HEADS[family]}.bias"])
-    return found
+    return found, guesses
 
 
 def _count(names: Iterable[str], prefix: str) -> int:
@@ -122,6 +97,8 @@ def _vit(pretrained: Pretrained, settings: dict[str, Any], family: str) -> dict[
         return {**found, "heads": len(tensors[_MARKS["convit"]])}
     if heads := settings.get("num_attention_heads", settings.get("num_heads")):
         found["heads"] = heads
+    elif settings.get("heads_by_name") == found["width"] / 64:  # Not so in the paper's ViT-S.
+        found["heads"] = settings["heads_by_name"]
     if "model_type" in settings or "layer_norm_eps" in settings:
         found |= {"norm_eps": float(settings.get("layer_norm_eps", 1e-12)), "attention_scale": None}
     elif pretrained.origin == "export":  # Parted from its config, it is still in timm's terms.

@@ -1,5 +1,7 @@
 """Brings tensors to today's timm from transformers, Google's .npz files and timm 0.5."""
 
+import itertools
+
 import numpy as np
 
 from robust_vit_jax.weights.formats import Tensors
@@ -65,18 +67,30 @@ _OLD_SWIN: Rules = (
 
 def in_timm_layout(tensors: Tensors) -> Tensors:
     """Loses no tensor: one that no rule knows keeps its name, for the import to refuse."""
-    tensors = _renamed(tensors, _PREFIXES)
+    tensors = _unwrapped(_renamed(tensors, _PREFIXES))
     if google_heads(tensors):
         tensors = _renamed({n: _transposed(n, tensor) for n, tensor in tensors.items()}, _GOOGLE)
     elif any("embedder.embedder." in name for name in tensors):
         tensors = _renamed(tensors, _TRANSFORMERS_RESNET)
-    elif any("embeddings.patch_embeddings." in name for name in tensors):
+    elif from_transformers(tensors):
         tensors = _renamed(tensors, _TRANSFORMERS)
     if "layers.0.downsample.reduction.weight" in tensors:
         tensors = _renamed(tensors, _OLD_SWIN)
     if "layers.0.blocks.0.attn.relative_position_bias_table" in tensors:
         tensors = _renamed(tensors, ((r"^head\.(weight|bias)", r"head.fc.\1"),))
     return _with_fused_qkv(tensors)
+
+
+def from_transformers(tensors: Tensors) -> bool:
+    """Whether they are a transformer's, under that library's names."""
+    return any("embeddings.patch_embeddings." in name for name in tensors)
+
+
+def _unwrapped(tensors: Tensors) -> Tensors:
+    """Without the attributes, such as `net.`, through which a wrapper reaches every tensor."""
+    scopes = zip(*(name.split(".")[:-1] for name in tensors), strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, scopes)))
+    return {name.split(".", shared)[-1]: tensor for name, tensor in tensors.items()}
 
 
 def google_heads(tensors: Tensors) -> int | None:

@@ -13,18 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from robust_vit_jax.console import log
+from robust_vit_jax.console import log, verbatim
 from robust_vit_jax.errors import UserError, first_line
 
 Tensors = dict[str, np.ndarray]
 # One entry only: safetensors writes several in a random order.
 EXPORT_METADATA = {"robust_vit_jax": "export"}
+_STATE_DICTS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")  # as timm
 
 
 class Contents(NamedTuple):
     tensors: Tensors
     # `authors` if laid out as the scripts of Mo et al. save theirs; `export` if we wrote it.
     origin: str = ""
+    config: Mapping[
+        str, Any
+    ] = {}  # what a training script saved beside them, as timm's config.json
+    guesses: tuple[str, ...] = ()
 
 
 def read_tensors(file: Path) -> Contents:
@@ -95,14 +100,16 @@ def _read_torch(file: Path) -> Contents:
             raise _holds_objects(file) from error
         raise _damaged(file, "PyTorch", error) from error
 
-    state = _state_dict(saved)
+    state, guesses = _state_dict(saved)
     if not (isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values()))):
         raise UserError(
             f"{file} holds no state dict, by itself or under state_dict or model. Save "
             "model.state_dict()."
         )
     tensors = {str(name): tensor.detach().float().numpy() for name, tensor in state.items()}
-    return Contents(tensors, "authors" if set(saved) == {"state_dict", "epoch", "opt"} else "")
+    tensors.pop("n_averaged", None)  # The counter of PyTorch's AveragedModel.
+    origin = "authors" if set(saved) == {"state_dict", "epoch", "opt"} else ""
+    return Contents(tensors, origin, {} if state is saved else _training_config(saved), guesses)
 
 
 def _is_cut_pickle(file: Path) -> bool:
@@ -118,13 +125,44 @@ def _is_cut_pickle(file: Path) -> bool:
     return False
 
 
-def _state_dict(saved: Any) -> Any:
-    for key in ("state_dict", "model_state_dict", "model"):
-        if isinstance(saved, Mapping) and isinstance(saved.get(key), Mapping):
-            if others := [str(other) for other in saved if other != key]:
-                log.info("Dropped %s: the model is under %s.", ", ".join(others), key)
-            return saved[key]
-    return saved
+def _state_dict(saved: Any) -> tuple[Any, tuple[str, ...]]:
+    """The weights, and a sentence if the file holds others that might be meant."""
+    parts = saved if isinstance(saved, Mapping) else {}
+    key = next((key for key in _STATE_DICTS if isinstance(parts.get(key), Mapping)), None)
+    if key is None:
+        return saved, ()
+    if others := [str(other) for other in parts if other != key]:
+        log.info("Dropped %s: the model is under %s.", ", ".join(others), key)
+    rivals = [
+        verbatim(str(other))
+        for other, part in parts.items()
+        if other != key and isinstance(part, Mapping) and part
+        if all(hasattr(value, "shape") for value in part.values())
+    ]
+    guess = f"The file holds weights under {key}, which are taken, and under {', '.join(rivals)}."
+    return parts[key], (guess,) if rivals else ()
+
+
+def _training_config(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """From the flags that timm's training script, and those like it, save beside the weights."""
+    flags = saved.get("args")
+    flags = vars(flags) if isinstance(flags, argparse.Namespace) else flags
+    flags = {k: v for k, v in flags.items() if v is not None} if isinstance(flags, Mapping) else {}
+    size = flags.get("input_size") or flags.get("img_size")
+    inputs = {
+        key: flags[key] for key in ("mean", "std", "crop_pct", "interpolation") if flags.get(key)
+    }
+    if size:
+        inputs["input_size"] = [3, size, size] if isinstance(size, int) else size
+    names = (saved.get("arch"), flags.get("model"), flags.get("arch"))
+    config = {
+        "architecture": next((name for name in names if isinstance(name, str)), None),
+        "global_pool": flags.get("gp"),
+        "bn_eps": flags.get("bn_eps"),
+        "model_args": flags.get("model_kwargs"),
+        "pretrained_cfg": inputs,
+    }
+    return {key: value for key, value in config.items() if value}
 
 
 def _holds_objects(file: Path) -> UserError:

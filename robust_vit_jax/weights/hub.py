@@ -6,6 +6,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.provenance import TRAINING_IMAGES
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 CONFIG = "config.json"
@@ -23,6 +24,8 @@ def download(name: str) -> Path:
         )
     if b'"pretrained_cfg"' not in config.read_bytes():  # timm keeps its preprocessing there.
         _fetch(name, PREPROCESSOR)
+    if b'"robust_vit_jax"' in config.read_bytes():
+        _fetch(name, TRAINING_IMAGES)
     return weights
 
 

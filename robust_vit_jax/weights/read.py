@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.console import log
+from robust_vit_jax.console import verbatim
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.files import read_json
+from robust_vit_jax.provenance import read_training_images
 from robust_vit_jax.weights import hub
-from robust_vit_jax.weights.foreign import google_heads, in_timm_layout
+from robust_vit_jax.weights.foreign import from_transformers, google_heads, in_timm_layout
 from robust_vit_jax.weights.formats import Tensors, read_tensors
 
 EXPORT_SECTION = "robust_vit_jax"  # Our own part of an export's config.json.
@@ -27,17 +28,22 @@ class Pretrained:
     tensors: Tensors
     config: dict[str, Any]
     preprocessor: dict[str, Any]
-    origin: str  # see Contents
+    origin: str  # see Contents, or `transformers`
+    guesses: tuple[str, ...] = ()
+    training_images: np.ndarray | None = None  # see Provenance
 
 
 def read_pretrained(source: str) -> Pretrained:
     try:
         file = _locate(source)
-        tensors, origin = read_tensors(file)
+        tensors, origin, own_config, guesses = read_tensors(file)
         heads = google_heads(tensors)
         # Google's and the authors' files come alone, so any JSON beside them is another model's.
-        config, preprocessor = ({}, {}) if heads or origin == "authors" else _json_beside(file)
+        beside = [] if heads or origin == "authors" else [hub.CONFIG, hub.PREPROCESSOR]
+        found = {name: read_json(file.parent / name) for name in beside}
+        config, preprocessor = found.get(hub.CONFIG, {}), found.get(hub.PREPROCESSOR, {})
         _check_version(source, config)
+        seen = read_training_images(file.parent) if EXPORT_SECTION in config else None
     except OSError as error:
         raise UserError(f"Cannot read the weights ({error}). Check that path.") from error
     for name, tensor in tensors.items():
@@ -46,19 +52,19 @@ def read_pretrained(source: str) -> Pretrained:
     if heads:  # Google trained them all on pixels in [−1, 1].
         config = {"num_attention_heads": heads}
         preprocessor = {"image_mean": [0.5], "image_std": [0.5]}
-    return Pretrained(source, in_timm_layout(tensors), config, preprocessor, origin)
+    if file.name not in hub.WEIGHT_FILES:
+        guesses += tuple(
+            f"{name} is taken to describe {verbatim(file.name)}, beside it. If not, part them."
+            for name in found
+            if (file.parent / name).is_file()
+        )
+    origin = "transformers" if from_transformers(tensors) else origin
+    config = {**config, **own_config}
+    return Pretrained(source, in_timm_layout(tensors), config, preprocessor, origin, guesses, seen)
 
 
 def is_export(folder: Path) -> bool:
     return EXPORT_SECTION in read_json(folder / hub.CONFIG)
-
-
-def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    paths = [file.parent / name for name in (hub.CONFIG, hub.PREPROCESSOR)]
-    if file.name not in hub.WEIGHT_FILES:
-        for path in filter(Path.is_file, paths):
-            log.warning("%s is taken to describe %s. If it does not, part them.", path, file.name)
-    return read_json(paths[0]), read_json(paths[1])
 
 
 def _locate(source: str) -> Path:

@@ -33,3 +33,14 @@ def test_the_public_mask_hides_whole_patches_in_the_papers_number():
     assert (patches == 0).sum(axis=(1, 2)).tolist() == [29] * 3  # 100 × 0.29 is less, in floats.
     with pytest.raises(rv.UserError, match="do not tile"):
         rv.attacks.prm_mask(images, key=key, p=0.5, patch_size=3)
+
+
+def test_a_traced_rate_masks_as_many_patches():
+    def masked(p):
+        mask = rv.attacks.prm_mask(
+            np.ones((1, 10, 10, 1)), key=jax.random.key(0), p=p, patch_size=1
+        )
+        return (~mask).sum()
+
+    rates = np.arange(201) / 200
+    np.testing.assert_array_equal(jax.jit(jax.vmap(masked))(rates), np.arange(201) // 2)

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from robust_vit_jax.config import resolve
+from robust_vit_jax.config import evaluation_step, resolve
 from robust_vit_jax.flags import parse_flags
 
 FOLDER = {"data__name": "folder", "data__dir": "images"}
@@ -66,7 +66,7 @@ def test_the_cure_is_a_command_that_settles_every_difference_at_once(make_run, r
     config = resolve({key.replace("__", "."): v for key, v in keys.items()}, flags.overrides)
     assert (flags.workdir, flags.mode) == (str(other), "eval")
     assert config.threat.to_dict() == {"norm": "linf", "eps": 8 / 255}
-    assert (config.eval.step_size, config.eval.attacks) == (2 / 255, "pgd20")
+    assert (evaluation_step(config, 8 / 255), config.eval.attacks) == (2 / 255, "pgd20")
     assert (config.eval.limit, config.eval.subset) == (40, "my ids.txt")
 
 

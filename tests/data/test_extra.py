@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
+from robust_vit_jax.data.dataset import UnreadableImage
 from robust_vit_jax.data.distortions import erase, jitter
 from robust_vit_jax.data.extra import load_extra
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
@@ -106,6 +107,6 @@ def test_the_datasets_own_folders_are_no_extra_images(tmp_path):
 def test_many_extra_images_do_not_excuse_unreadable_ones_of_the_dataset():
     unreadable = Unreadable(100, 10_000)
     for index in (5, *range(100, 200)):
-        unreadable.add(index, "Bad. Repair it.")
+        unreadable.add(index, UnreadableImage("a.png", "cut short"))
     with pytest.raises(rv.UserError, match="More than 1%"):
-        unreadable.add(6, "Bad. Repair it.")
+        unreadable.add(6, UnreadableImage("a.png", "cut short"))

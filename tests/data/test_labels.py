@@ -27,12 +27,12 @@ NUMBERS = [str(number) for number in range(1000)]
     ],
 )
 def test_classes_are_found_by_name_wnid_or_number(names, known, expected):
-    assert find_classes(names, known, pretrained=True) == expected
+    assert find_classes(names, known, named=not known[0].isdecimal()).labels == expected
 
 
 def test_a_checkpoints_numbers_are_names_in_the_order_of_its_folders():
     def find(names, known):
-        return find_classes(names, known, pretrained=False)
+        return find_classes(names, known, named=True).labels
 
     assert find(["0", "2"], ["0", "1", "2"]) == [0, 2]
     assert find(["n01440764"], sorted(NUMBERS)) == [None]
@@ -42,7 +42,7 @@ def test_a_checkpoints_numbers_are_names_in_the_order_of_its_folders():
 def test_wnids_have_imagenets_labels(real_images):
     with (real_images / "imagenet-photos/labels.csv").open() as file:
         rows = list(csv.DictReader(file))
-    found = find_classes([row["file"].split("/")[0] for row in rows], NUMBERS, pretrained=True)
+    found = find_classes([row["file"].split("/")[0] for row in rows], NUMBERS, named=False).labels
     assert found == [int(row["imagenet_index"]) for row in rows]
 
 
@@ -106,3 +106,21 @@ def test_a_run_keeps_to_its_own_images_and_its_own_fifth(tmp_path, monkeypatch):
     (images / "a/0.png").unlink()
     with pytest.raises(rv.UserError, match="may hold training images"):
         run.evaluate_run(config, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("names", "known", "expected"),
+    [
+        (["CAT", "Straße", "cafe\u0301"], ["STRASSE", "CAFÉ", "cat"], [2, 0, 1]),
+        (["A", "a", "b"], ["a", "A", "B"], [1, 0, 2]),
+        (["Crane", "cat"], ["crane", "cat", "crane"], [None, 1]),
+    ],
+)
+def test_case_and_unicode_forms_count_only_where_they_tell_classes_apart(names, known, expected):
+    assert find_classes(names, known, named=True) == (expected, None)
+
+
+def test_wnids_are_a_guess_unless_the_model_names_imagenets_classes():
+    assert "usual order" in find_classes(["n01440764"], NUMBERS, named=False).guess
+    names = ["tench, Tinca tinca", *NUMBERS[1:-1], "toilet tissue"]
+    assert find_classes(["n01440764"], names, named=True) == ([0], None)

@@ -11,8 +11,7 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.data import loader
-from robust_vit_jax.data.dataset import Split
-from robust_vit_jax.data.decode import unreadable
+from robust_vit_jax.data.dataset import Split, UnreadableImage
 from robust_vit_jax.data.loader import Unreadable, evaluation_batches, training_batches
 from robust_vit_jax.data.transforms import Augmentation
 from robust_vit_jax.data.workers import count_workers
@@ -25,7 +24,7 @@ PAPER = Augmentation(6, padding=1, flip=True)
 def split(count=20, bad=()):
     def read(index):
         if index in bad:
-            raise unreadable(f"{index}.png", "cut short")
+            raise UnreadableImage(f"{index}.png", "cut short")
         return PIXELS[index % 20], index
 
     return Split(read, np.arange(count))
@@ -73,7 +72,7 @@ def test_a_host_reads_its_own_rows_and_no_others():
 
 def test_an_unreadable_image_is_replaced_logged_once_and_counted(monkeypatch):
     logged, tally = [], Unreadable(200)
-    monkeypatch.setattr(loader.log, "error", lambda text, reason: logged.append(reason))
+    monkeypatch.setattr(loader.log, "error", lambda text, *facts: logged.append(text % facts))
     whole = np.concatenate([y for _, y in batches(range(120), source=split(200))])
     made = batches(range(120), source=split(200, bad={7, 90}), unreadable=tally)
     labels = np.concatenate([y for _, y in made])

@@ -77,7 +77,7 @@ def test_another_evaluation_neither_ends_unfinished_work_nor_shares_the_file(tmp
     rv.evaluate(**SETTINGS | {"attacks": "pgd20"}, workdir=tmp_path)
     with pytest.raises(rv.UserError, match="unfinished evaluation"):
         rv.evaluate(**SETTINGS | {"eps": 0.02}, workdir=tmp_path)
-    with open_journal(tmp_path), pytest.raises(rv.UserError, match="no other evaluation"):
+    with open_journal(tmp_path), pytest.raises(rv.UserError, match="Wait for the other evaluation"):
         rv.evaluate(**SETTINGS, workdir=tmp_path)
 
 

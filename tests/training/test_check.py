@@ -55,3 +55,9 @@ def test_one_bad_file_does_not_end_a_run(config, tmp_path, capsys):
     assert rv.train(config, tmp_path / "run")["examples"] == 4
     assert read_metrics(tmp_path / "run")[-1]["unreadable_images"] == 1
     assert capsys.readouterr().err.count("3.png") == 1
+
+
+def test_the_plan_shows_the_patches_and_warns_of_too_few(tmp_path, capsys):
+    plan = run.check(short_config(data__image_size=32, model__patch_size=16), tmp_path)
+    assert "2×2 patches of 16 pixels" in plan
+    assert "only 4 tokens" in capsys.readouterr().err

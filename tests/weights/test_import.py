@@ -203,7 +203,7 @@ def test_what_the_tensors_cannot_show_is_not_guessed_in_silence(tmp_path, capsys
     assert "does not say how many heads" in capsys.readouterr().err
     (tmp_path / "config.json").write_text("{}")
     oracles.create("vit", (tmp_path / "model.safetensors").rename(tmp_path / "other.safetensors"))
-    assert "config.json is taken to describe other.safetensors" in capsys.readouterr().err
+    assert "config.json is taken to describe `other.safetensors`" in capsys.readouterr().err
     with pytest.raises(rv.UserError, match="NumPy cannot read"):
         oracles.imported(oracles.timm_vit().to(torch.float8_e4m3fn), tmp_path)
 

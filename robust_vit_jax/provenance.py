@@ -1,0 +1,85 @@
+"""What is known of where a model's weights come from, and bears on the figures measured of it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robust_vit_jax.errors import UserError, first_line
+
+TRAINING_IMAGES = "training_images.npy"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Provenance:
+    """It changes nothing that a model computes, so to JAX all are equal.
+
+    Attributes:
+        guesses: what the import of the weights had to assume, in sentences for the report.
+        departures: where the model was told to differ from its weights. Training voids these.
+        names_classes: False where the class names are only the numbers of the logits.
+        training_images: the sorted `image_digest` of every image that is known to have shaped it.
+    """
+
+    guesses: tuple[str, ...] = ()
+    departures: tuple[str, ...] = ()
+    names_classes: bool = True
+    training_images: np.ndarray | None = None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Provenance)
+
+    def __hash__(self) -> int:
+        return 0
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.guesses, *self.departures]
+
+    def to_dict(self) -> dict[str, Any]:
+        """For a checkpoint or an export, beside which the training images have their own file."""
+        return {"guesses": self.warnings, "names_classes": self.names_classes}
+
+    def trained_on(self, digests: Iterable[int]) -> np.ndarray:
+        """bool: for each of those images, whether it is among the training images."""
+        wanted, known = np.fromiter(digests, np.uint64), self.training_images
+        if known is None or not len(known):
+            return np.zeros(len(wanted), bool)
+        return np.asarray(known[np.searchsorted(known, wanted) % len(known)] == wanted)
+
+
+def stored_provenance(description: Any) -> Provenance:
+    """From what `describe_model` gave, in any release."""
+    stored = description.get("provenance", {})
+    return Provenance(tuple(stored.get("guesses", ())), (), stored.get("names_classes", True))
+
+
+def image_digest(pixels: np.ndarray) -> int:
+    """64 bits that identify uint8[height, width, channels]. Grey in RGB is the same as grey."""
+    if pixels.shape[2] == 1:
+        pixels = pixels.repeat(3, axis=2)
+    digest = hashlib.sha256(repr(pixels.shape).encode())
+    digest.update(np.ascontiguousarray(pixels).data)
+    return int.from_bytes(digest.digest()[:8])
+
+
+def read_training_images(folder: Path) -> np.ndarray | None:
+    """The record in a work directory or an export, if it has one."""
+    file = folder / TRAINING_IMAGES
+    try:
+        return np.load(file) if file.exists() else None
+    except (ValueError, EOFError) as error:
+        raise UserError(
+            f"{file} is damaged ({first_line(error)}). Restore it, or delete it to go on without "
+            "the check that no test image was trained on."
+        ) from error
+
+
+def overlap_warning(count: int, total: int, example: str) -> str:
+    return (
+        f"{count:,} of the {total:,} test images, such as {example}, are images that the model was "
+        "trained on or chosen by, so these figures flatter it. Test on other images."
+    )

@@ -1,0 +1,182 @@
+"""Functions and settings that are easy to misjudge, against a linear model's exact accuracy."""
+
+import json
+import sqlite3
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import robust_vit_jax as rv
+from robust_vit_jax.config import evaluation_step, resolve
+from robust_vit_jax.evaluation import figures, journal
+from tests.toys import KEY, distances, linear_problem
+
+MODEL, IMAGES, LABELS = linear_problem(classes=3, count=60)
+EPS = 0.02
+EXACT = 100 * np.mean(distances(MODEL, IMAGES, LABELS, "linf") > EPS)
+
+
+def evaluate(model, attacks="", images=IMAGES, **settings):
+    return rv.evaluate(model, images, LABELS, eps=EPS, attacks=attacks, **settings)
+
+
+def masked(model, value, count=2):
+    return lambda x: jnp.pad(model(x), ((0, 0), (0, count)), constant_values=value)
+
+
+@pytest.mark.parametrize("ruled_out", [0, 1, 2])
+def test_the_least_likely_of_three_classes_is_reached(ruled_out):
+    # Only the last class can win, and it starts far behind the second.
+    weights = np.tile(np.float32([0, 1e-3, 0]), (48, 1))
+    weights[:, 2] = np.random.default_rng(0).choice([-1, 1], 48)
+
+    def model(x):
+        return (x.reshape(len(x), -1) - 0.5) @ weights + np.float32([0, -0.1, -9.6])
+
+    exact = 100 * np.mean(model(IMAGES)[:, 2] + 48 * 0.2 < 0)
+    found = rv.evaluate(
+        masked(model, -np.inf, ruled_out), IMAGES, 0 * LABELS, eps=0.2, attacks="apgd_t"
+    )
+    assert 20 < exact < 80
+    assert (found["accuracy"]["apgd_t"], found["flags"]) == (pytest.approx(exact), [])
+
+
+@pytest.mark.parametrize("value", [-np.inf, np.finfo(np.float32).min])
+def test_classes_that_are_ruled_out_change_no_attack(value):
+    found = evaluate(masked(MODEL, value), "autoattack,fab,apgd_dlr,cw20")
+    assert found["worst_case"]["accuracy"] == found["accuracy"]["fab"] == pytest.approx(EXACT)
+    assert found["flags"] == []
+
+
+def test_ruling_out_every_class_is_no_answer():
+    assert evaluate(lambda x: MODEL(x) - np.inf)["flags"] == ["not_finite"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda logits, x: (x, logits),
+        lambda logits, x: {"features": x.reshape(len(x), -1), "logits": logits},
+        lambda logits, x: {"out": logits, "loss": logits.sum()},
+        lambda logits, x: types.SimpleNamespace(logits=logits),
+    ],
+)
+def test_logits_are_found_among_other_outputs(wrap):
+    assert evaluate(lambda x: wrap(MODEL(x), x))["accuracy"] == evaluate(MODEL)["accuracy"]
+
+
+def test_two_outputs_that_could_be_the_logits_are_not_guessed_between():
+    with pytest.raises(rv.UserError, match="not clear which"):
+        evaluate(lambda x: (x.reshape(len(x), -1), MODEL(x)))
+
+
+def test_an_equinox_module_is_attacked():
+    eqx = pytest.importorskip("equinox")
+    linear = eqx.nn.Linear(48, 3, use_bias=False, key=KEY)
+    linear = eqx.tree_at(lambda layer: layer.weight, linear, jnp.asarray(MODEL.args[0].T))
+    layers = [eqx.nn.Lambda(lambda x: x.ravel() - 0.5), eqx.nn.Dropout(inference=True), linear]
+    module = eqx.nn.Sequential(layers)
+    found = evaluate(eqx.filter_vmap(module), "apgd_t")
+    assert found["accuracy"]["apgd_t"] == pytest.approx(EXACT)
+    with pytest.raises(rv.UserError, match=r"give jax\.vmap\(model\)"):
+        evaluate(module)
+
+
+@pytest.mark.parametrize(
+    ("function", "flag"),
+    [
+        (lambda x: MODEL(x) / MODEL(x).std(), "batch_dependent"),
+        (lambda x: MODEL(x)[::-1], "batch_dependent"),
+        (lambda x: jax.nn.log_softmax(MODEL(x), axis=0), "batch_dependent"),
+        (masked(lambda x: MODEL(x - x.mean(0)), -1e9), "batch_dependent"),
+        (lambda x: jax.nn.sigmoid(3 * MODEL(x)), "probabilities"),
+        (masked(lambda x: MODEL(x) + np.random.default_rng().random(3), -1e9), "randomized"),
+    ],
+)
+def test_outputs_that_are_not_an_images_logits_are_flagged(function, flag):
+    assert evaluate(function)["flags"] == [flag]
+
+
+def test_pixels_a_rounding_outside_the_box_are_brought_into_it():
+    images = IMAGES.copy()
+    images[:, 0, 0, :2] = -2e-7, 1 + 2e-7
+    assert evaluate(MODEL, "pgd20", images) == evaluate(MODEL, "pgd20", images.clip(0, 1))
+    with pytest.raises(rv.UserError, match="pixels run from"):
+        evaluate(MODEL, images=images - 0.001)
+
+
+@pytest.mark.parametrize(("step", "words"), [(0, "moves at most 0"), (4 * EPS, "longer than ε")])
+def test_a_step_that_does_not_suit_the_radius_gets_a_warning(step, words):
+    (warning,) = evaluate(MODEL, "cw20", step_size=step)["warnings"]
+    assert words in warning
+
+
+@pytest.mark.parametrize(
+    ("keys", "step"),
+    [
+        ({}, 2 / 255),
+        ({"threat.eps": "4/255"}, 2 / 255),
+        ({"threat.eps": "0.5/255"}, 0.125 / 255),
+        ({"threat.eps": 0.3}, 0.075),
+        ({"threat.norm": "l2", "threat.eps": 0.5}, 0.125),
+        ({"attack.step_size": 0}, 2 / 255),
+        ({"attack.steps": 1, "attack.step_size": "10/255"}, 2 / 255),
+        ({"eval.step_size": 0.001}, 0.001),
+    ],
+)
+def test_the_default_step_follows_the_threat(keys, step):
+    config = resolve(keys)
+    assert evaluation_step(config, config.threat.eps) == pytest.approx(step)
+
+
+def test_without_an_attack_the_page_claims_no_robustness(tmp_path):
+    assert "worst_case" in evaluate(MODEL, workdir=tmp_path)
+    page = (tmp_path / "report.md").read_text().lower()
+    assert not any(words in page for words in ("worst case", "threat", "ε", "step of"))
+
+
+def test_the_pictures_are_of_all_classes_though_the_images_are_sorted(tmp_path, monkeypatch):
+    drawn, order = [], np.argsort(LABELS)
+    monkeypatch.setattr(figures, "draw_examples", lambda pictures, _: drawn.extend(pictures))
+    rv.evaluate(MODEL, IMAGES[order], LABELS[order], eps=0.2, attacks="pgd20", workdir=tmp_path)
+    assert [picture.clean_class for picture in drawn] == ["0", "1", "2"] * 2
+
+
+def test_a_name_that_is_not_text_is_spelled_out_in_a_figure(tmp_path):
+    figures.draw_batch(np.zeros((1, 4, 4, 3), np.uint8), ["caf\udce9"], tmp_path / "batch.png")
+    assert (tmp_path / "batch.png").stat().st_size
+
+
+def test_a_full_disk_is_an_outage_and_keeps_the_verdicts(tmp_path, monkeypatch):
+    connect = sqlite3.connect
+
+    def on_a_small_disk(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.execute("PRAGMA max_page_count = 8")
+        return database
+
+    settings = {"eps": 0.2, "attacks": "pgd20", "workdir": tmp_path, "save_adversarial": True}
+    with monkeypatch.context() as patch:
+        patch.setattr(sqlite3, "connect", on_a_small_disk)
+        with pytest.raises(OSError, match="disk is full") as raised:
+            rv.evaluate(MODEL, IMAGES, LABELS, **settings)
+    assert "delete" not in str(raised.value)
+    assert rv.evaluate(MODEL, IMAGES, LABELS, **settings)["accuracy"]["pgd20"] == 0
+
+
+@pytest.mark.parametrize("unfinished", [False, True])
+def test_the_first_releases_verdicts_on_three_classes_are_not_trusted(tmp_path, unfinished):
+    evaluate(MODEL, "apgd_t", workdir=tmp_path)
+    database = sqlite3.connect(tmp_path / journal.FILE, isolation_level=None)
+    identity = json.loads(database.execute("SELECT identity FROM subject").fetchone()[0])
+    database.execute(
+        "UPDATE subject SET identity = ?", [json.dumps(identity | {"release": "0.1.0"})]
+    )
+    database.execute("UPDATE verdicts SET broken = 0")
+    if unfinished:
+        database.execute("INSERT INTO unfinished SELECT DISTINCT stage FROM verdicts")
+    database.close()
+    assert evaluate(MODEL, "apgd_t", workdir=tmp_path)["accuracy"]["apgd_t"] == pytest.approx(EXACT)

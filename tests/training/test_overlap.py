@@ -1,0 +1,130 @@
+"""Every route by which a training image could be tested on, and labels that could be wrong."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import robust_vit_jax as rv
+from robust_vit_jax.training import run
+from tests.support import short_config
+
+pytestmark = pytest.mark.slow
+CLASSES = ("Straße", "cat", os.fsdecode(b"z\xe9bre"))
+
+
+def config(folder, **changes):
+    keys = {"data__name": "folder", "data__dir": folder, "method": "natural", "mix__prob": 0}
+    return short_config(
+        **keys | {"eval__attacks": "", "epochs": 8, "optimizer__lr": 0.03} | changes
+    )
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """Noisy red, green and blue images, larger than the model's, and a run on them."""
+    root, random = tmp_path_factory.mktemp("colours"), np.random.default_rng(0)
+    for split, count in (("train", 16), ("test", 4)):
+        for channel, name in enumerate(CLASSES):
+            (root / "images" / split / name).mkdir(parents=True)
+            for index in range(count):
+                pixels = random.integers(100, size=(12, 12, 3)) + 150 * (np.arange(3) == channel)
+                Image.fromarray(np.uint8(pixels)).save(root / f"images/{split}/{name}/{index}.png")
+    report = rv.train(config(root / "images"), root / "run")
+    assert (report["accuracy"]["natural"], report["tested_training_images"]) == (100, 0)
+    assert report["warnings"] == []
+    rv.export(root / "run")
+    return root
+
+
+@pytest.fixture
+def root(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "copy")
+
+
+def leak(root, count=3):
+    """Under other names and in another format."""
+    for index in range(count):
+        Image.open(root / f"images/train/cat/{index}.png").save(
+            root / f"images/test/cat/n{index}.bmp"
+        )
+
+
+def assert_warned(report, count):
+    assert report["tested_training_images"] == count
+    assert any(f"{count} of the {report['examples']} test images" in w for w in report["warnings"])
+
+
+def test_images_that_are_moved_from_training_to_testing(root):
+    leak(root)
+    shutil.rmtree(root / "images/train")
+    assert_warned(run.evaluate_run(config(root / "images"), root / "run"), 3)
+
+
+def test_copies_that_are_in_both_from_the_start_are_named_before_training(root, capsys):
+    leak(root)
+    assert_warned(rv.train(config(root / "images", epochs=1), root / "new"), 3)
+    output = capsys.readouterr().err
+    assert output.index("3 of the 15 test images") < output.index("Compiled")
+
+
+def test_an_export_that_is_evaluated_at_another_size_or_trained_further(root):
+    leak(root)
+    start = {"model__pretrained": root / "run/export"}
+    assert_warned(
+        run.evaluate_run(config(root / "images", data__image_size=12, **start), root / "a"), 3
+    )
+    for index in range(3):
+        (root / f"images/train/cat/{index}.png").unlink()
+    assert_warned(rv.train(config(root / "images", epochs=1, **start), root / "b"), 3)
+
+
+def test_extra_images_that_are_test_images(root):
+    images = [np.asarray(Image.open(root / f"images/test/cat/{i}.png")) for i in range(2)]
+    np.savez(root / "extra.npz", image=images, label=[1, 1])
+    extra = config(root / "images", epochs=1, data__extra_images=root / "extra.npz")
+    assert_warned(rv.train(extra, root / "new"), 2)
+
+
+@pytest.mark.parametrize("source", ["run", "run/export"])
+def test_arrays_that_are_given_to_a_loaded_model(original, source):
+    model, files = rv.load(original / source), sorted(original.glob("images/*/cat/[01].png"))
+    images = np.stack([model.preprocess(Image.open(file)) for file in files])
+    assert_warned(rv.evaluate(model, images, [1] * 4, eps=0, attacks=""), 2)
+
+
+def test_a_run_without_a_record_is_checked_while_it_can_be_and_doubted_after(root):
+    (root / "run/training_images.npy").unlink()
+    leak(root)
+    assert_warned(run.evaluate_run(config(root / "images"), root / "run"), 3)
+    (root / "images/train/cat/0.png").unlink()
+    (warning,) = run.evaluate_run(config(root / "images"), root / "run")["warnings"]
+    assert "may have been trained on any" in warning
+
+
+@pytest.mark.parametrize(
+    ("names", "guess"),
+    [
+        (("STRASSE", "ＣＡＴ", CLASSES[2].upper()), None),
+        (("a", "b", "c"), "paired in their order"),
+        (("0", "1", "2"), "the number of the model's logit"),
+    ],
+)
+def test_folders_under_other_names_are_matched_or_the_guess_is_reported(root, names, guess):
+    for old, new in zip(CLASSES, names, strict=True):
+        (root / "images/test" / old).rename(root / "images/test" / new)
+    imported = config(root / "images/test", model__pretrained=root / "run/export")
+    report = run.evaluate_run(imported, root / "new")
+    assert report["accuracy"]["natural"] == 100
+    assert [guess in warning for warning in report["warnings"]] == [True] * bool(guess)
+
+
+def test_a_name_that_is_not_text_reaches_every_page(root):
+    report = run.evaluate_run(
+        config(root / "images", eval__attacks="pgd5", threat__eps=0.9), root / "run"
+    )
+    assert report["per_class"][2]["class"] == CLASSES[2]
+    assert (root / "run/figures/examples.png").exists()
+    assert "z\\udce9bre" in (rv.export(root / "run") / "README.md").read_text()
