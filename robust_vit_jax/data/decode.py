@@ -1,6 +1,7 @@
 """From the bytes of an image file to its pixels."""
 
 import io
+from typing import BinaryIO
 
 import numpy as np
 import simplejpeg
@@ -30,8 +31,8 @@ def is_image(path: str) -> bool:
 
 def loses_transparency(path: str, colours: Colours) -> bool:
     """Of a file that is known to be readable."""
-    with Image.open(path, formats=FORMATS) as image:
-        return colours.loses_transparency(image)
+    with open(path, "rb") as file:
+        return colours.loses_transparency(_open(file))
 
 
 def read_image(path: str, colours: Colours = Colours()) -> np.ndarray:
@@ -50,7 +51,7 @@ def decode(
     try:
         pixels = None if grey else _plain_jpeg(data, rotate)
         if pixels is None:
-            image = colours.upright_rgb(_open(data), rotate)
+            image = colours.upright_rgb(_open(io.BytesIO(data)), rotate)
             pixels = np.atleast_3d(np.asarray(image.convert("L") if grey else image))
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage(name, "it is in no known format") from error
@@ -61,12 +62,12 @@ def decode(
     return pixels
 
 
-def _open(data: bytes) -> Image.Image:
+def _open(file: BinaryIO) -> Image.Image:
     """Reads the header alone."""
     # Pillow refuses twice its limit, which by default is less than a real photo may have.
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
-    image = Image.open(io.BytesIO(data), formats=FORMATS)
+    image = Image.open(file, formats=FORMATS)
     if image.width * image.height > MAX_PIXELS:
         raise ValueError(_TOO_LARGE)
     return image
@@ -79,7 +80,7 @@ def _plain_jpeg(data: bytes, rotate: bool) -> np.ndarray | None:
     if (
         rotate
         and _may_have_exif(data)
-        and _open(data).getexif().get(ExifTags.Base.Orientation, 1) != 1
+        and _open(io.BytesIO(data)).getexif().get(ExifTags.Base.Orientation, 1) != 1
     ):
         return None
     try:

@@ -4,14 +4,22 @@ import io
 
 import numpy as np
 
+from robust_vit_jax.checkpoints import Checkpoint
 from robust_vit_jax.classifier import Classifier, with_provenance
 from robust_vit_jax.data.dataset import Split
-from robust_vit_jax.data.survey import Survey, survey
+from robust_vit_jax.data.sources import ARRAYS
+from robust_vit_jax.data.survey import Survey, decoding_warnings, survey
 from robust_vit_jax.files import write_whole
-from robust_vit_jax.hosts import on_each, own_share
+from robust_vit_jax.hosts import on_each, on_leader, own_share
 from robust_vit_jax.provenance import TRAINING_IMAGES, overlap_warning
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.experiment import Experiment
+
+_OWN = ("folder", ARRAYS)
+_NO_RECORD = (
+    f"The run has no {TRAINING_IMAGES}, and its training images are not all at hand as they were, "
+    "so it may have been trained on any of these test images."
+)
 
 
 def survey_for(model: Classifier, experiment: Experiment, split: Split, title: str) -> Survey:
@@ -58,3 +66,30 @@ def tested_training_images(model: Classifier, test: Survey, split: Split) -> tup
         return 0, []
     count, example = int(known.sum()), split.shown_name(int(test.indices[known][0]))
     return count, [overlap_warning(count, len(split), example)]
+
+
+def examine_test_images(
+    model: Classifier, checkpoint: Checkpoint | None, experiment: Experiment
+) -> tuple[int | None, list[str]]:
+    """How many of them the model was trained on, if that can be told, and warnings."""
+    split = experiment.test
+    test = survey_for(model, experiment, split, "the test images")
+    warnings = decoding_warnings(test, split, "test")
+    if not has_record(model):
+        stored = checkpoint.metadata if checkpoint else {}
+        # A published dataset keeps its test images apart.
+        if not (
+            stored.get("extra_fingerprint") or (stored and experiment.config.data.name in _OWN)
+        ):
+            return None, warnings
+        same = experiment.as_trained(stored["data_fingerprint"])
+        if not same or stored.get("extra_fingerprint") != same.extra_fingerprint:
+            return None, [*warnings, _NO_RECORD]
+        model = with_training_images(model, survey_training_images(model, same))
+    count, overlap = on_leader(lambda: tested_training_images(model, test, split))
+    return count, overlap + warnings
+
+
+def has_record(model: Classifier) -> bool:
+    """The leader's word counts: from a bucket, the others may not have the file."""
+    return on_leader(lambda: model.provenance.training_images is not None)

@@ -10,22 +10,17 @@ from robust_vit_jax.config import flatten
 from robust_vit_jax.console import log, show
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.data.sources import ARRAYS
-from robust_vit_jax.data.survey import decoding_warnings
 from robust_vit_jax.evaluation.journal import check_none_unfinished
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.hosts import gather, on_leader, together
+from robust_vit_jax.hosts import on_leader, together
 from robust_vit_jax.models.custom import computes_in_16_bits
-from robust_vit_jax.provenance import TRAINING_IMAGES
 from robust_vit_jax.storage import Workdir, claim_workdir, open_workdir
 from robust_vit_jax.training.check import BATCH_FIGURE, inspect_data, save_batch_figure
-from robust_vit_jax.training.choice import Choice, choose_model, choose_test_set, find_labels
+from robust_vit_jax.training.choice import choose_model, choose_test_set, find_labels
 from robust_vit_jax.training.experiment import Experiment
 from robust_vit_jax.training.loop import fit, lacks_score
 from robust_vit_jax.training.overlap import (
-    survey_for,
-    survey_training_images,
-    tested_training_images,
-    with_training_images,
+    examine_test_images,
 )
 from robust_vit_jax.training.own import Own
 from robust_vit_jax.training.plan import describe_plan, ignored_files, plan_warnings
@@ -142,7 +137,7 @@ def _evaluate(experiment: Experiment, workdir: Workdir) -> dict[str, Any]:
             "The module computes in 16 bits, whose rounding can blunt an attack. To be sure, "
             "evaluate its weights in a float32 module, with rv.evaluate."
         )
-    known, doubts = _examine_test_images(chosen, experiment)
+    known, doubts = examine_test_images(chosen.model, chosen.checkpoint, experiment)
     if on_leader(lambda: never_started(workdir) or not saved_config(workdir)):
         on_leader(lambda: write_config(workdir, config))
     facts = {
@@ -173,27 +168,6 @@ def _evaluate(experiment: Experiment, workdir: Workdir) -> dict[str, Any]:
     report = evaluate_into(workdir, experiment.test_evaluator(), model, examples, facts)
     _warn(report["warnings"])
     return report
-
-
-def _examine_test_images(chosen: Choice, experiment: Experiment) -> tuple[int | None, list[str]]:
-    """How many of them the model was trained on, if that can be told, and warnings."""
-    model, split = chosen.model, experiment.test
-    test = survey_for(model, experiment, split, "the test images")
-    warnings = decoding_warnings(test, split, "test")
-    if any(gather(model.provenance.training_images is None)):
-        # Without a record, a run's images are known only while they are where they were.
-        stored = chosen.checkpoint and chosen.checkpoint.metadata["data_fingerprint"]
-        same = experiment.as_trained(stored) if stored else None
-        if not (same and len(same.train)):
-            if stored and experiment.config.data.name == "folder":
-                warnings.append(
-                    f"The run has no {TRAINING_IMAGES}, and its training images are not at hand as "
-                    "they were, so it may have been trained on any of these test images."
-                )
-            return None, warnings
-        model = with_training_images(model, survey_training_images(model, same))
-    count, overlap = tested_training_images(model, test, split)
-    return count, overlap + warnings
 
 
 def _method(config: Any) -> str:

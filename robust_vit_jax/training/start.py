@@ -19,6 +19,7 @@ from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.combinations import check_combinations
 from robust_vit_jax.training.experiment import Experiment, prepare
 from robust_vit_jax.training.overlap import (
+    has_record,
     survey_for,
     survey_training_images,
     tested_training_images,
@@ -106,7 +107,7 @@ def begin_training(
 ) -> list[str]:
     """Writes the config and the record of the training images. Returns warnings of the images."""
     warnings: list[str] = []
-    if not resumed or any(gather(model.provenance.training_images is None)):
+    if not resumed or not has_record(model):
         warnings, model = _read_images(experiment, model, must_read_all=not resumed)
         on_leader(lambda: write_training_images(workdir, model))
     on_leader(lambda: set_aside(resumed.damaged if resumed else []))

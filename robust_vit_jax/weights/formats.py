@@ -152,11 +152,13 @@ def _training_config(saved: Mapping[str, Any]) -> dict[str, Any]:
     inputs = {
         key: flags[key] for key in ("mean", "std", "crop_pct", "interpolation") if flags.get(key)
     }
-    if size:
-        inputs["input_size"] = [3, size, size] if isinstance(size, int) else size
+    size = size[1:] if isinstance(size, list | tuple) else size and [size, size]
+    if size and {"crop_pct", "interpolation"} <= inputs.keys():  # Otherwise it is the model's own.
+        inputs["input_size"] = [3, *size]
     names = (saved.get("arch"), flags.get("model"), flags.get("arch"))
     config = {
         "architecture": next((name for name in names if isinstance(name, str)), None),
+        "image_size": size,
         "global_pool": flags.get("gp"),
         "bn_eps": flags.get("bn_eps"),
         "model_args": flags.get("model_kwargs"),

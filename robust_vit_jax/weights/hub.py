@@ -1,5 +1,6 @@
 """Downloads a model from the Hugging Face Hub, or finds it in the local cache."""
 
+import contextlib
 from pathlib import Path
 
 import huggingface_hub
@@ -25,7 +26,8 @@ def download(name: str) -> Path:
     if b'"pretrained_cfg"' not in config.read_bytes():  # timm keeps its preprocessing there.
         _fetch(name, PREPROCESSOR)
     if b'"robust_vit_jax"' in config.read_bytes():
-        _fetch(name, TRAINING_IMAGES)
+        with contextlib.suppress(UserError):  # Offline, an export does without it.
+            _fetch(name, TRAINING_IMAGES)
     return weights
 
 

@@ -51,7 +51,7 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
                 "Choose other weights."
             )
     # timm once had no section for these.
-    timm = config.get("pretrained_cfg") or (config if "architecture" in config else {})
+    timm = config.get("pretrained_cfg") or (config if {"mean", "input_size"} & set(config) else {})
     inputs = _from_timm(timm) if timm else _from_transformers(pretrained.preprocessor)
     names = config.get("id2label") or config.get("label_names") or ()
     if isinstance(names, dict):

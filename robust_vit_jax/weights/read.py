@@ -59,7 +59,10 @@ def read_pretrained(source: str) -> Pretrained:
             if (file.parent / name).is_file()
         )
     origin = "transformers" if from_transformers(tensors) else origin
-    config = {**config, **own_config}
+    # What is in the file with the tensors is the surer.
+    for key, value in own_config.items():
+        both = isinstance(value, dict) and isinstance(config.get(key), dict)
+        config[key] = config[key] | value if both else value
     return Pretrained(source, in_timm_layout(tensors), config, preprocessor, origin, guesses, seen)
 
 

@@ -45,9 +45,11 @@ def test_a_training_checkpoint_gives_its_average_and_its_own_normalisation(tmp_p
     with torch.no_grad():
         live.head.weight.zero_()
     flags = argparse.Namespace(model="vit_tiny_patch16_224.augreg", mean=[0.0], std=[1.0], gp=None)
+    vars(flags).update(img_size=8, crop_pct=0.8, interpolation="bicubic")
     file = training_checkpoint(tmp_path, live, args=flags, model_ema=average.state_dict())
     model = create("vit", file, mean=None, std=None)
     assert_same_function(model, average)
+    assert model.preprocessing.describe(8).startswith("bicubic resize of the shorter side to 10,")
     (warning,) = warnings_of(model)
     assert "under model_ema, which are taken" in warning
 
