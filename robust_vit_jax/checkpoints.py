@@ -17,9 +17,10 @@ from robust_vit_jax.checkpoint_paths import readable
 from robust_vit_jax.classifier import Classifier, variables, with_provenance, without_weights
 from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError, first_line, may_pass, unknown
+from robust_vit_jax.hosts import is_leader
 from robust_vit_jax.models.network import variable_shapes
 from robust_vit_jax.provenance import read_training_images
-from robust_vit_jax.storage import CHECKPOINTS, DAMAGED, Workdir
+from robust_vit_jax.storage import CHECKPOINTS, DAMAGED, Workdir, appears
 
 FORMAT_VERSION = 3
 CHOICES = ("auto", "best", "last")
@@ -138,6 +139,8 @@ def restore(
 
 def read_back(path: epath.Path, items: Mapping[str, Any]) -> None:
     """Raises unless the checkpoint holds items of those shapes, with the right checksums."""
+    if not is_leader():
+        appears(path)
     try:
         checkpoint = _open(path)
         for item, like in items.items():

@@ -27,7 +27,10 @@ class Colours:
         if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
             raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
         if image.mode.startswith("I"):
-            image = self._in_8_bits(np.asarray(image))
+            values, clear = np.asarray(image), image.info.get("transparency")
+            image = self._in_8_bits(values)
+            if clear is not None:
+                image.putalpha(Image.fromarray(values != clear))
         if self.background and image.has_transparency_data:
             ground = Image.new("RGBA", image.size, self.background)
             image = Image.alpha_composite(ground, image.convert("RGBA"))

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +35,18 @@ def write_whole(path: Path, contents: str | bytes) -> None:
 
 
 @contextlib.contextmanager
-def staging_folder(parent: Path) -> Iterator[Path]:
-    """A temporary folder in `parent`, for files that are to appear there whole."""
-    remove_abandoned(parent)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=parent) as name, _held(Path(name)):
-        yield Path(name)
+def staging_folder(parent: Path, names: Iterable[str]) -> Iterator[Path]:
+    """A temporary folder in `parent`, for files of those names that are to appear there whole.
 
-
-def remove_abandoned(parent: Path) -> None:
-    """Removes the staging folders of programs that were killed."""
+    It first removes any such folder that a killed program has left.
+    """
+    ours = {name.partition("/")[0] for name in names}
     for folder in parent.glob(".partial" + "?" * 8):
         with _held(folder) as abandoned:
-            if abandoned:
+            if abandoned and folder.is_dir() and ours.issuperset(os.listdir(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=parent) as name, _held(Path(name)):
+        yield Path(name)
 
 
 @contextlib.contextmanager

@@ -17,6 +17,9 @@ TRAINING_IMAGES = "training_images.npy"
 class Provenance:
     """It changes nothing that a model computes, so to JAX all are equal.
 
+    Models can then be averaged by `jax.tree.map` whatever their origins. The price is that a jitted
+    function which returns its model gives it the provenance of the first that it was called with.
+
     Attributes:
         guesses: what the import of the weights had to assume, in sentences for the report.
         departures: where the model was told to differ from its weights. Training voids these.

@@ -6,11 +6,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from robust_vit_jax.buckets import bucket_files, in_bucket, reaching
 from robust_vit_jax.console import log
 from robust_vit_jax.errors import InUse, UserError
-from robust_vit_jax.files import as_workdir, remove_abandoned
+from robust_vit_jax.files import as_workdir
 from robust_vit_jax.hosts import is_leader, on_each, on_leader
 from robust_vit_jax.locks import Busy, locked
 from robust_vit_jax.provenance import TRAINING_IMAGES
@@ -131,22 +132,25 @@ def _claim(workdir: Workdir, stack: contextlib.ExitStack) -> None:
             f"Another run is using {workdir}. Wait for it, stop it, or choose another --workdir."
         ) from error
     workdir.fetch(lambda name: not name.startswith(_NOT_FETCHED))
-    for folder in (workdir.local, workdir / "export"):
-        remove_abandoned(folder)
     stack.callback(workdir.upload)  # Whatever ends the run, and before the lock goes.
 
 
 def _check_shared(workdir: Workdir) -> None:
-    if is_leader():
-        return
-    deadline = time.monotonic() + 90  # NFS may go on saying for a minute that a file is not there.
-    while not (workdir / _LOCK).exists():
+    if not (is_leader() or appears(workdir / _LOCK)):
+        raise UserError(
+            f"{workdir} is not the same folder on every host. Choose one that they share, or "
+            "gs://BUCKET/FOLDER."
+        )
+
+
+def appears(path: Any) -> bool:
+    """Waits for a file that another host has made. NFS may deny it for a minute."""
+    deadline = time.monotonic() + 90
+    while not path.exists():
         if time.monotonic() > deadline:
-            raise UserError(
-                f"{workdir} is not the same folder on every host. Choose one that they share, or "
-                "gs://BUCKET/FOLDER."
-            )
+            return False
         time.sleep(1)
+    return True
 
 
 def _remove_if_empty(folders: list[Path]) -> None:

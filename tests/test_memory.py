@@ -81,6 +81,14 @@ def test_evaluation_takes_as_many_images_as_fit_and_gives_the_same_report(monkey
     assert free / 4 < max(working) < free
 
 
+def test_a_model_without_a_gradient_is_sized_too(monkeypatch):
+    def model(x):
+        return jax.lax.while_loop(lambda z: z.max() > 9, jnp.sqrt, x[:, 0, :5, 0])
+
+    monkeypatch.setattr(evaluator, "free_bytes", lambda mesh: 2**30)
+    assert rv.evaluate(model, *random_batch(), eps=0.1, attacks="")["examples"] == 4
+
+
 def test_remat_lets_an_attack_take_more_images():
     plain = tiny_model(depth=8)
     thrifty = plain.replace(network=plain.network.clone(remat=True))

@@ -16,6 +16,12 @@ _USABLE_SHARE = 0.8  # Free memory is not all in one piece.
 
 
 @jax.jit
+def _logits(victim: Victim, images: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision(PRECISION):
+        return victim(images, jax.random.key(0))
+
+
+@jax.jit
 def _input_gradient(victim: Victim, images: jax.Array) -> jax.Array:
     with jax.default_matmul_precision(PRECISION):
         return jax.grad(lambda x: jnp.sum(victim(x, jax.random.key(0)) ** 2))(images)
@@ -25,7 +31,11 @@ def bytes_per_image(victim: Victim, image_shape: tuple[int, ...], mesh: Mesh) ->
     """The working memory of an attack on one image. The victim may be arrays, or their shapes."""
     shape = (_TRIAL_IMAGES * mesh.size, *image_shape)
     images = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=split_by_example(mesh))
-    found = _input_gradient.lower(victim, images).compile(compiler_options(mesh)).memory_analysis()
+    try:
+        lowered = _input_gradient.lower(victim, images)
+    except (ValueError, TypeError, NotImplementedError):  # Square still works without a gradient.
+        lowered = _logits.lower(victim, images)
+    found = lowered.compile(compiler_options(mesh)).memory_analysis()
     activations = found.temp_size_in_bytes // _TRIAL_IMAGES if found else 0
     return int(activations + _COPIES_OF_AN_IMAGE * 4 * math.prod(image_shape))
 

@@ -19,8 +19,8 @@ _FIGURE = "curves.png"
 
 def write_outputs(table: Table, rows: Sequence[Row], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with staging_folder(folder) as new:
-        names = [*_TABLES, _FIGURE]
+    names = [*_TABLES, _FIGURE]
+    with staging_folder(folder, names) as new:
         for name, render in _TABLES.items():
             (new / name).write_bytes(render(table).encode())
         draw_curves(rows, new / _FIGURE)

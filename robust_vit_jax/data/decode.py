@@ -14,6 +14,7 @@ from robust_vit_jax.errors import first_line
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 MAX_PIXELS = 500_000_000  # The largest camera sensors have 200 million.
+_JPEG = b"\xff\xd8"
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels"
 
 
@@ -32,7 +33,8 @@ def is_image(path: str) -> bool:
 def loses_transparency(path: str, colours: Colours) -> bool:
     """Of a file that is known to be readable."""
     with open(path, "rb") as file:
-        return colours.loses_transparency(_open(file))
+        # A JPEG has none, and Pillow refuses some that simplejpeg reads.
+        return not file.peek(2).startswith(_JPEG) and colours.loses_transparency(_open(file))
 
 
 def read_image(path: str, colours: Colours = Colours()) -> np.ndarray:
@@ -75,7 +77,7 @@ def _open(file: BinaryIO) -> Image.Image:
 
 def _plain_jpeg(data: bytes, rotate: bool) -> np.ndarray | None:
     """Pillow's pixels from the same decoder, without its overhead. None leaves the file to it."""
-    if not data.startswith(b"\xff\xd8"):
+    if not data.startswith(_JPEG):
         return None
     if (
         rotate

@@ -10,6 +10,7 @@ from PIL import Image
 from robust_vit_jax.arrays import PIXEL_ROUNDING
 from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import Dataset, Example, Split, draw_test_set
+from robust_vit_jax.data.labels import match_names
 from robust_vit_jax.errors import UserError
 
 
@@ -114,8 +115,11 @@ def _class_names(labels: np.ndarray, given: Sequence[str] | None) -> tuple[str, 
 
 
 def _numbers(labels: np.ndarray, names: tuple[str, ...], argument: str) -> np.ndarray:
-    keys = names if labels.dtype.kind == "U" else range(len(names))
-    number = {key: index for index, key in enumerate(keys)}
+    number: dict[Any, int] = {index: index for index in range(len(names))}
+    if labels.dtype.kind == "U":
+        given = np.unique(labels).tolist()
+        found = zip(given, match_names(given, names), strict=True)
+        number = {name: index for name, index in found if index is not None}
     try:
         return np.array([number[label] for label in labels.tolist()])
     except KeyError as error:

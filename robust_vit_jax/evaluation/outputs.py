@@ -75,7 +75,7 @@ def _write(
     journal: Journal,
     save_adversarial: bool,
 ) -> None:
-    with staging_folder(folder) as new:
+    with staging_folder(folder, _OUTPUTS) as new:
         if pictures := _pictures(results, examples, journal):
             figures.draw_examples(pictures, new / EXAMPLES_FIGURE)
         if report["curve"]:

@@ -19,13 +19,13 @@ from robust_vit_jax.weights.formats import EXPORT_METADATA
 from robust_vit_jax.weights.read import is_export
 
 _WRAPPER = "robust_model.py"
-_FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER)
+_FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER, TRAINING_IMAGES)
 
 
 def write_export(model: Classifier, history: History | None, folder: Path) -> Path:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder for the export.")
-    earlier = [name for name in (*_FILES, TRAINING_IMAGES) if (folder / name).exists()]
+    earlier = [name for name in _FILES if (folder / name).exists()]
     if earlier and not is_export(folder):
         raise UserError(
             f"{folder} is not an export, and its {earlier[0]} would be replaced. Move that away, "
@@ -38,7 +38,7 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
         _WRAPPER: resources.files(__package__).joinpath(_WRAPPER).read_text("utf-8"),
     }
     folder.mkdir(parents=True, exist_ok=True)
-    with staging_folder(folder) as new:
+    with staging_folder(folder, _FILES) as new:
         # Not save_file, which leaves the file readable by its owner alone.
         weights = safetensors.numpy.save(state_dict(model), metadata=EXPORT_METADATA)
         (new / "model.safetensors").write_bytes(weights)

@@ -16,6 +16,10 @@ from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.experiment import Experiment
 
 _OWN = ("folder", ARRAYS)
+_RECORD_REBUILT = (
+    f"The run has no {TRAINING_IMAGES}. No test image is among its training files as they are now, "
+    "but only their names and sizes show that those are what it was trained on."
+)
 _NO_RECORD = (
     f"The run has no {TRAINING_IMAGES}, and its training images are not all at hand as they were, "
     "so it may have been trained on any of these test images."
@@ -75,7 +79,7 @@ def examine_test_images(
     split = experiment.test
     test = survey_for(model, experiment, split, "the test images")
     warnings = decoding_warnings(test, split, "test")
-    if not has_record(model):
+    if not (recorded := has_record(model)):
         stored = checkpoint.metadata if checkpoint else {}
         # A published dataset keeps its test images apart.
         if not (
@@ -87,6 +91,8 @@ def examine_test_images(
             return None, [*warnings, _NO_RECORD]
         model = with_training_images(model, survey_training_images(model, same))
     count, overlap = on_leader(lambda: tested_training_images(model, test, split))
+    if not (count or recorded) and experiment.config.data.name == "folder":
+        return None, [*warnings, _RECORD_REBUILT]
     return count, overlap + warnings
 
 

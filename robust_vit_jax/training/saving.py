@@ -21,7 +21,7 @@ from robust_vit_jax.checkpoints import (
 )
 from robust_vit_jax.errors import first_line
 from robust_vit_jax.files import write_whole
-from robust_vit_jax.hosts import on_leader
+from robust_vit_jax.hosts import on_leader, together
 from robust_vit_jax.storage import Workdir
 from robust_vit_jax.training.state import TrainState, to_items
 
@@ -86,7 +86,7 @@ class CheckpointWriter:
         self.wait()
         if self._unread:
             (step, items), self._unread = self._unread, None
-            read_back(self._folder / str(step), items)
+            together(lambda: read_back(self._folder / str(step), items))
             self._keep.last_read = step
 
     def add_score(self, step: int, score: float) -> None:

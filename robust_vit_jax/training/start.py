@@ -107,7 +107,9 @@ def begin_training(
 ) -> list[str]:
     """Writes the config and the record of the training images. Returns warnings of the images."""
     warnings: list[str] = []
-    if not resumed or not has_record(model):
+    # A file's pixels can change under the same name and size, which is all that resuming checks.
+    from_files = experiment.config.data.name == "folder" or experiment.extra
+    if not resumed or from_files or not has_record(model):
         warnings, model = _read_images(experiment, model, must_read_all=not resumed)
         on_leader(lambda: write_training_images(workdir, model))
     on_leader(lambda: set_aside(resumed.damaged if resumed else []))

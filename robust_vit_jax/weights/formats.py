@@ -128,17 +128,22 @@ def _is_cut_pickle(file: Path) -> bool:
 def _state_dict(saved: Any) -> tuple[Any, tuple[str, ...]]:
     """The weights, and a sentence if the file holds others that might be meant."""
     parts = saved if isinstance(saved, Mapping) else {}
-    key = next((key for key in _STATE_DICTS if isinstance(parts.get(key), Mapping)), None)
+    whole = [
+        name
+        for name, part in parts.items()
+        if isinstance(part, Mapping) and part and all(hasattr(x, "shape") for x in part.values())
+    ]
+    key = next((key for key in _STATE_DICTS if key in whole), None)
     if key is None:
         return saved, ()
     if others := [str(other) for other in parts if other != key]:
         log.info("Dropped %s: the model is under %s.", ", ".join(others), key)
-    rivals = [
-        verbatim(str(other))
-        for other, part in parts.items()
-        if other != key and isinstance(part, Mapping) and part
-        if all(hasattr(value, "shape") for value in part.values())
+    averages = [
+        name
+        for name in parts
+        if "ema" in str(name).split("_") and isinstance(parts[name], Mapping) and parts[name]
     ]
+    rivals = [verbatim(str(name)) for name in dict.fromkeys(whole + averages) if name != key]
     guess = f"The file holds weights under {key}, which are taken, and under {', '.join(rivals)}."
     return parts[key], (guess,) if rivals else ()
 
@@ -147,18 +152,20 @@ def _training_config(saved: Mapping[str, Any]) -> dict[str, Any]:
     """From the flags that timm's training script, and those like it, save beside the weights."""
     flags = saved.get("args")
     flags = vars(flags) if isinstance(flags, argparse.Namespace) else flags
-    flags = {k: v for k, v in flags.items() if v is not None} if isinstance(flags, Mapping) else {}
+    flags = {
+        key: value.tolist() if hasattr(value, "tolist") else value
+        for key, value in (flags.items() if isinstance(flags, Mapping) else ())
+    }
     size = flags.get("input_size") or flags.get("img_size")
+    size = size[1:] if isinstance(size, list | tuple) else size and [size, size]
     inputs = {
         key: flags[key] for key in ("mean", "std", "crop_pct", "interpolation") if flags.get(key)
     }
-    size = size[1:] if isinstance(size, list | tuple) else size and [size, size]
-    if size and {"crop_pct", "interpolation"} <= inputs.keys():  # Otherwise it is the model's own.
+    if size:
         inputs["input_size"] = [3, *size]
     names = (saved.get("arch"), flags.get("model"), flags.get("arch"))
     config = {
         "architecture": next((name for name in names if isinstance(name, str)), None),
-        "image_size": size,
         "global_pool": flags.get("gp"),
         "bn_eps": flags.get("bn_eps"),
         "model_args": flags.get("model_kwargs"),

@@ -69,12 +69,19 @@ def _from_timm(config: dict[str, Any]) -> Inputs:
     stated = "mean" in config and "std" in config
     normalization = _normalization(config["mean"], config["std"]) if stated else None
     if "input_size" not in config:
-        return Inputs(normalization=normalization)
+        unused = "The weights state a crop_pct but no image size, so images are not cropped."
+        return Inputs(
+            normalization=normalization, provenance=Provenance((unused,) * ("crop_pct" in config))
+        )
     size, mode = _side(config["input_size"][1:]), config.get("crop_mode", "center")
     resize = {"center": "shorter_side", "squash": "square"}.get(mode)
     resized = size and math.floor(size / config.get("crop_pct", 0.875))
     name = config.get("interpolation", "bicubic").replace("random", "bilinear")
-    return _inputs(resize, Image.Resampling[name.upper()], resized, size, "even", normalization)
+    found = _inputs(resize, Image.Resampling[name.upper()], resized, size, "even", normalization)
+    if not (missing := [key for key in ("crop_pct", "interpolation") if key not in config]):
+        return found
+    guess = f"The weights state no {' or '.join(missing)}, so timm's default is taken."
+    return dataclasses.replace(found, provenance=Provenance((*found.provenance.guesses, guess)))
 
 
 def _from_transformers(config: dict[str, Any]) -> Inputs:

@@ -66,7 +66,7 @@ _WITHOUT_EFFECT = (
     r"\w*drop\w*_rate|weight_init|fix_init|zero_init_last|locality_strength|bn_momentum|device|"
     "dtype|(dynamic|strict)_img_size|dynamic_img_pad|pool_include_prefix"
 )
-# The names of the plain architectures, in timm or as their classes, and a word in every variant's.
+# The names of the plain architectures, in timm or as their classes, and the marks of variants.
 _PLAIN = {
     "vit": r"(vit|deit)(_[a-z]+)?(_distilled)?(_patch\d+(_\d+)?)?(_in2[12]k|_dino|_sam)?|"
     r"visiontransformer(distilled)?",
@@ -74,7 +74,10 @@ _PLAIN = {
     "swin": r"swin(_[a-z]+(_patch\d+_window\d+_\d+)?(_in22k)?|transformer)?",
     "resnet": r"(wide_|tv_|s[sw]s?l_)?resnet(\d+(_2)?)?",
 }
-_VARIANT = r"vit_|deit|swin|resne[sx]?t"
+_VARIANT = (
+    r"resnet(aa|blur|rs|v2|\d+[a-z])|resne[sx]t|[a-z]resnet|deit3|flexivit|swinv2|_s3_|"
+    r"_(clip|siglip|gap|rope|s?relpos|rpn|xp|dinov\d|reg\d|gn|pe)(_|$)"
+)
 _TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 
 

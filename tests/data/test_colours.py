@@ -50,6 +50,22 @@ def test_ink_shows_on_a_background_and_is_named_without_one(tmp_path, mode, suff
     assert warnings(Colours("white")) == []
 
 
+def test_a_transparent_grey_of_16_bits_shows_the_background(tmp_path):
+    Image.fromarray(INK.astype(np.uint16)).save(tmp_path / "ink.png", transparency=0)
+    found = read_image(str(tmp_path / "ink.png"), Colours("white"))
+    np.testing.assert_array_equal(found[..., 0], np.where(INK, 1, 255))
+
+
+def test_a_jpeg_whose_metadata_pillow_refuses_is_surveyed(tmp_path):
+    file = write_classes(tmp_path, {"a": 5, "b": 5}) / "a/short.jpg"
+    Image.new("RGB", (8, 8), "red").save(file)
+    file.write_bytes(b"\xff\xd8\xff\xe2\x00\x0eICC_PROFILE\0" + file.read_bytes()[2:])
+    with pytest.raises(Image.UnidentifiedImageError):
+        Image.open(file)
+    split = load_dataset("folder", str(tmp_path), 0).all_for_testing().test
+    assert len(survey(split, "all").labels) == 11
+
+
 def test_pillow_images_in_memory_are_named_too():
     split = load_dataset("arrays", "", 0, arrays=Arrays(*[[drawing("RGBA")] * 2, [0, 1]] * 2)).train
     assert survey(split, "all").transparent.tolist() == [0, 1]

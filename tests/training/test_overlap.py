@@ -70,6 +70,14 @@ def test_copies_that_are_in_both_from_the_start_are_named_before_training(root, 
     assert output.index("3 of the 15 test images") < output.index("Compiled")
 
 
+def test_pixels_that_change_under_the_same_name_and_size_before_a_resume(root):
+    test, train = (root / "images" / split / "cat" for split in ("test", "train"))
+    Image.new("RGB", (12, 12), "lime").save(train / "new.bmp")
+    rv.train(config(root / "images", epochs=1), root / "new")
+    Image.open(test / "0.png").save(train / "new.bmp")
+    assert_warned(rv.train(config(root / "images", epochs=2), root / "new"), 1)
+
+
 def test_an_export_that_is_evaluated_at_another_size_or_trained_further(root):
     leak(root)
     start = {"model__pretrained": root / "run/export"}
@@ -97,6 +105,8 @@ def test_arrays_that_are_given_to_a_loaded_model(original, source):
 
 def test_a_run_without_a_record_is_checked_while_it_can_be_and_doubted_after(root):
     (root / "run/training_images.npy").unlink()
+    (warning,) = run.evaluate_run(config(root / "images"), root / "run")["warnings"]
+    assert "only their names and sizes" in warning
     leak(root)
     assert_warned(run.evaluate_run(config(root / "images"), root / "run"), 3)
     (root / "images/train/cat/0.png").unlink()

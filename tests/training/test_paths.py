@@ -11,7 +11,7 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.checkpoint_paths import check_can_save
-from robust_vit_jax.files import remove_abandoned, staging_folder
+from robust_vit_jax.files import staging_folder
 from robust_vit_jax.training import run, saving, start
 from tests.programs import Program, cluster, saved_steps
 from tests.support import assert_same_run, contents, short_config
@@ -145,10 +145,9 @@ def test_a_run_outlives_closed_streams(finished, tmp_path, streams):
     assert (tmp_path / "run/report.json").exists()
 
 
-def test_the_staging_folder_of_a_killed_program_goes_and_that_of_a_live_one_stays(tmp_path):
-    (tmp_path / ".partialab12cd34").mkdir()
-    (tmp_path / ".partialab12cd34/report.md").touch()
-    (tmp_path / ".partial notes").mkdir()
-    with staging_folder(tmp_path) as live:
-        remove_abandoned(tmp_path)
-        assert set(tmp_path.iterdir()) == {live, tmp_path / ".partial notes"}
+def test_the_staging_folder_of_a_killed_program_goes_and_no_other(tmp_path):
+    for file in (".partialab12cd34/report.md", ".partial_results/thesis.md"):
+        (tmp_path / file).parent.mkdir()
+        (tmp_path / file).touch()
+    with staging_folder(tmp_path, ["report.md"]) as live, staging_folder(tmp_path, []) as second:
+        assert set(tmp_path.iterdir()) == {live, second, tmp_path / ".partial_results"}

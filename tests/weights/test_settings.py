@@ -32,6 +32,7 @@ def training_checkpoint(tmp_path, module, **parts):
         ("resnet18", {"args": {"model_kwargs": {"new_idea": 1}}}, "new_idea 1"),
         ("vit", {"arch": "vit_base_patch16_clip_quickgelu_224"}, "architecture vit_base"),
         ("vit", {"args": {"model_kwargs": {"block_fn": "ResPostBlock"}}}, "block_fn ResPost"),
+        ("vit", {"arch": "vit_base_patch16_rpn_224"}, "architecture vit_base"),
         ("swin", {"arch": "swin_s3_tiny_224"}, "architecture swin_s3"),
     ],
 )
@@ -52,6 +53,21 @@ def test_a_training_checkpoint_gives_its_average_and_its_own_normalisation(tmp_p
     assert model.preprocessing.describe(8).startswith("bicubic resize of the shorter side to 10,")
     (warning,) = warnings_of(model)
     assert "under model_ema, which are taken" in warning
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ({"args": {"model": "ViT_B_16", "mean": torch.zeros(3)}, "model_ema": {}}, "`vit_b_16`"),
+        ({"model_ema": {"module": {}, "updates": 5}}, "and under `model_ema`"),
+        ({"args": {"img_size": 8, "crop_pct": 0.5, "interpolation": ""}}, "no interpolation"),
+    ],
+)
+def test_another_scripts_checkpoint_loads_with_its_doubt(tmp_path, parts, words):
+    model = create("vit", training_checkpoint(tmp_path, module := timm_vit(), **parts))
+    assert_same_function(model, module)
+    (warning,) = warnings_of(model)
+    assert words in warning
 
 
 def test_every_argument_of_timms_classes_has_been_judged():
