@@ -63,9 +63,12 @@ class Dense(nn.Module):
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         product = functools.partial(matmul, "ni,io->no", arithmetic=self.arithmetic)
         rows = with_whole_kernel(product, x.reshape(-1, x.shape[-1]), kernel)
+        shape = (*x.shape[:-1], self.features)
+        # cuBLAS adds the bias within the matmul, but only while its result is still a matrix.
+        y = rows if self.arithmetic.for_accelerator else rows.reshape(shape)
         if self.use_bias:
-            rows += self.param("bias", nn.initializers.zeros, (self.features,)).astype(rows.dtype)
-        return rows.reshape(*x.shape[:-1], self.features)
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype)
+        return y.reshape(shape)
 
 
 def head(num_classes: int, name: str = "head") -> Dense:
