@@ -72,13 +72,13 @@ def test_a_host_reads_its_own_rows_and_no_others():
 
 def test_an_unreadable_image_is_replaced_logged_once_and_counted(monkeypatch):
     logged, tally = [], Unreadable(200)
-    monkeypatch.setattr(loader.log, "error", lambda text, *facts: logged.append(text % facts))
+    monkeypatch.setattr(loader.log, "error", lambda text, *facts: logged.append(facts))
     whole = np.concatenate([y for _, y in batches(range(120), source=split(200))])
     made = batches(range(120), source=split(200, bad={7, 90}), unreadable=tally)
     labels = np.concatenate([y for _, y in made])
     np.testing.assert_array_equal(labels != whole, np.isin(whole, [7, 90]))
     assert not np.isin(labels, [7, 90]).any()
-    assert sorted(logged) == [f"Cannot read the image {n}.png (cut short)." for n in (7, 90)]
+    assert sorted(logged) == [(f"{n}.png", "cut short") for n in (7, 90)]
     assert len(tally.reasons) == 2
 
 
