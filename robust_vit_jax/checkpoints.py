@@ -19,7 +19,7 @@ from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError, first_line, may_pass, unknown
 from robust_vit_jax.hosts import is_leader
 from robust_vit_jax.models.network import variable_shapes
-from robust_vit_jax.provenance import read_training_images
+from robust_vit_jax.provenance import TRAINING_IMAGES, read_training_images
 from robust_vit_jax.storage import CHECKPOINTS, DAMAGED, Workdir, appears
 
 FORMAT_VERSION = 3
@@ -127,7 +127,8 @@ def restore(
             continue
         for problem in damaged:
             log.warning("%s Using that of step %d.", problem, checkpoint.step)
-        model = with_provenance(model, training_images=read_training_images(workdir.local))
+        record = read_training_images(workdir / TRAINING_IMAGES)
+        model = with_provenance(model, training_images=record)
         return Restored(kind, checkpoint, model, rest, found, [d.path for d in damaged])
     if damaged:
         raise UserError(

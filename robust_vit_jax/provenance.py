@@ -69,9 +69,8 @@ def image_digest(pixels: np.ndarray) -> int:
     return int.from_bytes(digest.digest()[:8])
 
 
-def read_training_images(folder: Path) -> np.ndarray | None:
+def read_training_images(file: Path) -> np.ndarray | None:
     """The record in a work directory or an export, if it has one."""
-    file = folder / TRAINING_IMAGES
     try:
         return np.load(file) if file.exists() else None
     except (ValueError, EOFError) as error:

@@ -211,6 +211,7 @@ def test_the_installed_quickstart_is_robust_and_natural_training_is_not(tmp_path
             "Steps",
             "Devices",
             "Workdir",
+            "Reading",
             "Compiled",
             "Training",
             "Evaluating",

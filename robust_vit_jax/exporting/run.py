@@ -88,10 +88,11 @@ def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None)
 def _is_about(report: dict[str, Any], chosen: Choice, config: ConfigDict) -> bool:
     if "checkpoint" not in report:  # It is of a function, if there is one at all.
         return False
+    if report["checkpoint"].get("step") != chosen.origin.get("step"):
+        return False
     if "digest" in report["model"]:
         return bool(report["model"]["digest"] == model_digest(chosen.model))
-    same_start = report["model"]["pretrained"] == config.model.pretrained
-    return same_start and report["checkpoint"].get("step") == chosen.origin.get("step")
+    return bool(report["model"]["pretrained"] == config.model.pretrained)
 
 
 def _check_has_counterpart(name: str) -> None:

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
 
@@ -34,7 +33,8 @@ def _of_equation(equation: Any) -> float:
     if name.startswith("dot_product_attention"):
         products = 4 if "bwd" in name else 2
         return float(2 * products * inputs[0].size * inputs[1].shape[1])
-    inner = [_of_jaxpr(jaxpr) for jaxpr in jaxprs_in_params(params)]
+    values = [*params.values(), *params.get("branches", ())]
+    inner = [_of_jaxpr(value) for value in values if hasattr(value, "eqns")]
     if name == "cond":
         return min(inner)
     repeats = params["mesh"].size if name == "shard_map" else params.get("length", 1)

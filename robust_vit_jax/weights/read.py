@@ -10,7 +10,7 @@ import numpy as np
 from robust_vit_jax.console import verbatim
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.files import read_json
-from robust_vit_jax.provenance import read_training_images
+from robust_vit_jax.provenance import TRAINING_IMAGES, read_training_images
 from robust_vit_jax.weights import hub
 from robust_vit_jax.weights.foreign import from_transformers, google_heads, in_timm_layout
 from robust_vit_jax.weights.formats import Tensors, read_tensors
@@ -43,7 +43,11 @@ def read_pretrained(source: str) -> Pretrained:
         found = {name: read_json(file.parent / name) for name in beside}
         config, preprocessor = found.get(hub.CONFIG, {}), found.get(hub.PREPROCESSOR, {})
         _check_version(source, config)
-        seen = read_training_images(file.parent) if EXPORT_SECTION in config else None
+        seen = (
+            read_training_images(file.with_name(TRAINING_IMAGES))
+            if EXPORT_SECTION in config
+            else None
+        )
     except OSError as error:
         raise UserError(f"Cannot read the weights ({error}). Check that path.") from error
     for name, tensor in tensors.items():

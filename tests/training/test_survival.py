@@ -181,7 +181,10 @@ def test_an_outage_is_not_taken_for_damage(copy, monkeypatch, error):
 
     monkeypatch.setattr("robust_vit_jax.checkpoints.ocp.load_checkpointables", fail)
     before = contents(copy)
-    with pytest.raises(OSError, match="checkpoints/20 just now"):
+    kind, words = OSError, "checkpoints/20 just now"
+    if isinstance(error, MemoryError):
+        kind, words = rv.UserError, "not enough memory"
+    with pytest.raises(kind, match=words):
         rv.train(short_config(epochs=5), copy)
     assert contents(copy) == before
 
