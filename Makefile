@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start many interpreters, and each would compile its imports anew.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: quickstart test test-all lint benchmark accelerator gpu-compiler test-oldest
+.PHONY: quickstart test test-all lint docs benchmark accelerator gpu-compiler test-oldest
 
 quickstart: .venv/.installed
 	$(BIN)/python -m robust_vit_jax.main --config=configs/quickstart.py
@@ -24,6 +24,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+docs: .venv/.installed
+	$(BIN)/python docs/generate.py
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/train_step.py

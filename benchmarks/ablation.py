@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from robust_vit_jax import UserError
-from robust_vit_jax.files import as_workdir
+from robust_vit_jax.storage.files import as_workdir
 
 Keys = dict[str, Any]
 SEEDS = (0, 1, 2)

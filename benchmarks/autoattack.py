@@ -20,11 +20,13 @@ import jax
 import numpy as np
 import pyautoattack
 import torch
+from ml_collections import ConfigDict
 
 import robust_vit_jax as rv
-from robust_vit_jax import runtime
-from robust_vit_jax.training.experiment import prepare
-from robust_vit_jax.training.workdir import saved_config
+from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.config.derived import configured_network
+from robust_vit_jax.experiment.build_data import build_data
+from robust_vit_jax.runs.workdir import open_workdir
 
 OURS = {
     "standard": rv.attacks.autoattack,
@@ -39,11 +41,12 @@ OURS = {
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def read_images(workdir: Path, model: rv.Classifier, count: int) -> tuple[np.ndarray, np.ndarray]:
-    config = saved_config(workdir)
+def read_images(
+    config: ConfigDict, model: rv.Classifier, count: int
+) -> tuple[np.ndarray, np.ndarray]:
     config.eval.limit = count
-    experiment = prepare(config)
-    splits = (experiment.test, experiment.holdout, experiment.train)
+    data = build_data(config)
+    splits = (data.test, data.holdout, data.train)
     places = [(split, place) for split in splits for place in range(len(split))][:count]
     examples = [split[place] for split, place in places]
     images = np.stack([model.preprocess(image) for image, _ in examples])
@@ -87,14 +90,16 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--batch-size", type=int, default=64, help="the most that ours may take")
     flags = parser.parse_args()
-    runtime.split_cpu(flags.batch_size)  # As the command does.
+    with open_workdir(flags.workdir) as folder:
+        config = folder.saved_config()
+    split_cpu(flags.batch_size, configured_network(config))  # As the command does.
     jax.config.update("jax_enable_compilation_cache", False)
     torch.backends.cudnn.allow_tf32 = False
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
 
-    threat, model = saved_config(flags.workdir).threat, rv.load(flags.workdir)
+    threat, model = config.threat, rv.load(flags.workdir)
     norm, eps = flags.norm or threat.norm, flags.eps or threat.eps
-    images, labels = read_images(flags.workdir, model, flags.images)
+    images, labels = read_images(config, model, flags.images)
     module, y = pytorch_model(model), torch.tensor(labels)
     x = torch.tensor(images).permute(0, 3, 1, 2).contiguous()
     batch_size = fastest_batch(module, x)

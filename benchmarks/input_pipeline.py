@@ -23,9 +23,8 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from robust_vit_jax.data.folder import load_folder
-from robust_vit_jax.data.loader import training_batches
+from robust_vit_jax.data.loader import cores, training_batches
 from robust_vit_jax.data.transforms import Augmentation
-from robust_vit_jax.data.workers import cores
 
 BATCH_SIZE = 64
 CASES = {

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import robust_vit_jax as rv
-from robust_vit_jax.classifier import with_rounded_kernels
-from robust_vit_jax.config import resolve
-from robust_vit_jax.devices import compiler_options, make_mesh
-from robust_vit_jax.training.layout import for_training, guarded
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.build_step import for_training, with_verified_attention
+from robust_vit_jax.models.classifier import with_rounded_kernels
+from robust_vit_jax.runtime.devices import compiler_options, make_mesh
 from robust_vit_jax.training.objectives import OBJECTIVES, attack_gradient, training_gradient
 
 # A layer rounds its activations a few times, where the yardstick rounds its weights once.
@@ -66,7 +66,7 @@ def check(name: str, sizes: dict[str, Any]) -> tuple[list[str], bool]:
         lambda w: w + random.normal(0, 0.02, w.shape), jax.device_get(model.params)
     )
     wanted = for_training(model.replace(params=jax.device_put(params)), config, mesh)
-    fast = guarded(wanted, config, mesh)
+    fast = with_verified_attention(wanted, config, mesh)
     images = random.random((config.batch_size, *model.input_shape), np.float32)
     found = errors("at", fast, images, np.arange(config.batch_size))
     arithmetic, kept = fast.network.arithmetic, fast is wanted

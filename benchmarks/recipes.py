@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import resolve
-from robust_vit_jax.data.digits import load_digits
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.data.sources import load_digits
 
 _ADAMW = {"optimizer.name": "adamw", "optimizer.lr": 0.003, "optimizer.weight_decay": 0.05}
 RECIPES: list[dict[str, Any]] = [
@@ -37,9 +37,9 @@ def write_blends(file: Path) -> None:
     """In place of a generator's images: means of two training digits of one class."""
     pixels, labels = map(np.array, zip(*load_digits(0).train, strict=True))
     random = np.random.default_rng(0)
-    chosen = random.integers(len(labels), size=5000)
-    partners = [random.choice(np.flatnonzero(labels == labels[one])) for one in chosen]
-    np.savez(file, image=pixels[chosen] // 2 + pixels[partners] // 2, label=labels[chosen])
+    selected = random.integers(len(labels), size=5000)
+    partners = [random.choice(np.flatnonzero(labels == labels[one])) for one in selected]
+    np.savez(file, image=pixels[selected] // 2 + pixels[partners] // 2, label=labels[selected])
 
 
 def main() -> None:

@@ -11,11 +11,11 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import resolve
-from robust_vit_jax.memory import GIB
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.plan import duration, figure, make_plan
 from robust_vit_jax.planning.compiler import with_compiler
 from robust_vit_jax.planning.gpus import GPUS, Gpu
-from robust_vit_jax.planning.plan import duration, figure, make_plan
+from robust_vit_jax.runtime.memory import GIB
 
 COLUMNS = (
     *("Config", "GiB, training", "GiB, evaluation", "TFLOP a step", "GB a step", "Kernels"),

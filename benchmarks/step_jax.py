@@ -11,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 import robust_vit_jax as rv
-from robust_vit_jax import devices, runtime
-from robust_vit_jax.config import configured_network, model_sizes, resolve
-from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic
-from robust_vit_jax.models.matmul import matmul
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.layout import for_training, guarded
-from robust_vit_jax.training.loop import initial_state
-from robust_vit_jax.training.parallel import compile_step
-from robust_vit_jax.training.recipe import Recipe
+from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.config.derived import configured_network, model_sizes
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.build_step import (
+    build_step_settings,
+    for_training,
+    with_verified_attention,
+)
+from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic, matmul
+from robust_vit_jax.runtime import devices
+from robust_vit_jax.training.sharding import compile_step
+from robust_vit_jax.training.step import StepSettings, initial_state
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some too.
 _run: dict[Any, Any] = {}
@@ -63,33 +66,35 @@ def set_up(name: str, image_size: int, patch_size: int, batch_size: int, steps: 
     if name.startswith("resnet"):
         keys |= {"model.stem": "cifar", "warmup.epochs": 0}
     configs = {method: resolve({"method": method}, keys) for method in ("at", "trades")}
-    runtime.split_cpu(batch_size, configured_network(configs["at"]))
+    split_cpu(batch_size, configured_network(configs["at"]))
     mesh = devices.make_mesh(None if jax.default_backend() == "cpu" else 1)
-    recipes = {method: make_recipe(config, 1000, mesh) for method, config in configs.items()}
+    all_settings = {
+        method: build_step_settings(config, 1000, mesh) for method, config in configs.items()
+    }
     model = rv.create_model(name, num_classes=10, **model_sizes(configs["at"]))
-    model = guarded(for_training(model, configs["at"], mesh), configs["at"], mesh)
+    model = with_verified_attention(for_training(model, configs["at"], mesh), configs["at"], mesh)
     random = np.random.default_rng(0)
     pixels = random.integers(256, size=(batch_size, *model.input_shape), dtype=np.uint8)
     _run.clear()
     _run.update(
-        state=jax.device_put(initial_state(model, recipes["at"]), devices.replicated(mesh)),
-        recipes=devices.replicate(recipes, mesh),
+        state=jax.device_put(initial_state(model, all_settings["at"]), devices.replicated(mesh)),
+        settings=devices.replicate(all_settings, mesh),
         batch=devices.from_local_rows(mesh, (pixels, np.arange(batch_size, dtype=np.int32) % 10)),
-        compile=functools.partial(compile_step, configs["at"], mesh),
+        compile=functools.partial(compile_step, mesh),
         count=0,
     )
 
 
-def _recipe(method: str, p: float) -> Recipe:
-    recipe = _run["recipes"][method]
+def _settings(method: str, p: float) -> StepSettings:
+    settings = _run["settings"][method]
     own_program = _run["state"].model.network.arithmetic.for_accelerator and not p
-    return recipe.after_warmup() if own_program else recipe
+    return settings.after_warmup() if own_program else settings
 
 
 def compiled(method: str, p: float = 0.0) -> jax.stages.Compiled:
-    recipe = _recipe(method, p)
-    if (key := (method, recipe.warmup)) not in _run:
-        _run[key] = _run["compile"](_run["state"], recipe)
+    settings = _settings(method, p)
+    if (key := (method, settings.warmup)) not in _run:
+        _run[key] = _run["compile"](_run["state"], settings)
     return _run[key]
 
 
@@ -98,12 +103,12 @@ def compile_for(method: str, p: float) -> None:
 
 
 def step(method: str, p: float) -> float:
-    recipe, state = _run["recipes"][method], _run["state"]
+    settings, state = _run["settings"][method], _run["state"]
     _run["count"] += 1  # For other draws each time.
-    number = jnp.int32(round(recipe.warmup.steps * (1 - p)) + _run["count"])
-    program, recipe = compiled(method, p), _recipe(method, p)
+    number = jnp.int32(round(settings.warmup.steps * (1 - p)) + _run["count"])
+    program, settings = compiled(method, p), _settings(method, p)
     state = state._replace(step=jax.device_put(number, state.step.sharding))
-    _run["state"], metrics = jax.block_until_ready(program(state, *_run["batch"], recipe))
+    _run["state"], metrics = jax.block_until_ready(program(state, *_run["batch"], settings))
     return float(metrics["loss"])
 
 

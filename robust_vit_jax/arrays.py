@@ -1,7 +1,9 @@
-"""What models, attacks and threats all ask of an array."""
+"""Checks on the arrays that callers pass to models and attacks."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 
@@ -17,3 +19,11 @@ def is_traced(*arrays: Any) -> bool:
 def check_floats(images: Any) -> None:
     if not jnp.issubdtype(images.dtype, jnp.floating):
         raise UserError(f"The images are {images.dtype}. Divide by 255 to get floats in [0, 1].")
+
+
+def check_shape(array: Any, shape: Sequence[int | None], message: str) -> None:
+    """Raises a UserError with that message unless the array has that shape. None is any size."""
+    try:
+        chex.assert_shape(array, shape)
+    except AssertionError as error:
+        raise UserError(message) from error

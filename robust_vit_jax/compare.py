@@ -4,15 +4,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from robust_vit_jax.comparison.arguments import parse_arguments
-from robust_vit_jax.comparison.comparable import check_comparable
-from robust_vit_jax.comparison.formats import markdown_table
-from robust_vit_jax.comparison.outputs import write_outputs
-from robust_vit_jax.comparison.rows import make_rows
-from robust_vit_jax.comparison.runs import read_run
-from robust_vit_jax.comparison.table import make_table
-from robust_vit_jax.console import log, prepare_streams, show
+from robust_vit_jax.cli.compare import parse_arguments
+from robust_vit_jax.cli.process import prepare_streams
+from robust_vit_jax.comparison.render import markdown_table, write_outputs
+from robust_vit_jax.comparison.runs import check_comparable, read_run
+from robust_vit_jax.comparison.table import make_rows, make_table
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.runtime.console import log, show, warn
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,8 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     show(markdown_table(table), sys.stdout)
-    for note in table.notes:
-        log.warning("%s", note)
+    warn(table.notes)
     log.info("The tables and the figure are in %s.", out)
     return 0
 

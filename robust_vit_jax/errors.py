@@ -32,7 +32,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(message)
 
 
-def may_pass(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """Whether it tells of the network, the machine or access, and not of what a file holds."""
     while error is not None:
         code = getattr(error, "code", None) or getattr(error, "status", None)

@@ -31,7 +31,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Keeps the tests out of the user's cache, in one that their processes share."""
-    from robust_vit_jax.runtime import enable_compilation_cache
+    from robust_vit_jax.runtime.cache import enable_compilation_cache
 
     own = tmp_path_factory.getbasetemp()
     shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own

@@ -8,7 +8,7 @@ import optax
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import resolve
+from robust_vit_jax.config.resolve import resolve
 
 SIZES = {"width": 16, "depth": 3, "heads": 2, "mlp_ratio": 2.0, "image_size": 8, "patch_size": 2}
 # A small network of each kind, as a name and arguments of create_model. tests/oracles.py has each

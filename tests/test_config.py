@@ -1,13 +1,10 @@
-import re
 from pathlib import Path
 
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import flatten, resolve
-from robust_vit_jax.config_files import default_workdir
-from robust_vit_jax.config_keys import KEYS
-from robust_vit_jax.flags import parse_flags
+from robust_vit_jax.cli.flags import parse_flags
+from robust_vit_jax.config.resolve import default_workdir, flatten, resolve
 
 
 def test_cifar_vitb_holds_the_papers_settings():
@@ -84,10 +81,3 @@ def test_a_variant_is_the_argument_of_get_config(tmp_path):
     assert rv.load_config(tmp_path / "mine.py").method == "at"
     assert rv.load_config(f"{tmp_path}/mine.py:mart").method == "mart"
     assert default_workdir(f"{tmp_path}/mine.py:mart") == Path("runs/mine_mart")
-
-
-def test_the_docs_list_every_key_with_its_default():
-    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    rows = dict(re.findall(r"^\| `([a-z\d_.]+)` \| `?([^`|]*?)`? ?\|", page, re.MULTILINE))
-    assert list(rows) == list(KEYS)
-    assert resolve({}, rows) == resolve({})

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from robust_vit_jax import devices
-from robust_vit_jax.chunks import chunk_count, in_chunks
-from robust_vit_jax.devices import make_mesh
+from robust_vit_jax.runtime import devices
+from robust_vit_jax.runtime.chunks import chunk_count, in_chunks
+from robust_vit_jax.runtime.devices import make_mesh
 
 
 @pytest.mark.parametrize("chunks", [1, 2, 3, 12])

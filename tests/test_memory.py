@@ -9,11 +9,11 @@ import robust_vit_jax as rv
 from robust_vit_jax.attacks import pool
 from robust_vit_jax.attacks.capacity import bytes_per_image
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.devices import make_mesh
 from robust_vit_jax.evaluation import evaluator
+from robust_vit_jax.experiment import hooks
 from robust_vit_jax.main import main
-from robust_vit_jax.memory import OutOfMemory, explained_shortage
-from robust_vit_jax.training.experiment import Experiment
+from robust_vit_jax.runtime.devices import make_mesh
+from robust_vit_jax.runtime.memory import OutOfMemory, explain_out_of_memory
 from tests.programs import saved_steps
 from tests.support import SHORT_RUN, random_batch, read_metrics, short_config, tiny_model
 
@@ -46,14 +46,14 @@ def last_words(capsys):
 def test_each_devices_way_to_run_out_is_known(error):
     with (
         pytest.raises(OutOfMemory, match=r"to train .* Cure\.$"),
-        explained_shortage("train", "Cure."),
+        explain_out_of_memory("train", "Cure."),
     ):
         raise error
 
 
 def test_other_errors_stay_what_they_are():
     error = jax.errors.JaxRuntimeError("INTERNAL: an illegal memory access was encountered")
-    with pytest.raises(jax.errors.JaxRuntimeError), explained_shortage("train", "Cure."):
+    with pytest.raises(jax.errors.JaxRuntimeError), explain_out_of_memory("train", "Cure."):
         raise error
 
 
@@ -109,7 +109,7 @@ def test_a_step_too_large_for_the_machine_is_refused_before_it_runs(tmp_path, ca
 @pytest.mark.slow
 def test_an_epoch_outlives_an_evaluation_that_runs_out_of_memory(tmp_path, capsys, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Experiment, "measure_holdout", exhaust_the_device)
+        patch.setattr(hooks, "measure_holdout", exhaust_the_device)
         assert main([*SHORT, f"--workdir={tmp_path}"]) == 2
     assert "Set eval.batch_size below 16 or set remat=true" in last_words(capsys)
     assert saved_steps(tmp_path) == [5]

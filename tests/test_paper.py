@@ -8,13 +8,12 @@ import jax.numpy as jnp
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import flatten, resolve
-from robust_vit_jax.devices import make_mesh
-from robust_vit_jax.planning.costs import model_of_shapes
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.combinations import check_combinations
-from robust_vit_jax.training.loop import initial_state
-from robust_vit_jax.training.step import train_step
+from robust_vit_jax.config.checks import check_combinations
+from robust_vit_jax.config.resolve import flatten, resolve
+from robust_vit_jax.experiment.build_step import build_step_settings
+from robust_vit_jax.experiment.plan import model_of_shapes
+from robust_vit_jax.runtime.devices import make_mesh
+from robust_vit_jax.training.step import initial_state, train_step
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = sorted(f"configs/{file.name}" for file in ROOT.glob("configs/*.py"))
@@ -36,16 +35,16 @@ def differences(name, base):
 def test_every_config_traces_a_training_step(name):
     config = resolve(rv.load_config(name))
     check_combinations(config)
-    recipe = make_recipe(config, steps_per_epoch=100, mesh=make_mesh())
+    settings = build_step_settings(config, steps_per_epoch=100, mesh=make_mesh())
     model = model_of_shapes(config)
-    state = jax.eval_shape(initial_state, model, recipe)
+    state = jax.eval_shape(initial_state, model, settings)
     pixels = jax.ShapeDtypeStruct((config.batch_size, *model.input_shape), jnp.uint8)
     labels = jax.ShapeDtypeStruct((config.batch_size,), jnp.int32)
-    after, metrics = jax.eval_shape(train_step, state, pixels, labels, recipe)
+    after, metrics = jax.eval_shape(train_step, state, pixels, labels, settings)
     assert after == state
     assert metrics["loss"].shape == ()
     if name in OF_THE_PAPER:  # PRM's patch is 4 pixels at 32×32, and 16 at 224×224.
-        assert recipe.warmup.grid == {32: 8, 224: 14}[config.data.image_size]
+        assert settings.warmup.grid == {32: 8, 224: 14}[config.data.image_size]
         assert config.eval.attacks == "pgd20,cw20,pgd100,autoattack"
 
 

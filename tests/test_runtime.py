@@ -12,10 +12,10 @@ pytestmark = [
 
 PROGRAM = """
 import os, sys, jax
-from robust_vit_jax import runtime
+from robust_vit_jax.cli.process import split_cpu
 from robust_vit_jax.models.catalog import NETWORKS
 os.cpu_count = lambda: 2
-runtime.split_cpu(int(sys.argv[1]), NETWORKS[sys.argv[2]])
+split_cpu(int(sys.argv[1]), NETWORKS[sys.argv[2]])
 print(jax.device_count(), "terminate_timeout" in os.environ["XLA_FLAGS"])
 """
 

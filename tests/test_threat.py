@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from robust_vit_jax.threat import Threat
+from robust_vit_jax.threat import NORMS, Threat
 
 SHAPE = (3, 4, 4, 2)
-norms = st.sampled_from(["linf", "l2"])
+norms = st.sampled_from(list(NORMS))
 
 
 def floats(low, high):
@@ -17,7 +17,7 @@ def floats(low, high):
 
 def lengths(delta, norm):
     rows = np.asarray(delta, np.float64).reshape(len(delta), -1)
-    return np.linalg.norm(rows, np.inf if norm == "linf" else 2, axis=1)
+    return np.linalg.norm(rows, float(norm.removeprefix("l")), axis=1)
 
 
 @given(norms, st.floats(0, 0.9), floats(0, 1), floats(-2, 2))
@@ -30,7 +30,7 @@ def test_a_projection_is_in_the_ball_and_the_box_and_stays_there(norm, eps, imag
     np.testing.assert_allclose(threat.project(projected, images), projected, atol=1e-6)
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("norm", list(NORMS))
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
 def test_a_step_has_the_step_size_unless_the_gradient_is_zero(norm, scale):
     gradient = scale * np.random.default_rng(0).standard_normal(SHAPE, np.float32)
@@ -39,7 +39,7 @@ def test_a_step_has_the_step_size_unless_the_gradient_is_zero(norm, scale):
     np.testing.assert_array_equal(np.sign(moved), np.sign(gradient))
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("norm", list(NORMS))
 def test_samples_fill_the_ball_uniformly(norm):
     samples = Threat(norm, 0.2).sample(jax.random.key(0), (20_000, 3))
     assert lengths(samples, norm).max() <= 0.2 + 1e-6
@@ -47,7 +47,7 @@ def test_samples_fill_the_ball_uniformly(norm):
     assert np.abs(samples.mean(axis=0)).max() < 0.003
 
 
-@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("norm", list(NORMS))
 def test_contains_refuses_each_way_out(norm):
     images = np.array([[0.5, 0.5], [0.5, 0.5], [1, 0.5], [0, 0.5], [0.5, 0.5]], np.float32)
     moves = np.array([[0.1, 0], [0.1001, 0], [0.01, 0], [-0.01, 0], [np.nan, 0]], np.float32)

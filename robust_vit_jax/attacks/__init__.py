@@ -1,6 +1,6 @@
 """Attacks on any JAX function from [0, 1] images to logits."""
 
 from robust_vit_jax.attacks.interface import apgd, autoattack, fab, pgd, square
-from robust_vit_jax.attacks.patch_mask import prm_mask
+from robust_vit_jax.attacks.prm import prm_mask
 
 __all__ = ["apgd", "autoattack", "fab", "pgd", "prm_mask", "square"]

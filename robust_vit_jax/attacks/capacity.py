@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from robust_vit_jax.attacks.compiled import PRECISION
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.devices import compiler_options, split_by_example
+from robust_vit_jax.runtime.devices import compiler_options, split_by_example
 
 _TRIAL_IMAGES = 4
 _COPIES_OF_AN_IMAGE = 24  # What an attack remembers and proposes, beside the model's activations.

@@ -11,9 +11,9 @@ from robust_vit_jax.attacks.protocol import (
     MASKED,
     NO_TARGET,
     Attack,
+    Context,
     Finding,
     Jobs,
-    Scene,
     Victim,
     any_per_image,
     where,
@@ -26,12 +26,14 @@ PRECISION = "highest"
 
 
 class Slots(NamedTuple):
-    tick: jax.Array
+    iteration: jax.Array
     finding: Finding
     memory: Any
 
     def running(self, attack: Attack) -> jax.Array:
-        return (self.tick < attack.ticks) & ~self.finding.broken & ~self.finding.not_finite
+        return (
+            (self.iteration < attack.iterations) & ~self.finding.broken & ~self.finding.not_finite
+        )
 
 
 class Judgement(NamedTuple):
@@ -53,11 +55,11 @@ def judge(
     return Judgement(proposed, logits, finite, threat.contains(proposed, images))
 
 
-def fresh_slots(attack: Attack, scene: Scene) -> Slots:
-    images = scene.jobs.images
+def fresh_slots(attack: Attack, context: Context) -> Slots:
+    images = context.jobs.images
     no = jnp.zeros(len(images), bool)
     return Slots(
-        no.astype(jnp.int32), Finding(0 * images, no, no, no), _in_float32(attack.start(scene))
+        no.astype(jnp.int32), Finding(0 * images, no, no, no), _in_float32(attack.start(context))
     )
 
 
@@ -66,41 +68,48 @@ def _in_float32(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, tree)
 
 
-def _tick(attack: Attack, scene: Scene, slots: Slots, key: jax.Array) -> Slots:
-    memory, finding = _in_float32(attack.step(scene, slots.memory, slots.tick, key))
+def _iterate(attack: Attack, context: Context, slots: Slots, key: jax.Array) -> Slots:
+    memory, finding = _in_float32(attack.step(context, slots.memory, slots.iteration, key))
     # Only the first gradient tells of masking: an attack may well end on a plateau.
-    zero = jnp.where(slots.tick == 0, finding.zero_gradient, slots.finding.zero_gradient)
-    new = (slots.tick + 1, finding._replace(zero_gradient=zero))
-    tick, finding = where(slots.running(attack), new, (slots.tick, slots.finding))
-    return Slots(tick, finding, memory)
+    zero = jnp.where(slots.iteration == 0, finding.zero_gradient, slots.finding.zero_gradient)
+    new = (slots.iteration + 1, finding._replace(zero_gradient=zero))
+    iteration, finding = where(slots.running(attack), new, (slots.iteration, slots.finding))
+    return Slots(iteration, finding, memory)
 
 
-def _victim_key(scene: Scene, key: jax.Array, count: jax.Array) -> jax.Array:
-    return jax.random.fold_in(key, count) if scene.victim.takes_key else key
+def _victim_key(context: Context, key: jax.Array, count: jax.Array) -> jax.Array:
+    return jax.random.fold_in(key, count) if context.victim.takes_key else key
 
 
 def advance(
-    attack: Attack, scene: Scene, slots: Slots, restart: jax.Array, ticks: int, key: jax.Array
+    attack: Attack,
+    context: Context,
+    slots: Slots,
+    restart: jax.Array,
+    iterations: int,
+    key: jax.Array,
 ) -> tuple[Slots, jax.Array]:
     """Starts the slots in `restart` anew, runs all for some ticks, and tells which still run."""
 
     def body(count: jax.Array, slots: Slots) -> Slots:
-        return _tick(attack, scene, slots, _victim_key(scene, key, count))
+        return _iterate(attack, context, slots, _victim_key(context, key, count))
 
     with jax.default_matmul_precision(PRECISION):
-        slots = jax.lax.fori_loop(0, ticks, body, where(restart, fresh_slots(attack, scene), slots))
+        slots = jax.lax.fori_loop(
+            0, iterations, body, where(restart, fresh_slots(attack, context), slots)
+        )
     return slots, slots.running(attack)
 
 
 @jax.jit
-def run_to_the_end(attack: Attack, scene: Scene, wanted: jax.Array, key: jax.Array) -> Finding:
+def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax.Array) -> Finding:
     """One run on one batch, until none of the `wanted` images is running."""
 
     def body(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
         count, slots = carry
-        return count + 1, _tick(attack, scene, slots, _victim_key(scene, key, count))
+        return count + 1, _iterate(attack, context, slots, _victim_key(context, key, count))
 
-    first = (jnp.int32(0), fresh_slots(attack, scene))
+    first = (jnp.int32(0), fresh_slots(attack, context))
     _, slots = jax.lax.while_loop(lambda c: (c[1].running(attack) & wanted).any(), body, first)
     return slots.finding
 
@@ -141,9 +150,9 @@ def attack_one_batch(
             targets = rivals[:, run // stage.restarts] if stage.targets else NO_TARGET * ones
             jobs = Jobs(images, labels, targets, jnp.arange(len(labels)), run * ones)
             attack_key, judge_key = jax.random.split(jax.random.fold_in(stage_key, run))
-            scene = Scene(victim, threat, jobs, key)
+            context = Context(victim, threat, jobs, key)
             with jax.default_matmul_precision(PRECISION):
-                found = run_to_the_end(stage.attack, scene, alive, attack_key)
+                found = run_to_the_end(stage.attack, context, alive, attack_key)
             seen = judge(victim, threat, images, poisoned(found), judge_key)
             right = seen.finite & (seen.logits.argmax(axis=-1) == labels)
             return where(alive, seen.images, proposals), alive & right

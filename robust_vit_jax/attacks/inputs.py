@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_vit_jax.arrays import PIXEL_ROUNDING, check_floats, is_traced
+from robust_vit_jax.arrays import PIXEL_ROUNDING, check_floats, check_shape, is_traced
 from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.threat import Threat, checked_threat
@@ -27,7 +27,9 @@ class Problem(NamedTuple):
     key: jax.Array
 
 
-def pose(model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str) -> Problem:
+def checked_problem(
+    model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str
+) -> Problem:
     """Refuses what would give a wrong number rather than an error."""
     if not hasattr(key, "dtype") or isinstance(key, Integral):
         raise UserError(f"key={key} is not a random key. Give jax.random.key({key or 0}).")
@@ -112,11 +114,13 @@ def _count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
 
 
 def _check_labels(labels: Any, count: int, classes: int) -> None:
-    if labels.shape != (count,) or not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise UserError(
-            f"The labels are {labels.dtype}{list(labels.shape)}. Give one integer class index for "
-            f"each of the {count} images."
-        )
+    message = (
+        f"The labels are {labels.dtype}{list(labels.shape)}. Give one integer class index for "
+        f"each of the {count} images."
+    )
+    check_shape(labels, (count,), message)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise UserError(message)
     if not is_traced(labels) and (labels.min() < 0 or labels.max() >= classes):
         raise UserError(
             f"The labels run from {labels.min()} to {labels.max()}, but the model has {classes} "

@@ -1,7 +1,7 @@
 """The attacks as users call them."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,24 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from robust_vit_jax.arrays import is_traced
-from robust_vit_jax.attacks import masking
+from robust_vit_jax.attacks import gradient_masking
+from robust_vit_jax.attacks._pgd import Pgd
 from robust_vit_jax.attacks.compiled import attack_one_batch, poisoned, run_to_the_end
-from robust_vit_jax.attacks.inputs import Model, Problem, check_counts, check_step_size, pose
+from robust_vit_jax.attacks.inputs import (
+    Model,
+    Problem,
+    check_counts,
+    check_step_size,
+    checked_problem,
+)
 from robust_vit_jax.attacks.losses import LOSSES, loss_number
-from robust_vit_jax.attacks.pool import Example, Pool
-from robust_vit_jax.attacks.projected_gradient import Pgd
-from robust_vit_jax.attacks.protocol import Jobs, Scene, where
+from robust_vit_jax.attacks.pool import Example, Pool, Verdict, run_stages
+from robust_vit_jax.attacks.protocol import Context, Jobs, where
 from robust_vit_jax.attacks.stages import Stage, apgd_stage, ensemble, fab_stage, square_stage
-from robust_vit_jax.chunks import attack_batch_size
-from robust_vit_jax.console import log
-from robust_vit_jax.devices import local_mesh
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.runtime.chunks import attack_batch_size
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.runtime.devices import local_mesh
 
 _NAN = (
     "The model's output or input gradient is NaN, so it cannot be attacked. Find the operation "
@@ -40,30 +46,46 @@ def pgd(
     step_size: float | None = None,
     loss: str = "cross_entropy",
 ) -> jax.Array:
-    """Adversarial images, from a random start. Each stops moving once it is misclassified.
+    """Attacks with projected gradient descent (PGD), from a uniform random start.
+
+    Each step is δ ← project(δ + step_size · direction), where the direction is the sign of the
+    gradient under L∞, and the unit gradient under L2. An image stops once it is misclassified.
 
     Args:
-        model: images to logits. A pytree, such as a `Classifier` or a `jax.tree_util.Partial`,
-            compiles once; a plain function compiles at every call. If it needs an argument
-            named `key`, it gets a new random key at each call.
-        images: float[batch, ...] in [0, 1], with channels last.
-        labels: int[batch].
-        key: draws the start.
-        eps: the radius, on the [0, 1] scale.
-        norm: `linf` or `l2`.
+        model: a function from images to logits. A pytree, such as a `Classifier` or a
+            `jax.tree_util.Partial`, compiles once; a plain function compiles at every call. If it
+            needs an argument named `key`, it gets a new random key at each call.
+        images: float[batch, ...] in [0, 1], with the channels last.
+        labels: int[batch], the true classes.
+        key: the random key of the attack.
+        eps: the radius ε, for pixels in [0, 1].
+        norm: the norm that ε bounds, `linf` or `l2`.
         steps: the number of gradient steps.
-        step_size: eps / 4 by default.
+        step_size: the length of each step; eps / 4 by default.
         loss: `cross_entropy`, `dlr`, or `margin` for the CW attack.
+
+    Returns:
+        The adversarial images, in float32 and with the shape of `images`.
+
+    Example:
+        >>> import jax, numpy as np, robust_vit_jax as rv
+        >>> def model(x):  # Class 1 if the image is brighter than 0.5, and class 0 if not.
+        ...     return (x.mean(axis=(1, 2, 3))[:, None] - 0.5) * np.array([-10, 10])
+        >>> images, labels = np.full((2, 4, 4, 1), 0.55), np.array([1, 1])
+        >>> key = jax.random.key(0)
+        >>> adversarial = rv.attacks.pgd(model, images, labels, key=key, eps=0.1)
+        >>> model(adversarial).argmax(axis=1).tolist()
+        [0, 0]
     """
-    victim, threat, x, y, key = pose(model, images, labels, key, eps, norm)
+    victim, threat, x, y, key = checked_problem(model, images, labels, key, eps, norm)
     check_counts(steps=steps)
     step_size = eps / 4 if step_size is None else step_size
     check_step_size(step_size)
     attack = Pgd(steps, step_size, loss_number(_known(loss)))
     x = images if isinstance(images, jax.Array) else x  # It stays on the caller's devices.
     x, none = jnp.asarray(x, jnp.float32), jnp.zeros(len(y), jnp.int32)
-    scene = Scene(victim, threat, Jobs(x, jnp.asarray(y), none, jnp.arange(len(y)), none), key)
-    found = run_to_the_end(attack, scene, none == 0, jax.random.fold_in(key, len(y)))
+    context = Context(victim, threat, Jobs(x, jnp.asarray(y), none, jnp.arange(len(y)), none), key)
+    found = run_to_the_end(attack, context, none == 0, jax.random.fold_in(key, len(y)))
     if not is_traced(found.delta) and not jnp.isfinite(poisoned(found)).all():
         raise UserError(_NAN)
     return x + poisoned(found)
@@ -83,19 +105,42 @@ def apgd(
     restarts: int = 1,
     batch_size: int = 64,
 ) -> jax.Array:
-    """APGD, which chooses its own step size. The other arguments are those of `autoattack`.
-
-    An image that resists comes back at the highest loss of its last run.
+    """Attacks with Auto-PGD (Croce and Hein, 2020), which adapts its own step size.
 
     Args:
+        model: a function from images to logits; see `pgd`.
+        images: float[batch, ...] in [0, 1], with the channels last.
+        labels: int[batch], the true classes.
+        key: the random key of the attack.
+        eps: the radius ε, for pixels in [0, 1].
+        norm: the norm that ε bounds, `linf` or `l2`.
+        steps: the number of gradient steps in each run.
         loss: `cross_entropy` (the default), `dlr` or `margin`.
-        targeted: runs the targeted DLR loss towards each of the 9 likeliest wrong classes.
+        targeted: uses the targeted DLR loss, towards each of the 9 likeliest wrong classes.
+        restarts: the number of runs on an image, each from another random start.
+        batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
+            run as one batch, and a NaN gradient shows as NaN pixels.
+
+    Returns:
+        The adversarial images. One that resists comes back at the highest loss of its last run.
+
+    Example:
+        >>> import jax, numpy as np, robust_vit_jax as rv
+        >>> def model(x):  # Class 1 if the image is brighter than 0.5, and class 0 if not.
+        ...     return (x.mean(axis=(1, 2, 3))[:, None] - 0.5) * np.array([-10, 10])
+        >>> images, labels = np.full((2, 4, 4, 1), 0.55), np.array([1, 1])
+        >>> key = jax.random.key(0)
+        >>> adversarial = rv.attacks.apgd(model, images, labels, key=key, eps=0.1, steps=10)
+        >>> model(adversarial).argmax(axis=1).tolist()
+        [0, 0]
     """
     check_counts(steps=steps, restarts=restarts)
     if targeted and loss not in (None, "dlr"):
         raise UserError(f"Targeted APGD has a DLR loss of its own. Leave out loss={loss!r}.")
     stage = apgd_stage(_known(loss or "cross_entropy"), steps, restarts, targeted)
-    return _attack(lambda _: [stage], pose(model, images, labels, key, eps, norm), batch_size)
+    return _attack(
+        lambda _: [stage], checked_problem(model, images, labels, key, eps, norm), batch_size
+    )
 
 
 def fab(
@@ -111,17 +156,42 @@ def fab(
     restarts: int = 1,
     batch_size: int = 64,
 ) -> jax.Array:
-    """FAB, which seeks the nearest boundary. The other arguments are those of `autoattack`.
+    """Attacks with FAB (Croce and Hein, 2020), which seeks the nearest decision boundary.
 
-    It stops at the first adversarial point within eps. An image that resists comes back unchanged.
+    It stops at the first adversarial point within ε.
 
     Args:
+        model: a function from images to logits; see `pgd`.
+        images: float[batch, ...] in [0, 1], with the channels last.
+        labels: int[batch], the true classes.
+        key: the random key of the attack.
+        eps: the radius ε, for pixels in [0, 1].
+        norm: the norm that ε bounds, `linf` or `l2`.
+        steps: the number of steps in each run.
         targeted: runs towards each of the 9 likeliest wrong classes. Otherwise each step takes a
-            backward pass for every class, which is slow beyond about ten.
+            backward pass for every class, which is slow beyond about ten classes.
+        restarts: the number of runs on an image. All but the first start at random.
+        batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
+            run as one batch, and a NaN gradient shows as NaN pixels.
+
+    Returns:
+        The adversarial images. An image that resists comes back unchanged.
+
+    Example:
+        >>> import jax, numpy as np, robust_vit_jax as rv
+        >>> def model(x):  # Class 1 if the image is brighter than 0.5, and class 0 if not.
+        ...     return (x.mean(axis=(1, 2, 3))[:, None] - 0.5) * np.array([-10, 10])
+        >>> images, labels = np.full((2, 4, 4, 1), 0.55), np.array([1, 1])
+        >>> key = jax.random.key(0)
+        >>> adversarial = rv.attacks.fab(model, images, labels, key=key, eps=0.1, steps=10)
+        >>> model(adversarial).argmax(axis=1).tolist()
+        [0, 0]
     """
     check_counts(steps=steps, restarts=restarts)
     stage = fab_stage(steps, restarts, targeted)
-    return _attack(lambda _: [stage], pose(model, images, labels, key, eps, norm), batch_size)
+    return _attack(
+        lambda _: [stage], checked_problem(model, images, labels, key, eps, norm), batch_size
+    )
 
 
 def square(
@@ -136,13 +206,38 @@ def square(
     restarts: int = 1,
     batch_size: int = 64,
 ) -> jax.Array:
-    """The Square Attack, which needs no gradient. The other arguments are those of `autoattack`.
+    """Attacks with the Square Attack (Andriushchenko et al., 2020), which needs no gradient.
 
-    An image that resists comes back at the smallest margin of its last run.
+    Args:
+        model: a function from images to logits; see `pgd`.
+        images: float[batch, ...] in [0, 1], with the channels last.
+        labels: int[batch], the true classes.
+        key: the random key of the attack.
+        eps: the radius ε, for pixels in [0, 1].
+        norm: the norm that ε bounds, `linf` or `l2`.
+        queries: the number of random proposals in each run.
+        restarts: the number of runs on an image, each from another random start.
+        batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
+            run as one batch, and a NaN gradient shows as NaN pixels.
+
+    Returns:
+        The adversarial images. One that resists comes back at the smallest margin of its last run.
+
+    Example:
+        >>> import jax, numpy as np, robust_vit_jax as rv
+        >>> def model(x):  # Class 1 if the image is brighter than 0.5, and class 0 if not.
+        ...     return (x.mean(axis=(1, 2, 3))[:, None] - 0.5) * np.array([-10, 10])
+        >>> images, labels = np.full((2, 4, 4, 1), 0.55), np.array([1, 1])
+        >>> key = jax.random.key(0)
+        >>> adversarial = rv.attacks.square(model, images, labels, key=key, eps=0.1, queries=200)
+        >>> model(adversarial).argmax(axis=1).tolist()
+        [0, 0]
     """
     check_counts(queries=queries, restarts=restarts)
     stage = square_stage(queries, restarts)
-    return _attack(lambda _: [stage], pose(model, images, labels, key, eps, norm), batch_size)
+    return _attack(
+        lambda _: [stage], checked_problem(model, images, labels, key, eps, norm), batch_size
+    )
 
 
 def autoattack(
@@ -156,18 +251,35 @@ def autoattack(
     version: str = "standard",
     batch_size: int = 64,
 ) -> jax.Array:
-    """Adversarial images from AutoAttack. One that resists or is misclassified stays as it is.
-
-    `model`, `images`, `labels`, `key`, `eps` and `norm` are those of `pgd`.
+    """Attacks with AutoAttack (Croce and Hein, 2020), an ensemble of APGD, FAB and Square.
 
     Args:
-        version: `standard`; `plus`; `rand`, for a model that takes a `key`; or `fast`, which is
-            not comparable with published numbers.
-        batch_size: the most images that run at a time, over all devices. Under `jax.jit` they all
+        model: a function from images to logits; see `pgd`.
+        images: float[batch, ...] in [0, 1], with the channels last.
+        labels: int[batch], the true classes.
+        key: the random key of the attack.
+        eps: the radius ε, for pixels in [0, 1].
+        norm: the norm that ε bounds, `linf` or `l2`.
+        version: `standard`; `plus`; `rand`, for a randomised model that takes a `key`; or `fast`,
+            whose results are not comparable with published numbers.
+        batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
             run as one batch, and a NaN gradient shows as NaN pixels.
+
+    Returns:
+        The adversarial images. An image that resists, or is misclassified already, is unchanged.
+
+    Example:
+        >>> import jax, numpy as np, robust_vit_jax as rv
+        >>> def model(x):  # Class 1 if the image is brighter than 0.5, and class 0 if not.
+        ...     return (x.mean(axis=(1, 2, 3))[:, None] - 0.5) * np.array([-10, 10])
+        >>> images, labels = np.full((2, 4, 4, 1), 0.55), np.array([1, 1])
+        >>> key = jax.random.key(0)
+        >>> adversarial = rv.attacks.autoattack(model, images, labels, key=key, eps=0.1)
+        >>> model(adversarial).argmax(axis=1).tolist()
+        [0, 0]
     """
     ensemble(version)
-    problem = pose(model, images, labels, key, eps, norm)
+    problem = checked_problem(model, images, labels, key, eps, norm)
     return _attack(lambda random: ensemble(version, random), problem, batch_size, restore=True)
 
 
@@ -192,12 +304,12 @@ def _attack(
         proposals, broken = attack_one_batch(stages, victim, threat, x, jnp.asarray(labels), key)
         return jnp.asarray(where(broken, proposals, x)) if restore else proposals
 
-    randomized = masking.is_randomized(victim, images)
+    randomized = gradient_masking.is_randomized(victim, images)
     stages, mesh = stages_for(randomized), local_mesh()
     if randomized and not (victim.takes_key and getattr(stages[0].attack, "draws", 1) > 1):
-        log.warning(masking.RANDOMIZED)
-    if not randomized and masking.depends_on_batch(victim, images[0]):
-        log.warning(masking.BATCH_DEPENDENT)
+        log.warning(gradient_masking.RANDOMIZED)
+    if not randomized and gradient_masking.depends_on_batch(victim, images[0]):
+        log.warning(gradient_masking.BATCH_DEPENDENT)
     size = attack_batch_size(mesh, batch_size, images.shape, victim.model)
     pool = Pool(victim, threat, key, mesh, size)
     starts = range(0, len(labels), pool.size)
@@ -205,18 +317,23 @@ def _attack(
     if not clean.finite.all():
         raise UserError(_NAN)
     if clean.probabilities:
-        log.warning(masking.PROBABILITIES)
+        log.warning(gradient_masking.PROBABILITIES)
 
-    result, alive = images.astype(np.float32), clean.correct.copy()
-    for stage in stages:
-        places, zero = np.flatnonzero(alive), 0
-        examples = (Example(i, images[i], labels[i], clean.rivals[i]) for i in places.tolist())
+    result = images.astype(np.float32)
+
+    def attack(stage: Stage, robust: np.ndarray) -> Generator[Verdict, None, None]:
+        places = np.flatnonzero(robust).tolist()
+        examples = (Example(i, images[i], labels[i], clean.rivals[i]) for i in places)
         for verdict in itertools.chain.from_iterable(pool.attack(stage, examples, clean.classes)):
             if verdict.not_finite:
                 raise UserError(_NAN)
-            alive[verdict.place], zero = not verdict.broken, zero + verdict.zero_gradient
             if verdict.broken or not restore:
                 result[verdict.place] = verdict.image
-        if sign := masking.zero_gradients(stage.name, zero, len(places)):
+            yield verdict
+
+    for done in run_stages(stages, clean.correct, attack):
+        if sign := gradient_masking.zero_gradients(
+            done.stage.name, done.zero_gradients, done.attacked
+        ):
             log.warning(sign)
     return jnp.asarray(result)

@@ -1,10 +1,11 @@
 """Runs a stage over any number of images, in a batch whose finished slots take the next image."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from robust_vit_jax.attacks.compiled import Judgement, advance, fresh_slots, judge, rank_rivals
-from robust_vit_jax.attacks.masking import are_probabilities
-from robust_vit_jax.attacks.protocol import NO_TARGET, Jobs, Scene, Victim
+from robust_vit_jax.attacks.gradient_masking import are_probabilities
+from robust_vit_jax.attacks.protocol import NO_TARGET, Context, Jobs, Victim
 from robust_vit_jax.attacks.stages import TARGETS, Stage
-from robust_vit_jax.devices import replicated, split_by_example
+from robust_vit_jax.runtime.devices import replicated, split_by_example
 from robust_vit_jax.threat import Threat
 
 # In weights × pixel values: what a CPU gets through in about the time of one compilation.
@@ -68,11 +69,45 @@ class Clean(NamedTuple):
         return Clean(y, predictions, finite, rivals, parts[0].first_logits, probabilities)
 
 
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """What a stage did. `robust` is bool[examples], after this stage and all before it."""
+
+    stage: Stage
+    robust: np.ndarray
+    attacked: int
+    not_finite: int
+    zero_gradients: int
+
+
+def run_stages(
+    stages: Sequence[Stage],
+    robust: np.ndarray,
+    attack: Callable[[Stage, np.ndarray], Generator[Verdict, None, None]],
+) -> list[Outcome]:
+    """Runs each stage on the images that survived those before it.
+
+    `attack(stage, robust)` yields a verdict on each image for which `robust` is true.
+    """
+    outcomes = []
+    for stage in stages:
+        broken, not_finite, zero = np.zeros((3, len(robust)), bool)
+        with contextlib.closing(attack(stage, robust)) as verdicts:
+            for verdict in verdicts:
+                place = verdict.place
+                broken[place] |= bool(verdict.broken)
+                not_finite[place], zero[place] = verdict.not_finite, verdict.zero_gradient
+        counts = [int(flags.sum()) for flags in (robust, not_finite, zero)]
+        robust = robust & ~broken
+        outcomes.append(Outcome(stage, robust, *counts))
+    return outcomes
+
+
 @dataclasses.dataclass
 class _Job:
     example: Example
     run: int = 0
-    ticks: int = 0
+    iterations: int = 0
     zero_gradient: bool = False
 
 
@@ -115,41 +150,51 @@ class Pool:
     ) -> Iterator[list[Verdict]]:
         """The verdicts on the examples, a few at a time, as they end; often none at all."""
         attack, runs = stage.attack, stage.runs(classes)
-        burst = _burst(attack.ticks)
+        burst = _burst(attack.iterations)
         jobs: list[_Job | None] = [None] * self.size
-        slots = scene = None
+        slots = context = None
         while True:
             jobs = [job or _next_job(examples) for job in jobs]
             taken = [row for row, job in enumerate(jobs) if job]
             if not taken:
                 return
             left = max(
-                ((runs - job.run) * attack.ticks - job.ticks) * job.example.image.size
+                ((runs - job.run) * attack.iterations - job.iterations) * job.example.image.size
                 for job in filter(None, jobs)
             )
             if (size := self._size_for(len(taken), left, len(jobs))) < len(jobs):
                 rows = (taken + [row for row, job in enumerate(jobs) if not job])[:size]
-                jobs, scene = [jobs[row] for row in rows], None
+                jobs, context = [jobs[row] for row in rows], None
                 slots = self._put(jax.tree.map(lambda x, r=rows: np.asarray(x)[r], slots))
-            restart = np.array([job is not None and job.ticks == 0 for job in jobs])
-            if scene is None or restart.any():
-                scene = Scene(self.victim, self.threat, self._put(_stack(stage, jobs)), self._key)
+            restart = np.array([job is not None and job.iterations == 0 for job in jobs])
+            if context is None or restart.any():
+                context = Context(
+                    self.victim, self.threat, self._put(_stack(stage, jobs)), self._key
+                )
             if slots is None:
-                shapes = jax.eval_shape(fresh_slots, attack, scene)
+                shapes = jax.eval_shape(fresh_slots, attack, context)
                 slots = self._put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
             step = _jit_advance(self._mesh)
-            slots, running = step(attack, scene, slots, self._put(restart), burst, self._draw())
+            slots, running = step(attack, context, slots, self._put(restart), burst, self._draw())
             for job in filter(None, jobs):
-                job.ticks += burst
+                job.iterations += burst
             ended = [row for row, on in enumerate(np.asarray(running)) if jobs[row] and not on]
-            yield self._settle(stage.name, jobs, ended, runs, scene, slots.finding) if ended else []
+            yield (
+                self._settle(stage.name, jobs, ended, runs, context, slots.finding) if ended else []
+            )
 
     def _settle(
-        self, name: str, jobs: list[Any], ended: list[int], runs: int, scene: Scene, finding: Any
+        self,
+        name: str,
+        jobs: list[Any],
+        ended: list[int],
+        runs: int,
+        context: Context,
+        finding: Any,
     ) -> list[Verdict]:
         """Frees the slots whose image has its verdict, and sets the others to their next run."""
-        seen = jax.device_get(self._judge(scene.jobs.images, finding.delta))
+        seen = jax.device_get(self._judge(context.jobs.images, finding.delta))
         not_finite, zero_gradient = jax.device_get((finding.not_finite, finding.zero_gradient))
         verdicts = []
         for row in ended:
@@ -167,7 +212,7 @@ class Pool:
                 )
                 jobs[row] = None
             else:
-                job.run, job.ticks = job.run + 1, 0
+                job.run, job.iterations = job.run + 1, 0
         return verdicts
 
     def _size_for(self, images: int, work: int, current: int) -> int:
@@ -193,12 +238,12 @@ class Pool:
         return jax.device_put(batch, split_by_example(self._mesh))
 
 
-def _burst(ticks: int) -> int:
+def _burst(iterations: int) -> int:
     """The ticks between two refills: about 20, in 4 to 100 equal parts of a run.
 
     A broken image idles to the end of its burst, and the devices idle between two.
     """
-    return math.ceil(ticks / min(max(math.ceil(ticks / 20), 4), 100))
+    return math.ceil(iterations / min(max(math.ceil(iterations / 20), 4), 100))
 
 
 def _next_job(examples: Iterator[Example]) -> _Job | None:

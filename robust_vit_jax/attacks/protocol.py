@@ -61,7 +61,7 @@ class Jobs(NamedTuple):
     runs: jax.Array  # the restarts and targets before this one
 
 
-class Scene(NamedTuple):
+class Context(NamedTuple):
     """All that stays the same during a run."""
 
     victim: Victim
@@ -90,16 +90,16 @@ class Attack(Protocol):
     """A pytree. Changing a leaf compiles nothing."""
 
     @property
-    def ticks(self) -> int:
+    def iterations(self) -> int:
         """The calls of `step` in a whole run."""
 
-    def start(self, scene: Scene) -> Any:
+    def start(self, context: Context) -> Any:
         """The attack's memory: arrays with the batch on axis 0."""
 
     def step(
-        self, scene: Scene, memory: Any, tick: jax.Array, key: jax.Array
+        self, context: Context, memory: Any, iteration: jax.Array, key: jax.Array
     ) -> tuple[Any, Finding]:
-        """`tick` is int[batch], from 0. `key` is for the victim."""
+        """`iteration` is int[batch], from 0. `key` is for the victim."""
 
 
 def where(condition: jax.Array, new: Any, old: Any) -> Any:

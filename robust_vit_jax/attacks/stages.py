@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from robust_vit_jax.attacks.auto_pgd import Apgd
-from robust_vit_jax.attacks.fast_boundary import Fab
+from robust_vit_jax.attacks._apgd import Apgd
+from robust_vit_jax.attacks._fab import Fab
+from robust_vit_jax.attacks._square import Square
 from robust_vit_jax.attacks.losses import loss_number
 from robust_vit_jax.attacks.protocol import Attack
-from robust_vit_jax.attacks.square_search import Square
 from robust_vit_jax.errors import unknown
 
 TARGETS = 9

@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.comparison.comparable import describe_threat
-from robust_vit_jax.comparison.rows import Row
-from robust_vit_jax.comparison.runs import HOLDOUT_ROBUST
+from robust_vit_jax.comparison.runs import describe_threat
+from robust_vit_jax.comparison.table import Row
 from robust_vit_jax.evaluation.attack_names import title
 from robust_vit_jax.evaluation.figures import new_figure, save_figure
-from robust_vit_jax.training.experiment import HOLDOUT_ATTACK
+from robust_vit_jax.runs.metrics import HOLDOUT_ATTACK, HOLDOUT_NATURAL, HOLDOUT_ROBUST
 
 _PANELS = {
-    "holdout_natural": "Natural accuracy, held out (%)",
+    HOLDOUT_NATURAL: "Natural accuracy, held out (%)",
     HOLDOUT_ROBUST: f"Robust accuracy, held out, {title(HOLDOUT_ATTACK)} (%)",
     "accuracy": "Training accuracy, attacked unless natural (%)",
     "loss": "Training loss",

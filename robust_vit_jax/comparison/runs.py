@@ -1,58 +1,84 @@
-"""What a comparison reads from one work directory."""
+"""Reads the runs of a comparison, and refuses results that do not belong in one column."""
 
 import dataclasses
-import json
 import math
 import os
 import shlex
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.comparison.results import Result, read_result
+from robust_vit_jax.config.derived import evaluation_step
+from robust_vit_jax.config.resolve import flatten
+from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.storage import Workdir, open_workdir
-from robust_vit_jax.training.experiment import HOLDOUT_ATTACK
-from robust_vit_jax.training.metrics import METRICS_FILE
-from robust_vit_jax.training.workdir import saved_config
-
-HOLDOUT_ROBUST = f"holdout_{HOLDOUT_ATTACK}"
-# For each field of metrics.jsonl, its value by step. What was not finite is NaN.
-Curves = dict[str, dict[int, float]]
+from robust_vit_jax.evaluation.attack_names import steps_of, title
+from robust_vit_jax.evaluation.report import Report
+from robust_vit_jax.runs.metrics import HOLDOUT_ROBUST, Curves, read_curves
+from robust_vit_jax.runs.workdir import CONFIG, METRICS, open_workdir
+from robust_vit_jax.text import exact_length
+from robust_vit_jax.threat import NORMS
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """`name` is the user's, or empty. Only the report of the finished run gives a `result`."""
+    """One work directory. `name` is the user's, or empty. `final_report` is of the finished run.
+
+    The report, and not the config, tells of the evaluation: `--mode=eval` leaves the saved config
+    as it was.
+    """
 
     path: str
     name: str
     config: ConfigDict
-    result: Result | None
+    final_report: Report | None
     curves: Curves
     notes: list[str]
 
     @property
+    def report(self) -> Report:
+        assert self.final_report is not None
+        return self.final_report
+
+    @property
     def accuracy(self) -> dict[str, float]:
-        return self.result.accuracy if self.result else {}
+        return self.report["accuracy"] if self.final_report else {}
+
+    @property
+    def image_folder(self) -> str:
+        return image_folder(self.report["data"]["name"], self.report["data"]["dir"])
+
+    @property
+    def planned_checkpoint(self) -> str:
+        """The kind of checkpoint that the saved config evaluates."""
+        if self.config.eval.checkpoint != "auto":
+            return str(self.config.eval.checkpoint)
+        return "best" if self.config.data.holdout else "last"
 
 
 def read_run(path: str, name: str = "") -> Run:
-    """It takes no lock and writes nothing, so the run may be going on."""
+    """Reads a work directory. It takes no lock and writes nothing, so the run may be going on."""
     with open_workdir(path) as workdir:
-        config = _read_config(workdir)
-        result = read_result(workdir, config)
-        workdir.fetch(METRICS_FILE.__eq__)
-        curves, unreadable = _read_curves(workdir / METRICS_FILE)
+        config = workdir.saved_config("Restore it, upgrade, or leave that run out.")
+        if config is None:
+            raise UserError(
+                f"{workdir} has no {CONFIG}, so it is not the work directory of a run. Give the "
+                "folders that robust-vit wrote, each by itself."
+            )
+        report = workdir.saved_report()
+        if report and not (
+            {"checkpoint", "data"} <= report.keys() and report["seed"] == config.seed
+        ):
+            raise workdir.report_error(f"it is of no run, or its seed is not that of {CONFIG}")
+        curves, unreadable = read_curves(workdir)
     path, notes = str(workdir), []
     if unreadable:
         notes.append(f"The curves of {path} leave out unreadable lines: {unreadable}.")
-    if not curves and result and result.checkpoint != "pretrained":
-        notes.append(f"{path} has no curves: nothing could be read from {METRICS_FILE}.")
-    if result and not _is_outdated(result, config, curves):
-        return Run(path, name, config, result, curves, notes)
-    reason = "has a report from before the end of training" if result else "has no report"
+    if not curves and report and report["checkpoint"]["kind"] != "pretrained":
+        notes.append(f"{path} has no curves: nothing could be read from {METRICS}.")
+    if report and not _is_outdated(report, config, curves):
+        return Run(path, name, config, report, curves, notes)
+    reason = "has a report from before the end of training" if report else "has no report"
     notes.append(
         f"{path} {reason}, so its row shows no results. Leave it out, or finish it: "
         f"{shlex.join(['robust-vit', f'--workdir={path}'])}"
@@ -60,52 +86,109 @@ def read_run(path: str, name: str = "") -> Run:
     return Run(path, name, config, None, curves, notes)
 
 
-def _read_config(workdir: Workdir) -> ConfigDict:
-    if not os.path.isfile(workdir / "config.json"):
-        raise UserError(
-            f"{workdir} has no config.json, so it is not the work directory of a run. Give the "
-            "folders that robust-vit wrote, each by itself."
-        )
-    config = saved_config(workdir, "Restore it, upgrade, or leave that run out.")
-    assert config is not None
-    return config
-
-
-def _read_curves(file: Path) -> tuple[Curves, int]:
-    """With the number of lines that could not be read."""
-    curves: Curves = {}
-    unreadable = 0
-    for text in file.read_bytes().splitlines(keepends=True) if file.exists() else ():
-        try:
-            line = json.loads(text)
-            step = int(line["step"])
-        except (ValueError, KeyError, TypeError, OverflowError):
-            # A last line without its end is still being written, or was when the run was killed.
-            unreadable += bool(text.strip()) and text.endswith(b"\n")
-            continue
-        for field in line.keys() - {"step"}:
-            curves.setdefault(field, {})[step] = _finite(line[field])
-    return curves, unreadable
-
-
-def _finite(value: Any) -> float:
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
-
-
-def _is_outdated(result: Result, config: ConfigDict, curves: Curves) -> bool:
+def _is_outdated(report: Report, config: ConfigDict, curves: Curves) -> bool:
     """A report may be of unfinished training, and it stays in place when training goes on."""
-    if result.checkpoint == "pretrained":
+    checkpoint = report["checkpoint"]
+    step, epoch = checkpoint.get("step", 0), checkpoint.get("epoch", 0)
+    if checkpoint["kind"] == "pretrained":
         return bool(curves)
-    if result.checkpoint == "last":
-        return bool(result.epoch < config.epochs)
-    if result.unfinished:
+    if checkpoint["kind"] == "last":
+        return bool(epoch < config.epochs)
+    if report["training"] and report["training"]["unfinished"]:
         return True
     if not curves:
         return False
-    # The best checkpoint ends an epoch, which tells how long one is.
+    # The best checkpoint ends an epoch, which tells how long an epoch is.
     last_step = max(max(curve) for curve in curves.values())
     scores = curves.get(HOLDOUT_ROBUST, {})
-    reported = scores.get(result.step, math.inf)
-    return last_step * result.epoch < result.step * config.epochs or any(
-        step > result.step and score >= reported for step, score in scores.items()
-    )
+    overtaken = any(s > step and score >= scores.get(step, math.inf) for s, score in scores.items())
+    return last_step * epoch < step * config.epochs or overtaken
+
+
+def check_comparable(runs: Sequence[Run]) -> None:
+    """A table has one test set and one threat, and a column of PGD or CW has one step size."""
+    evaluated = most_attacked_first(runs)
+    for place, run in enumerate(evaluated):
+        # Every pair, since a report with no attack or no classes agrees with any.
+        for other in evaluated[:place]:
+            for what, theirs, ours, curable in _conditions(other, run):
+                if theirs != ours:
+                    cure = "Compare them in separate tables"
+                    if curable and run.config.data.name != ARRAYS:
+                        cure += f", or evaluate alike: {evaluate_like(run, other, run.accuracy)}"
+                    else:
+                        cure += "."
+                    raise UserError(
+                        f"{other.path} and {run.path} cannot share a table, because {what} is "
+                        f"{theirs} in the first and {ours} in the second. {cure}"
+                    )
+
+
+def most_attacked_first(runs: Iterable[Run]) -> list[Run]:
+    """Those with a result. The first is the dearest to evaluate again, so it sets the example."""
+    return sorted((run for run in runs if run.final_report), key=lambda run: -len(run.accuracy))
+
+
+def describe_threat(norm: str, eps: float) -> str:
+    return f"{norm} at ε = {exact_length(eps)}"
+
+
+def _conditions(first: Run, second: Run) -> Iterator[tuple[str, object, object, bool]]:
+    """Yields what must be equal, its two values, and whether a new evaluation can make it so."""
+    one, two = first.report, second.report
+    yield "the dataset", one["data"]["name"], two["data"]["name"], False
+    # A report does not say whether this seed drew its test set, so assume that it did.
+    seeds = first.config.data.split_seed, second.config.data.split_seed
+    yield "data.split_seed, which draws test sets and their samples,", *seeds, False
+    yield "the folder of images", first.image_folder, second.image_folder, True
+    totals = one["data"]["test_examples"], two["data"]["test_examples"]
+    yield "the size of the whole test set", *totals, first.image_folder != ""
+    subsets = [_tidy(report["data"]["subset"]) or "not set" for report in (one, two)]
+    yield "eval.subset", subsets[0], subsets[1], True
+    yield "the number of images evaluated", one["examples"], two["examples"], True
+    # The sizes of the classes show a change of files under the same path.
+    ours, theirs = ({c["class"]: c["examples"] for c in r["per_class"]} for r in (one, two))
+    for name in ours | theirs if ours and theirs else ():
+        sizes = ours.get(name, 0), theirs.get(name, 0)
+        yield f"the number of test images of class {name!r}", *sizes, True
+    if min(len(first.accuracy), len(second.accuracy)) == 1:
+        return  # No threat bears on natural accuracy.
+    yield "the threat", describe_threat(**one["threat"]), describe_threat(**two["threat"]), True
+    if (norm := one["threat"]["norm"]) not in NORMS or not NORMS[norm].per_pixel:
+        sizes = first.config.data.image_size, second.config.data.image_size
+        yield f"data.image_size, on which the strength of an {norm} threat depends,", *sizes, False
+    for name in first.accuracy:
+        if name in second.accuracy and steps_of(name):
+            steps = exact_length(one["step_size"]), exact_length(two["step_size"])
+            yield f"the step size of {title(name)}", *steps, True
+
+
+def evaluate_like(run: Run, example: Run, columns: Iterable[str]) -> str:
+    """Returns the command that evaluates `run` for those columns, as `example` was evaluated."""
+    theirs, saved = example.report, flatten(run.config)
+    saved["threat.eps"] = exact_length(saved["threat.eps"])
+    saved["eval.step_size"] = exact_length(evaluation_step(run.config, theirs["threat"]["eps"]))
+    saved["eval.checkpoint"] = run.planned_checkpoint
+    limited = theirs["examples"] < theirs["data"]["test_examples"]
+    wanted = {
+        "data.dir": example.image_folder or saved["data.dir"],
+        "threat.norm": theirs["threat"]["norm"],
+        "threat.eps": exact_length(theirs["threat"]["eps"]),
+        "eval.attacks": ",".join(name for name in columns if name != "natural"),
+        "eval.step_size": exact_length(theirs["step_size"]),
+        "eval.subset": _tidy(theirs["data"]["subset"]),
+        "eval.limit": theirs["examples"] if limited else 0,
+    }
+    if (kind := run.report["checkpoint"]["kind"]) != "pretrained":
+        wanted["eval.checkpoint"] = kind
+    flags = [f"--config.{key}={value}" for key, value in wanted.items() if value != saved[key]]
+    return shlex.join(["robust-vit", f"--workdir={run.path}", "--mode=eval", *flags])
+
+
+def image_folder(dataset: str, directory: str) -> str:
+    """Returns the folder that identifies the images, or nothing if the dataset's name does."""
+    return _tidy(directory) if dataset == "folder" else ""
+
+
+def _tidy(path: str) -> str:
+    return os.path.normpath(path) if path else ""

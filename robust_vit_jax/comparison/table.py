@@ -1,16 +1,123 @@
-"""The table's figures, and what its reader must know of them."""
+"""Gathers the seeds of each experiment into a named row, and the rows into a table with notes."""
 
 import dataclasses
+import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from robust_vit_jax.comparison.comparable import describe_threat, evaluate_like, most_attacked_first
-from robust_vit_jax.comparison.rows import Row
-from robust_vit_jax.comparison.runs import Run
-from robust_vit_jax.console import printable
-from robust_vit_jax.data.sources import ARRAYS
+from robust_vit_jax.comparison.runs import (
+    Run,
+    describe_threat,
+    evaluate_like,
+    image_folder,
+    most_attacked_first,
+)
+from robust_vit_jax.config.keys import KEYS, changeable_keys, format_value
+from robust_vit_jax.config.resolve import flatten
+from robust_vit_jax.data.dataset import ARRAYS
+from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import title
+from robust_vit_jax.models.preprocessing import Preprocessing
+from robust_vit_jax.text import printable
+
+_MOST_TELLING = ("model.name", "method")
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`unmentioned` are keys in which it differs from other rows, though its name does not say."""
+
+    name: str
+    runs: list[Run]
+    unmentioned: list[str]
+
+
+def make_rows(runs: Sequence[Run]) -> list[Row]:
+    """In the order of their first runs."""
+    groups: dict[tuple[str, ...], list[Run]] = {}
+    for run in runs:
+        groups.setdefault(tuple(_experiment(run).values()), []).append(run)
+    experiments = [_experiment(group[0]) for group in groups.values()]
+    varying = [key for key in experiments[0] if len({each[key] for each in experiments}) > 1]
+    rows = []
+    for experiment, group in zip(experiments, groups.values(), strict=True):
+        _check_seeds(group)
+        if name := _given_name(group):
+            rows.append(Row(name, group, []))
+        else:
+            keys = _telling_keys(experiments)
+            name = ", ".join(f"{key}={experiment[key]}" for key in keys)
+            rows.append(Row(printable(name), group, [key for key in varying if key not in keys]))
+    _check_names(rows)
+    return rows
+
+
+def _experiment(run: Run) -> dict[str, str]:
+    """Each key but the seed, as on the command line. Any that leaves the result alone is reset."""
+    config, free = run.config, changeable_keys(run.config, training=True)
+    values = {
+        key: KEYS[key].default if key in free else value
+        for key, value in flatten(config).items()
+        if key != "seed"
+    }
+    # A run may change these as it goes on, but its result depends on them.
+    values["epochs"] = config.epochs
+    values["data.dir"] = image_folder(config.data.name, config.data.dir)
+    values["data.extra_images"] = config.data.extra_images
+    values["eval.checkpoint"] = (
+        run.report["checkpoint"]["kind"] if run.final_report else run.planned_checkpoint
+    )
+    return {key: format_value(key, values[key]) for key in KEYS if key in values}
+
+
+def _telling_keys(experiments: list[dict[str, str]]) -> list[str]:
+    """Just enough to tell all apart: two models alone may differ in half a dozen keys."""
+
+    def kinds(keys: list[str]) -> int:
+        return len({tuple(each[key] for key in keys) for each in experiments})
+
+    keys: list[str] = []
+    for key in (*_MOST_TELLING, *experiments[0]):
+        if kinds([*keys, key]) > kinds(keys):
+            keys.append(key)
+    return keys or list(_MOST_TELLING)
+
+
+def _check_seeds(group: list[Run]) -> None:
+    for one, two in itertools.combinations(group, 2):
+        if one.config.seed == two.config.seed:
+            raise UserError(
+                f"{one.path} and {two.path} are the same experiment with the same seed, "
+                f"{one.config.seed}, which would count twice. Leave one out."
+            )
+
+
+def _given_name(group: list[Run]) -> str:
+    named = [run for run in group if run.name]
+    for one, two in itertools.pairwise(named):
+        if one.name != two.name:
+            raise UserError(
+                f"{one.path} and {two.path} are seeds of one experiment, but are named "
+                f"{one.name!r} and {two.name!r}. Give them one name."
+            )
+    return named[0].name if named else ""
+
+
+def _check_names(rows: list[Row]) -> None:
+    for first, second in itertools.combinations(rows, 2):
+        if first.name == second.name:
+            one, two = first.runs[0], second.runs[0]
+            theirs, ours = _experiment(one), _experiment(two)
+            changes = [
+                f"{key} is {theirs[key]!r} and {ours[key]!r}"
+                for key in ours
+                if theirs[key] != ours[key]
+            ]
+            raise UserError(
+                f"{one.path} and {two.path} are both named {first.name!r}, but are different "
+                f"experiments: {'; '.join(changes)}. Give each its own name."
+            )
 
 
 class Cell(NamedTuple):
@@ -60,16 +167,16 @@ def make_table(rows: Sequence[Row]) -> Table:
 def _cell(runs: list[Run], column: str) -> Cell | None:
     if any(column not in run.accuracy for run in runs):
         return None
-    values = [run.accuracy[column] for run in runs]
+    values = [float(run.accuracy[column]) for run in runs]
     return Cell(statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None)
 
 
 def _caption(evaluated: list[Run]) -> str:
-    if not (evaluated and (result := evaluated[0].result)):
+    if not evaluated:
         return "No run has a result yet."
-    images = f"{result.examples:,} test images of {result.folder or result.dataset}"
-    attacked = len(result.accuracy) > 1
-    threat = f", under {describe_threat(result.norm, result.eps)}" if attacked else ""
+    run, report = evaluated[0], evaluated[0].report
+    images = f"{report['examples']:,} test images of {run.image_folder or report['data']['name']}"
+    threat = f", under {describe_threat(**report['threat'])}" if len(run.accuracy) > 1 else ""
     return f"Accuracy (%) on {images}{threat}: mean ± sample standard deviation over seeds."
 
 
@@ -83,16 +190,19 @@ def _missing_attacks(evaluated: list[Run], columns: list[str]) -> Iterator[str]:
 
 
 def _cautions(evaluated: list[Run]) -> Iterator[str]:
-    """Each report's warnings, and differences that are too common in published tables to refuse."""
-    results = {run.path: run.result for run in evaluated if run.result}
-    for warning in dict.fromkeys(w for result in results.values() for w in result.warnings):
-        paths = [path for path, result in results.items() if warning in result.warnings]
-        where = "Every evaluated run" if 1 < len(paths) == len(results) else ", ".join(paths)
+    """Yields the reports' warnings, and differences too common in published tables to refuse."""
+    for warning in dict.fromkeys(w for run in evaluated for w in run.report["warnings"]):
+        paths = [run.path for run in evaluated if warning in run.report["warnings"]]
+        where = "Every evaluated run" if 1 < len(paths) == len(evaluated) else ", ".join(paths)
         yield f"{where}: {warning}"
-    for field in ("preprocessing", "release"):
-        places = {getattr(result, field): path for path, result in results.items()}
+    preprocessing, release = {}, {}
+    for run in evaluated:
+        default = Preprocessing().describe(run.config.data.image_size)
+        preprocessing[run.report["data"].get("preprocessing", default)] = run.path
+        release[run.report["versions"].get("robust_vit_jax", "unknown")] = run.path
+    for field, places in (("preprocessing", preprocessing), ("release", release)):
         if len(places) > 1:
             found = "; ".join(f"{value} in {path}" for value, path in places.items())
             yield f"The evaluations differ in their {field}: {found}."
-    if len(results) > 1 and any(result.dataset == ARRAYS for result in results.values()):
+    if len(evaluated) > 1 and any(run.report["data"]["name"] == ARRAYS for run in evaluated):
         yield "The test images were given in Python, so only their numbers could be compared."

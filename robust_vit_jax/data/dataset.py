@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from robust_vit_jax.console import verbatim
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.text import verbatim
 
+ARRAYS = "arrays"  # The `data.name` of images that are given in Python.
 # uint8[height, width, 1 or 3] of any size, and a label.
 Example = tuple[np.ndarray, int]
 

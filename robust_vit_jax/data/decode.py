@@ -7,9 +7,9 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
-from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import UnreadableImage
 from robust_vit_jax.errors import first_line
+from robust_vit_jax.models.preprocessing import Colours
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import Dataset, Example, Split
 from robust_vit_jax.data.folder import TEST_FOLDERS, load_classes
 from robust_vit_jax.errors import UserError, first_line
-from robust_vit_jax.preprocessing import to_pillow
+from robust_vit_jax.models.preprocessing import Colours, to_pillow
 
 _FORM = "Save it with numpy.savez(file, image=images, label=labels)."
 _ZIP_HEADER = struct.Struct("<26x2H")  # It ends with the lengths of two fields that follow it.

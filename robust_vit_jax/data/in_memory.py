@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 
 from robust_vit_jax.arrays import PIXEL_ROUNDING
-from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.dataset import Dataset, Example, Split, draw_test_set
 from robust_vit_jax.data.labels import match_names
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.preprocessing import Colours
 
 
 class Arrays(NamedTuple):

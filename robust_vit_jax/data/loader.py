@@ -1,20 +1,30 @@
-"""Batches, through Grain: uint8 pixels[batch, size, size, channels] and int32 labels[batch]."""
+"""Makes batches through Grain, on threads or in worker processes.
+
+A batch is uint8 pixels[batch, size, size, channels] and int32 labels[batch].
+"""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Iterable, Sequence
+import importlib.machinery
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import grain
+import jax
 import numpy as np
 
-from robust_vit_jax.console import log
 from robust_vit_jax.data.dataset import Split, UnreadableImage
 from robust_vit_jax.data.extra import Extra
 from robust_vit_jax.data.transforms import Augmentation
-from robust_vit_jax.data.workers import BATCHES_PER_WORKER, cores, main_script_hidden, start_worker
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.preprocessing import Preprocessing
+from robust_vit_jax.models.preprocessing import Preprocessing
+from robust_vit_jax.runtime.console import log
 
 Batch = tuple[Any, Any]
 Batches = Generator[Batch, None, None]
@@ -22,6 +32,9 @@ UNREADABLE_SHARE = 0.01
 _TRIES = 100  # for one place in a batch
 _EXTRA_SEED = 2**30  # So that the two streams do not augment alike.
 _BUCKET_THREADS = 32  # A read waits for the network far longer than it works.
+BATCHES_PER_WORKER = 2
+_MOST_WORKERS = 16
+_SHARED_MEMORY = "/dev/shm"
 
 
 def too_many_unreadable(count: int, total: int) -> bool:
@@ -177,3 +190,56 @@ def read_ahead(
     results = grain.MapDataset.source(items).map(read).to_iter_dataset(options)
     with contextlib.closing(iter(results)) as iterator:
         yield from iterator
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def count_workers(wanted: int | str, medium: str, batch_bytes: int) -> int:
+    """`auto` gives none where threads keep up: on a CPU, and for images in memory."""
+    room = _MOST_WORKERS if wanted == "auto" else int(wanted)
+    if os.path.isdir(_SHARED_MEMORY):
+        # Each has its queue, the parent's, and a batch in hand. Running out is a bus error.
+        batches = shutil.disk_usage(_SHARED_MEMORY).free // batch_bytes - 4
+        room = max(0, min(room, batches // (2 * BATCHES_PER_WORKER + 2)))
+    if wanted == "auto":
+        idle = medium == "memory" or jax.default_backend() == "cpu"
+        return 0 if idle else min(room, cores() - 1)
+    if room < int(wanted):
+        raise UserError(
+            f"{_SHARED_MEMORY} has room for the batches of {room} workers, not {wanted}. Lower "
+            "data.workers, or enlarge it: docker run --shm-size=16g."
+        )
+    return room
+
+
+def start_worker(index: int, count: int) -> None:
+    """Runs first in each worker."""
+    jax.config.update("jax_platforms", "cpu")
+    # The parent saves first, and then stops its workers.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+
+
+@contextlib.contextmanager
+def main_script_hidden() -> Iterator[None]:
+    """Keeps workers from running the user's script again, which they need nothing of.
+
+    multiprocessing leaves a main module alone if it is called `__main__`, as a package's is.
+    """
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    main.__spec__ = importlib.machinery.ModuleSpec("__main__", None)
+    try:
+        yield
+    finally:
+        main.__spec__ = spec

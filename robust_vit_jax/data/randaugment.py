@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from robust_vit_jax.preprocessing import to_pillow
+from robust_vit_jax.models.preprocessing import to_pillow
 
 MAX_MAGNITUDE = 30
 _FARTHEST = 150 / 331  # of the side

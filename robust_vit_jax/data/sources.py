@@ -1,14 +1,15 @@
-"""Chooses the source that a name stands for."""
+"""Opens the dataset that `data.name` stands for."""
 
-from robust_vit_jax.colours import Colours
-from robust_vit_jax.data.dataset import Dataset
-from robust_vit_jax.data.digits import load_digits
+import dataclasses
+
+import numpy as np
+
+from robust_vit_jax.data.dataset import ARRAYS, Dataset
 from robust_vit_jax.data.folder import load_folder
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
 from robust_vit_jax.data.tfds import load_tfds
 from robust_vit_jax.errors import UserError
-
-ARRAYS = "arrays"
+from robust_vit_jax.models.preprocessing import Colours
 
 
 def load_dataset(
@@ -44,3 +45,13 @@ def load_dataset(
         raise UserError(
             f"Cannot read the dataset ({error}). Repair or remove that path."
         ) from error
+
+
+def load_digits(seed: int) -> Dataset:
+    """Loads the 1,797 grey 8×8 digits that ship with scikit-learn (Alpaydin and Kaynak)."""
+    from sklearn import datasets  # Slow to import, and needed nowhere else.
+
+    digits = datasets.load_digits()
+    pixels = np.round(digits.images * 255 / 16).astype(np.uint8)
+    dataset = load_arrays(Arrays(pixels, digits.target), seed)
+    return dataclasses.replace(dataset, fingerprint="digits")

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from robust_vit_jax.console import Progress
 from robust_vit_jax.data.dataset import Split, UnreadableImage
 from robust_vit_jax.data.loader import read_ahead, reading_threads
-from robust_vit_jax.provenance import image_digest
+from robust_vit_jax.models.provenance import image_digest
+from robust_vit_jax.runtime.console import Progress
 
 _AT_A_TIME = 32
 _NEARLY_BLACK = 16  # The brightest that 12-bit data can be, when it is taken for 16-bit.

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.buckets import in_bucket, reaching, use_buckets
 from robust_vit_jax.data.dataset import Dataset, Example, Split, UnreadableImage, draw_test_set
 from robust_vit_jax.data.decode import decode
 from robust_vit_jax.data.tfds_prepare import feature_keys, find_prepared, prepare
 from robust_vit_jax.data.tfrecord import TfRecords
 from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.storage.buckets import explain_bucket_errors, in_bucket, use_buckets
 
 # Where there are both, as in ImageNet, the test split is the one without public labels.
 _TEST_SPLITS = ("validation", "valid", "val", "test")
@@ -26,7 +26,7 @@ def load_tfds(name: str, directory: str, seed: int, training: bool = True) -> Da
     data_dir = os.path.expanduser(directory or tfds.core.constants.DATA_DIR)
     if in_bucket(data_dir):
         use_buckets()
-    with reaching(data_dir):
+    with explain_bucket_errors(data_dir):
         builder = find_prepared(name, data_dir) or prepare(name, data_dir)
         return _dataset(name, builder, seed, training)
 

@@ -9,11 +9,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from robust_vit_jax.buckets import bucket_files, in_bucket
-from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError, first_line, unknown
-from robust_vit_jax.files import cache_folder
-from robust_vit_jax.locks import locked
+from robust_vit_jax.runtime.cache import cache_folder
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.storage.buckets import bucket_files, in_bucket
+from robust_vit_jax.storage.locks import locked
 
 _INFO = "dataset_info.json"
 _IMAGENET_ARCHIVES = ("ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar")

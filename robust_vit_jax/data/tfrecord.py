@@ -16,10 +16,10 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from robust_vit_jax.buckets import bucket_files, in_bucket
-from robust_vit_jax.console import Progress
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.files import cache_folder
+from robust_vit_jax.runtime.cache import cache_folder
+from robust_vit_jax.runtime.console import Progress
+from robust_vit_jax.storage.buckets import bucket_files, in_bucket
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 

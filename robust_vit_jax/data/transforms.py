@@ -1,18 +1,19 @@
-"""Augmentation of one image, on the host. Pixels stay uint8[height, width, channels]."""
+"""Augmentation of one image on the host. Pixels stay uint8[height, width, channels]."""
 
 import dataclasses
 import math
 
 import cykooz_resizer as simd
 import numpy as np
+from PIL import ImageEnhance
 
-from robust_vit_jax.data.distortions import erase, jitter
 from robust_vit_jax.data.randaugment import randaugment
-from robust_vit_jax.preprocessing import Preprocessing, pillow_resize
+from robust_vit_jax.models.preprocessing import Preprocessing, pillow_resize, to_pillow
 
 CROPS = ("padded", "resized")
 _FILTERS = {"bilinear": simd.FilterType.bilinear, "bicubic": simd.FilterType.catmull_rom}
 _WIDEST = 4 / 3
+_ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,3 +111,26 @@ def _mirrored(pixels: np.ndarray) -> np.ndarray:
     for channel in range(pixels.shape[2]):
         mirrored[..., channel] = pixels[:, ::-1, channel]
     return mirrored
+
+
+def jitter(pixels: np.ndarray, strength: float, random: np.random.Generator) -> np.ndarray:
+    """Scales brightness, contrast and saturation by 1 ± `strength`, in a random order."""
+    image = to_pillow(pixels)
+    for which in random.permutation(len(_ENHANCERS)):
+        image = _ENHANCERS[which](image).enhance(random.uniform(1 - strength, 1 + strength))
+    return np.atleast_3d(np.asarray(image))
+
+
+def erase(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Noise over 2% to a third of the area (Zhong et al., 2020, arXiv 1708.04896)."""
+    height, width, channels = pixels.shape
+    for _ in range(10):
+        area, aspect = height * width * random.uniform(0.02, 1 / 3), 0.3 ** random.uniform(-1, 1)
+        rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if rows < height and columns < width:
+            top, left = random.integers([height - rows + 1, width - columns + 1]).tolist()
+            pixels = pixels.copy()
+            noise = random.integers(256, size=(rows, columns, channels), dtype=np.uint8)
+            pixels[top : top + rows, left : left + columns] = noise
+            break
+    return pixels

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from robust_vit_jax.attacks._pgd import Pgd
 from robust_vit_jax.attacks.losses import loss_number
-from robust_vit_jax.attacks.projected_gradient import Pgd
 from robust_vit_jax.attacks.stages import COMPONENTS, VERSIONS, Stage, ensemble
 from robust_vit_jax.errors import UserError, unknown
 

@@ -4,19 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robust_vit_jax.attacks import masking
+from robust_vit_jax.attacks import gradient_masking
 from robust_vit_jax.evaluation.attack_names import ENSEMBLES, steps_of, title
 from robust_vit_jax.evaluation.evaluator import Evaluator, Results
 from robust_vit_jax.threat import Threat
 
-# How far PGD's steps must add up. Under L2 it starts near the sphere and across the gradient, from
-# where r·ε gains only tanh(r) of a linear model's best.
-_RADII = {"linf": 1, "l2": 2}
-
 
 def shortfall(reach: float, threat: Threat) -> str | None:
     """What PGD's steps would have to add up to, such as `2ε`, if `reach` is less."""
-    radii = _RADII[threat.norm]
+    radii = threat.geometry.pgd_reach
     if reach >= radii * threat.eps * (1 - 1e-6):
         return None
     return "ε" if radii == 1 else f"{radii}ε"
@@ -55,9 +51,9 @@ def masking_flags(results: Results) -> dict[str, str]:
     answered = results.takes_key and set(results.outcomes) <= {"autoattack_rand"}
     flags = {
         "not_finite": _not_finite(results),
-        "randomized": masking.RANDOMIZED if results.randomized and not answered else None,
-        "batch_dependent": masking.BATCH_DEPENDENT if results.batch_dependent else None,
-        "probabilities": masking.PROBABILITIES if results.clean.probabilities else None,
+        "randomized": gradient_masking.RANDOMIZED if results.randomized and not answered else None,
+        "batch_dependent": gradient_masking.BATCH_DEPENDENT if results.batch_dependent else None,
+        "probabilities": gradient_masking.PROBABILITIES if results.clean.probabilities else None,
         "zero_gradients": _zero_gradients(results),
         "square": _square(results),
         "more_steps_are_weaker": _more_steps_are_weaker(accuracy),
@@ -79,21 +75,23 @@ def _not_finite(results: Results) -> str | None:
 
 def _zero_gradients(results: Results) -> str | None:
     signs = (
-        masking.zero_gradients(title(stage.name), stage.zero_gradients, stage.attacked)
-        for stages in results.outcomes.values()
-        for stage in stages
+        gradient_masking.zero_gradients(
+            title(outcome.stage.name), outcome.zero_gradients, outcome.attacked
+        )
+        for outcomes in results.outcomes.values()
+        for outcome in outcomes
     )
     return next(filter(None, signs), None)
 
 
 def _square(results: Results) -> str | None:
     """Square counts where it breaks what all the gradient attacks before it left."""
-    for stages in results.outcomes.values():
-        for stage in stages[1:]:
-            broken = stage.attacked - int(stage.robust.sum())
-            if stage.name == "square" and broken > 0.002 * len(stage.robust):
+    for outcomes in results.outcomes.values():
+        for outcome in outcomes[1:]:
+            broken = outcome.attacked - int(outcome.robust.sum())
+            if outcome.stage.name == "square" and broken > 0.002 * len(outcome.robust):
                 return (
-                    f"Square, which uses no gradient, broke {broken} of the {len(stage.robust)} "
+                    f"Square, which uses no gradient, broke {broken} of the {len(outcome.robust)} "
                     "images after the gradient attacks had failed on them. The gradients may "
                     "mislead, and an attack made for this model may do better still."
                 )

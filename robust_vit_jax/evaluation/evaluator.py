@@ -13,16 +13,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from robust_vit_jax import __version__
 from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
+from robust_vit_jax.attacks.gradient_masking import depends_on_batch, is_randomized
 from robust_vit_jax.attacks.inputs import Model, as_victim
-from robust_vit_jax.attacks.masking import depends_on_batch, is_randomized
-from robust_vit_jax.attacks.pool import Clean, Example, Pool, Verdict
+from robust_vit_jax.attacks.pool import Clean, Example, Outcome, Pool, Verdict, run_stages
 from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.attacks.stages import Stage, ensemble
-from robust_vit_jax.chunks import attack_batch_size
-from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.console import Progress, log
-from robust_vit_jax.devices import replicated
 from robust_vit_jax.evaluation.attack_names import stages_of, title
 from robust_vit_jax.evaluation.journal import (
     Identity,
@@ -31,10 +28,14 @@ from robust_vit_jax.evaluation.journal import (
     digest_in_sequence,
     stage_key,
 )
-from robust_vit_jax.evaluation.report import format_length, versions
-from robust_vit_jax.hosts import gather, is_leader, on_leader, own_share, pooled
-from robust_vit_jax.memory import free_bytes
+from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.custom import Custom
+from robust_vit_jax.runtime.chunks import attack_batch_size
+from robust_vit_jax.runtime.console import Progress, log
+from robust_vit_jax.runtime.devices import replicated
+from robust_vit_jax.runtime.hosts import gather, is_leader, on_leader, pooled, process_share
+from robust_vit_jax.runtime.memory import free_bytes
+from robust_vit_jax.text import format_length
 from robust_vit_jax.threat import Threat
 
 Batches = Generator[tuple[np.ndarray, np.ndarray], None, None]
@@ -62,18 +63,6 @@ class Examples:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
-    """What a stage did. `robust` is bool[examples], for this stage and all before it."""
-
-    name: str
-    key: str
-    robust: np.ndarray
-    attacked: int
-    not_finite: int
-    zero_gradients: int
-
-
-@dataclasses.dataclass(frozen=True)
 class Results:
     clean: Clean
     randomized: bool
@@ -81,6 +70,7 @@ class Results:
     outcomes: dict[str, list[Outcome]]
     curve: dict[float, np.ndarray]
     batch_dependent: bool = False
+    eps: float = 0.0
 
     @property
     def robust(self) -> dict[str, np.ndarray]:
@@ -115,13 +105,12 @@ class Evaluator:
         ran: list[str] = []
 
         def chain(name: str, stages: list[Stage], pool: Pool, alive: np.ndarray) -> list[Outcome]:
-            outcomes = []
-            for stage in stages:
+            def attack(stage: Stage, alive: np.ndarray) -> Generator[Verdict, None, None]:
                 heading = name if len(stages) == 1 else f"{name}, {title(stage.name)}"
-                outcomes.append(self._stage(heading, stage, pool, examples, clean, alive, journal))
-                alive = outcomes[-1].robust
-                ran.append(outcomes[-1].key)
-            return outcomes
+                return self._verdicts(heading, stage, pool, examples, clean, alive, journal)
+
+            ran.extend(stage_key(stage, float(pool.threat.eps)) for stage in stages)
+            return run_stages(stages, alive, attack)
 
         outcomes = {
             name: chain(
@@ -135,7 +124,8 @@ class Evaluator:
             heading = f"ε = {format_length(eps)}"
             alive = curve[eps] = chain(heading, ensemble("fast"), wider, alive)[-1].robust
         on_leader(lambda: journal.finish(ran))
-        return Results(clean, randomized, pool.victim.takes_key, outcomes, curve, dependent)
+        takes_key, eps = pool.victim.takes_key, float(self.threat.eps)
+        return Results(clean, randomized, takes_key, outcomes, curve, dependent, eps)
 
     def _pool_size(self, victim: Victim, examples: Examples) -> int:
         """`batch_size`, or as many images as fit on the fullest device of any process."""
@@ -152,7 +142,7 @@ class Evaluator:
     def _classify(self, pool: Pool, examples: Examples) -> tuple[Clean, str]:
         """What the model makes of the clean images, and a digest of those."""
         count = len(examples.indices)
-        starts = own_share(np.arange(0, count, pool.size)).tolist()
+        starts = process_share(np.arange(0, count, pool.size)).tolist()
         places = np.array([i for s in starts for i in range(s, min(s + pool.size, count))], int)
         parts: list[tuple[int, Clean, bytes]] = []
         with (
@@ -197,12 +187,12 @@ class Evaluator:
             images=images,
             threat={"norm": self.threat.norm, "eps": self.threat.eps},
             seed=self.seed,
-            release=versions()["robust_vit_jax"],
+            release=__version__,
         )
         journal.begin(identity, certain=ours)
         return randomized
 
-    def _stage(
+    def _verdicts(
         self,
         heading: str,
         stage: Stage,
@@ -211,26 +201,20 @@ class Evaluator:
         clean: Clean,
         alive: np.ndarray,
         journal: Journal,
-    ) -> Outcome:
-        key = stage_key(stage, float(pool.threat.eps))
+    ) -> Generator[Verdict, None, None]:
+        """Yields the verdicts that the journal holds, then attacks the other images."""
+        key, waiting = stage_key(stage, float(pool.threat.eps)), alive.copy()
         save = self.save_adversarial and pool.threat is self.threat
-        waiting, (broken, not_finite, zero) = alive.copy(), np.zeros((3, len(alive)), bool)
-
-        def note(verdict: Verdict) -> None:
-            place = verdict.place
-            broken[place] |= bool(verdict.broken)
-            not_finite[place], zero[place] = verdict.not_finite, verdict.zero_gradient
-
         pictured: list[int] = []  # the labels of the images that are kept
         for verdict, has_image in on_leader(lambda: list(journal.verdicts(key))):
             if alive[verdict.place]:
-                note(verdict)
+                yield verdict
                 pictured += [clean.labels[verdict.place]] * has_image
                 waiting[verdict.place] = save and _adversarial(verdict) and not has_image
         places, total = np.flatnonzero(waiting), int(alive.sum())
         of_each_class = -(-PICTURED // len(np.unique(clean.labels)))
 
-        def lightened(verdicts: list[Verdict]) -> list[Verdict]:
+        def without_unwanted_images(verdicts: list[Verdict]) -> list[Verdict]:
             """Without the images that nobody will want, before they travel."""
             kept = []
             for verdict in verdicts:
@@ -242,7 +226,7 @@ class Evaluator:
             return kept
 
         if len(places):
-            own = own_share(places)
+            own = process_share(places)
             with (
                 contextlib.closing(examples.images(own)) as images,
                 contextlib.closing(self._progress(heading, total, total - len(places))) as progress,
@@ -251,17 +235,15 @@ class Evaluator:
                     Example(place, image, clean.labels[place], clean.rivals[place])
                     for place, image in zip(own.tolist(), images, strict=True)
                 )
-                work = map(lightened, pool.attack(stage, queue, clean.classes))
+                work = map(without_unwanted_images, pool.attack(stage, queue, clean.classes))
                 most = _PIXELS_PER_EXCHANGE / math.prod(examples.image_shape) if save else math.inf
                 for verdicts in pooled(work, most):
                     for verdict in verdicts:
-                        note(verdict)
+                        yield verdict
                         if is_leader():
                             journal.add(key, verdict)
                     journal.commit()
                     progress.advance(len(verdicts), len(verdicts))
-        counts = (int(flags.sum()) for flags in (alive, not_finite, zero))
-        return Outcome(stage.name, key, alive & ~broken, *counts)
 
     def _progress(self, heading: str, total: int, done: int) -> Progress:
         return Progress(f"Evaluating {heading}", total, "images", done, shown=self.show_progress)

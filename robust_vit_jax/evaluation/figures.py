@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robust_vit_jax.console import printable
-from robust_vit_jax.evaluation.report import format_length
+from robust_vit_jax.evaluation.report import Report
+from robust_vit_jax.text import format_length, printable
 
 
 class Picture(NamedTuple):
@@ -48,12 +48,11 @@ def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> No
     save_figure(figure, file)
 
 
-def draw_curve(report: dict[str, Any], file: Path) -> None:
+def draw_curve(report: Report, file: Path) -> None:
     figure = new_figure(6, 4)
     axes = figure.subplots()
-    eps, accuracy, bounds = (
-        [p[key] for p in report["curve"]] for key in ("eps", "accuracy", "interval")
-    )
+    points = [(point["eps"], point["accuracy"], point["interval"]) for point in report["curve"]]
+    eps, accuracy, bounds = zip(*points, strict=True)
     axes.fill_between(eps, *np.transpose(bounds), alpha=0.2, linewidth=0, label="95% interval")
     axes.plot(eps, accuracy, marker="o", clip_on=False, label="AutoAttack (fast)")
     axes.set(xlabel=f"ε ({report['threat']['norm']})", ylabel="Accuracy (%)", ylim=(0, 100))

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.attacks.masking import largest_logit
+from robust_vit_jax.attacks.gradient_masking import largest_logit
 from robust_vit_jax.attacks.pool import Verdict
 from robust_vit_jax.attacks.protocol import MASKED
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.errors import InUse, UserError, first_line
 
-FILE = "evaluation.sqlite"
+JOURNAL = "evaluation.sqlite"
 FORMAT_VERSION = 1
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS subject (identity TEXT);
@@ -183,7 +183,7 @@ def open_journal(
     folder: Path | None, committed: Callable[[], None] = lambda: None
 ) -> Iterator[Journal]:
     """The journal in that folder, or one in memory. Whatever ends the block, its verdicts stay."""
-    file = folder / FILE if folder else None
+    file = folder / JOURNAL if folder else None
     try:
         with contextlib.closing(sqlite3.connect(file or ":memory:", timeout=0.5)) as database:
             try:
@@ -206,6 +206,6 @@ def _error_kind(error: sqlite3.Error) -> int:
 
 
 def check_none_unfinished(folder: Path) -> None:
-    if (folder / FILE).exists():
+    if (folder / JOURNAL).exists():
         with open_journal(folder) as journal:
             journal.check_finished()

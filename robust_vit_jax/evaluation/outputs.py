@@ -3,64 +3,65 @@
 import collections
 import contextlib
 import functools
-import itertools
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
 
 from robust_vit_jax.attacks.inputs import Model
-from robust_vit_jax.classifier import Classifier
 from robust_vit_jax.evaluation import figures
 from robust_vit_jax.evaluation.evaluator import PICTURED, Evaluator, Examples, Results
-from robust_vit_jax.evaluation.journal import Journal, open_journal
-from robust_vit_jax.evaluation.report import CURVE_FIGURE, EXAMPLES_FIGURE, to_markdown
+from robust_vit_jax.evaluation.journal import Journal, open_journal, stage_key
+from robust_vit_jax.evaluation.markdown import CURVE_FIGURE, EXAMPLES_FIGURE, to_markdown
+from robust_vit_jax.evaluation.report import REPORT_JSON, REPORT_MARKDOWN, Origins, Report
 from robust_vit_jax.evaluation.summary import class_name, summarize
-from robust_vit_jax.files import staging_folder, to_json
-from robust_vit_jax.hosts import on_leader
-from robust_vit_jax.interruption import deferred_signals
-from robust_vit_jax.storage import Workdir
+from robust_vit_jax.models.classifier import Classifier
+from robust_vit_jax.runtime.hosts import is_leader, on_leader, together
+from robust_vit_jax.runtime.signals import deferred_signals
+from robust_vit_jax.storage.files import Folder, to_json
+from robust_vit_jax.storage.replacing import replacing_files
 
 _ADVERSARIAL = "adversarial.npz"
 # Each file, and what follows its number in earlier_reports/. report.json is last, so that it never
 # stands without the rest.
 _OUTPUTS = {
-    CURVE_FIGURE: CURVE_FIGURE,
-    EXAMPLES_FIGURE: EXAMPLES_FIGURE,
-    _ADVERSARIAL: "npz",
-    "report.md": "md",
-    "report.json": "json",
+    CURVE_FIGURE: f".{CURVE_FIGURE}",
+    EXAMPLES_FIGURE: f".{EXAMPLES_FIGURE}",
+    _ADVERSARIAL: ".npz",
+    REPORT_MARKDOWN: ".md",
+    REPORT_JSON: ".json",
 }
 
 
 def evaluate_into(
-    folder: Workdir | None,
+    folder: Folder | None,
     evaluator: Evaluator,
     model: Model,
     examples: Examples,
-    facts: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """The report, with `facts` added. Without a folder, it writes nothing and cannot resume."""
+    origins: Origins | None = None,
+    warnings: Sequence[str] = (),
+) -> Report:
+    """Evaluates the model, and returns the report with those origins and warnings added.
+
+    Without a folder, it writes nothing and cannot resume.
+    """
     with contextlib.ExitStack() as stack:
-        journals = [stack.enter_context(open_journal(None))]
-
-        def open_the_folders() -> None:
-            if folder:
-                upload = functools.partial(folder.upload, only_if_due=True)
-                journals.append(stack.enter_context(open_journal(folder.local, upload)))
-
-        on_leader(open_the_folders)
-        journal = journals[-1]  # That of any other process is in memory, and never read.
+        # The leader keeps the journal in the folder. Any other is in memory, and is never read.
+        place = folder.local if folder and is_leader() else None
+        upload = (
+            functools.partial(folder.upload, only_if_due=True) if folder and place else lambda: None
+        )
+        journal = together(lambda: stack.enter_context(open_journal(place, upload)))
         # One process cannot stop by itself, with the others waiting for it.
         with deferred_signals() if jax.process_count() > 1 else contextlib.nullcontext():
             results = evaluator.run(model, examples, journal)
         report = summarize(evaluator, results, examples.class_names)
-        warnings = report["warnings"] + list((facts or {}).get("warnings", ()))
-        warnings += model.provenance.warnings if isinstance(model, Classifier) else []
-        report |= {**(facts or {}), "warnings": warnings}
+        report["warnings"] += warnings
+        report["warnings"] += model.provenance.warnings if isinstance(model, Classifier) else []
+        report = cast(Report, {**report, **(origins or {})})
         if folder:
             save = evaluator.save_adversarial
             on_leader(lambda: _write(folder.local, report, results, examples, journal, save))
@@ -69,13 +70,15 @@ def evaluate_into(
 
 def _write(
     folder: Path,
-    report: dict[str, Any],
+    report: Report,
     results: Results,
     examples: Examples,
     journal: Journal,
     save_adversarial: bool,
 ) -> None:
-    with staging_folder(folder, _OUTPUTS) as new:
+    with replacing_files(
+        folder, _OUTPUTS, f"{folder}/earlier_reports/", REPORT_JSON, _relink
+    ) as new:
         if pictures := _pictures(results, examples, journal):
             figures.draw_examples(pictures, new / EXAMPLES_FIGURE)
         if report["curve"]:
@@ -83,13 +86,21 @@ def _write(
         if save_adversarial:
             _save_adversarial(new / _ADVERSARIAL, results, examples, journal)
         shown = [name for name in (CURVE_FIGURE, EXAMPLES_FIGURE) if (new / name).exists()]
-        (new / "report.md").write_bytes(to_markdown(report, shown).encode())
-        (new / "report.json").write_bytes(to_json(report).encode())
-        _replace_outputs(new, folder)
+        (new / REPORT_MARKDOWN).write_bytes(to_markdown(report, shown).encode())
+        (new / REPORT_JSON).write_bytes(to_json(report).encode())
+
+
+def _relink(place: str) -> None:
+    """Points an earlier report at its own figures, which were set aside with it."""
+    if (page := Path(f"{place}.md")).exists():
+        page.write_bytes(
+            page.read_bytes().replace(b"](figures/", f"]({page.stem}.figures/".encode())
+        )
 
 
 def _stage_names(results: Results) -> dict[str, str]:
-    return {stage.key: stage.name for stages in results.outcomes.values() for stage in stages}
+    stages = (outcome.stage for outcomes in results.outcomes.values() for outcome in outcomes)
+    return {stage_key(stage, results.eps): stage.name for stage in stages}
 
 
 def _pictures(results: Results, examples: Examples, journal: Journal) -> list[figures.Picture]:
@@ -105,8 +116,8 @@ def _pictures(results: Results, examples: Examples, journal: Journal) -> list[fi
             turns[label] += 1
             ranked.append((turns[label], place))
     kept = ((place, journal.adversarial(stages, place)) for _, place in sorted(ranked)[:PICTURED])
-    chosen = {place: row for place, row in kept if row}
-    if not (chosen and figures.can_show(examples.image_shape)):
+    selected = {place: row for place, row in kept if row}
+    if not (selected and figures.can_show(examples.image_shape)):
         return []
     return [
         figures.Picture(
@@ -116,7 +127,7 @@ def _pictures(results: Results, examples: Examples, journal: Journal) -> list[fi
             class_name(names, prediction),
         )
         for (place, (_, prediction, pixels)), image in zip(
-            chosen.items(), examples.images(np.array(list(chosen))), strict=True
+            selected.items(), examples.images(np.array(list(selected))), strict=True
         )
     ]
 
@@ -142,26 +153,3 @@ def _save_adversarial(file: Path, results: Results, examples: Examples, journal:
         for name, column in columns.items():
             with archive.open(f"{name}.npy", "w") as member:
                 np.save(member, column)
-
-
-def _replace_outputs(new: Path, folder: Path) -> None:
-    """Moves an earlier report that differs, and all that belongs to it, to `earlier_reports/`."""
-    old_report = folder / "report.json"
-    old = [name for name in _OUTPUTS if (folder / name).exists()]
-    same = old_report.exists() and old_report.read_bytes() == (new / "report.json").read_bytes()
-    if old and not same:
-        earlier = folder / "earlier_reports"
-        number = next(n for n in itertools.count(1) if not any(earlier.glob(f"{n}.*")))
-        for name in old:
-            moved = _move(folder / name, earlier / f"{number}.{_OUTPUTS[name]}")
-            if name == "report.md":
-                text = moved.read_bytes().replace(b"](figures/", b"](%d.figures/" % number)
-                moved.write_bytes(text)
-    for name in _OUTPUTS:
-        if (new / name).exists():
-            _move(new / name, folder / name)
-
-
-def _move(file: Path, target: Path) -> Path:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return file.replace(target)

@@ -1,151 +1,130 @@
-"""The report, for people."""
+"""The report of an evaluation: its type, and how one that any release stored is read."""
 
-from collections.abc import Sequence
-from importlib import metadata
-from typing import Any
-
-import jax
-
-from robust_vit_jax.console import verbatim
-from robust_vit_jax.evaluation.attack_names import steps_of, title
+import json
+import math
+import typing
+from typing import Any, NotRequired, TypedDict, cast
 
 FORMAT_VERSION = 1
-CURVE_FIGURE = "figures/accuracy_against_eps.png"
-EXAMPLES_FIGURE = "figures/examples.png"
-_CAPTIONS = {
-    CURVE_FIGURE: "Accuracy against ε",
-    EXAMPLES_FIGURE: "Clean images, magnified perturbations and adversarial images",
-}
-_MOST_CLASSES = 100
+REPORT_JSON, REPORT_MARKDOWN = "report.json", "report.md"
 
 
-def versions() -> dict[str, str]:
-    """What a reader needs to know to get the same numbers."""
-    found = {}
-    for package in ("robust_vit_jax", "jax", "flax"):
-        try:
-            found[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            found[package] = "unknown"
-    return {**found, "device": jax.devices()[0].device_kind}
+class Estimate(TypedDict):
+    accuracy: float
+    interval: list[float]
 
 
-def format_length(length: float) -> str:
-    """8/255 for a whole number of grey levels, and a decimal otherwise."""
-    levels = length * 255
-    is_whole = 0.5 < levels < 50 and abs(levels - round(levels)) < 1e-6
-    return f"{round(levels)}/255" if is_whole else f"{length:.4g}"
+class CurvePoint(Estimate):
+    eps: float
 
 
-def accuracy_table(report: dict[str, Any]) -> str:
-    """The accuracies, and below them their intervals, which the first reports did not have."""
-    accuracy, intervals = dict(report["accuracy"]), dict(report.get("intervals", {}))
-    if len(accuracy) > 2 and (worst := report.get("worst_case")):
-        accuracy["worst_case"], intervals["worst_case"] = worst["accuracy"], worst["interval"]
-    rows = [[f"{value:.2f}" for value in accuracy.values()]]
-    if intervals:
-        rows.append([f"{low:.1f}–{high:.1f}" for low, high in intervals.values()])
-    return _table([title(name) for name in accuracy], rows)
+_ClassSize = TypedDict("_ClassSize", {"class": str, "examples": int})
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    widths = [max(7, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = (header, ["-" * (width - 1) + ":" for width in widths], *rows)
-    return "\n".join(f"| {' | '.join(map(str.rjust, line, widths))} |" for line in lines)
+class ClassResult(_ClassSize, total=False):
+    accuracy: dict[str, float]
+    worst_case: float
 
 
-def describe_checkpoint(checkpoint: dict[str, Any]) -> str:
-    if checkpoint["kind"] == "pretrained":
-        return "the pretrained weights, without training"
-    text = f"{checkpoint['kind']}, after epoch {checkpoint['epoch']} (step {checkpoint['step']})"
-    if checkpoint["kind"] == "best":
-        text += ", chosen by PGD-10 accuracy on held-out training images"
-    return text
+class ThreatFacts(TypedDict):
+    norm: str
+    eps: float
 
 
-def to_markdown(report: dict[str, Any], figures: Sequence[str] = ()) -> str:
-    """`report.md`. `figures` are the files to show."""
-    meaning = (
-        "An image is robust only if it is classified correctly both clean and attacked; in the "
-        "worst case, under every attack. A stronger attack can only lower these figures."
-        if len(report["accuracy"]) > 1
-        else "No attack was run for this table, so it says nothing of robustness."
-    )
-    parts = [
-        "# Robustness report",
-        f"Accuracy in percent, over its 95% interval. {meaning}",
-        accuracy_table(report),
-        *(f"**Warning:** {warning}" for warning in report["warnings"]),
-    ]
-    if report.get("flags") == [] and len(report["accuracy"]) > 1:
-        parts.append("These attacks showed no sign of a masked gradient.")
-    parts.append("\n".join(f"- {name}: {fact}" for name, fact in _facts(report).items()))
-    for name, stages in report.get("stages", {}).items():
-        values = [f"{value:.2f}" for value in stages.values()]
-        parts += [f"## {title(name)}, after each stage", _table(list(map(title, stages)), [values])]
-    if curve := report.get("curve"):
-        radii = [format_length(point["eps"]) for point in curve]
-        parts += [
-            "## Accuracy against ε",
-            "Under AutoAttack (fast), which is not comparable with published numbers.",
-            _table(radii, [[f"{point['accuracy']:.2f}" for point in curve]]),
-        ]
-    if figures:
-        parts += ["## Figures", *(f"![{_CAPTIONS[file]}]({file})" for file in figures)]
-    if classes := report.get("per_class"):
-        parts += _by_class(classes)
-    return "\n\n".join(parts) + "\n"
+class CheckpointFacts(TypedDict):
+    kind: str  # best, last or pretrained
+    step: NotRequired[int]
+    epoch: NotRequired[int]
 
 
-def _facts(report: dict[str, Any]) -> dict[str, Any]:
-    threat, facts, images = report["threat"], {}, f"{report['examples']:,}"
-    if "checkpoint" in report:  # It is of a run, not of a function.
-        model, data = report["model"], report["data"]
-        facts = {
-            "Checkpoint": describe_checkpoint(report["checkpoint"]),
-            "Model": f"{model['name']}, {model['parameters']:,} parameters",
-            "Pretrained weights": verbatim(model["pretrained"]) if model["pretrained"] else "none",
-            "Training method": report["method"] or "none",
-            "Data": " in ".join(verbatim(text) for text in (data["name"], data["dir"]) if text),
-            "Preprocessing": data.get("preprocessing", "bilinear resize to a square"),
-        }
-        if model.get("digest"):
-            facts["Model"] += f", digest {model['digest']}"
-        if precisions := (report.get("training") or {}).get("precisions"):
-            facts["Training precision"] = ", ".join(precisions)
-        if data.get("extra_images"):
-            facts["Data"] += ", with extra training images"
-        images += f" of {data['test_examples']:,}"
-        if data.get("subset"):
-            images += f", listed in {verbatim(data['subset'])}"
-    facts["Test images"] = images
-    if len(report["accuracy"]) > 1:
-        facts["Threat"] = f"{threat['norm']}, ε = {format_length(threat['eps'])}"
-    if any(map(steps_of, report["accuracy"])):
-        facts["Step of PGD and CW"] = format_length(report["step_size"])
-    return {
-        **facts,
-        "Seed": report["seed"],
-        "Versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
-    }
+class TrainingFacts(TypedDict):
+    unfinished: bool
+    precisions: list[str]
 
 
-def _by_class(classes: list[dict[str, Any]]) -> list[str]:
-    parts = ["## By class"]
-    if len(classes) > _MOST_CLASSES:
-        parts.append(
-            f"The {_MOST_CLASSES} weakest of {len(classes):,}; `report.json` has them all."
-        )
-        classes = sorted(classes, key=lambda row: row["worst_case"])[:_MOST_CLASSES]
-    rows = [
-        [
-            # A table ends its cell at a bar, even inside a code span.
-            verbatim(row["class"]).replace("|", "\\|"),
-            f"{row['examples']:,}",
-            *(f"{value:.1f}" for value in (*row["accuracy"].values(), row["worst_case"])),
-        ]
-        for row in classes
-    ]
-    header = ["Class", "Images", *map(title, classes[0]["accuracy"]), "Worst case"]
-    shown = slice(None if len(classes[0]["accuracy"]) > 1 else -1)
-    return [*parts, _table(header[shown], [row[shown] for row in rows])]
+class ModelFacts(TypedDict):
+    name: str
+    parameters: int
+    pretrained: str
+    digest: NotRequired[str]
+
+
+class DataFacts(TypedDict):
+    name: str
+    dir: str
+    subset: str
+    extra_images: bool
+    test_examples: int
+    preprocessing: NotRequired[str]
+
+
+class Origins(TypedDict, total=False):
+    """What a report says of where its model and its images come from. A function has none of it."""
+
+    checkpoint: CheckpointFacts
+    method: str | None
+    training: TrainingFacts | None
+    tested_training_images: int | None
+    model: ModelFacts
+    data: DataFacts
+
+
+class Report(Origins):
+    """What `report.json` holds. Accuracies are percentages. Early reports lack what is optional."""
+
+    format_version: int
+    examples: int
+    accuracy: dict[str, float]
+    intervals: dict[str, list[float]]
+    worst_case: NotRequired[Estimate]
+    stages: dict[str, dict[str, float]]
+    per_class: list[ClassResult]
+    curve: list[CurvePoint]
+    threat: ThreatFacts
+    step_size: float
+    seed: int
+    flags: NotRequired[list[str]]
+    warnings: list[str]
+    versions: dict[str, str]
+
+
+def parse_report(contents: bytes) -> Report:
+    """Reads `report.json`, and fills in what early releases left out.
+
+    Raises:
+        ValueError: if it is not a report that this release can read. The message says why.
+    """
+    stored = json.loads(contents)
+    _check_type(stored, dict[str, object], "it")
+    if stored.get("format_version") not in range(FORMAT_VERSION + 1):
+        raise ValueError("its format is newer, or unknown")
+    report: Any = {"intervals": {}, "stages": {}, "per_class": [], "curve": [], **stored}
+    if isinstance(report.get("data"), dict):
+        report["data"] = {"subset": "", "extra_images": False, **report["data"]}
+        # Before the field `training`, only this warning told of an unfinished run.
+        unfinished = "'Training is unfinished" in str(report.get("warnings"))
+        report.setdefault("training", {"unfinished": unfinished, "precisions": []})
+    _check_type(report, Report, "it")
+    if "natural" not in report["accuracy"] or max(report["accuracy"].values()) > 100:
+        raise ValueError("an accuracy is missing, or not a percentage")
+    return cast(Report, report)
+
+
+def _check_type(value: Any, kind: Any, name: str) -> None:
+    outer, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if type(None) in inner:
+        return None if value is None else _check_type(value, inner[0], name)
+    is_record = typing.is_typeddict(kind)
+    expected: Any = dict if is_record else (int, float) if kind is float else outer
+    if not isinstance(value, expected):
+        raise ValueError(f"{name} has the wrong type")
+    if kind is float and not 0 <= value < math.inf:
+        raise ValueError(f"{name} is {value}")
+    if is_record:
+        for field, its_kind in typing.get_type_hints(kind).items():
+            if field in value:
+                _check_type(value[field], its_kind, field)
+            elif field in kind.__required_keys__:
+                raise ValueError(f"{name} lacks {field!r}")
+    for item in (value.values() if outer is dict else value) if inner else ():
+        _check_type(item, inner[-1], name)

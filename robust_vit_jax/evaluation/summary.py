@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import flax
+import jax
 import numpy as np
 
+from robust_vit_jax import __version__
 from robust_vit_jax.evaluation.attack_names import ENSEMBLES
 from robust_vit_jax.evaluation.diagnostics import masking_flags, weaknesses
 from robust_vit_jax.evaluation.evaluator import Evaluator, Results
-from robust_vit_jax.evaluation.report import FORMAT_VERSION, versions
+from robust_vit_jax.evaluation.report import FORMAT_VERSION, Report
 
 _Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations.
 
 
-def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]) -> dict[str, Any]:
+def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]) -> Report:
     robust, labels, flags = results.robust, results.clean.labels, masking_flags(results)
     worst = np.logical_and.reduce(list(robust.values()))
     curve = {0.0: robust["natural"], **results.curve} if results.curve else {}
@@ -25,8 +27,8 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
         "intervals": {name: interval(right) for name, right in robust.items()},
         "worst_case": {"accuracy": _percent(worst), "interval": interval(worst)},
         "stages": {
-            name: {stage.name: _percent(stage.robust) for stage in stages}
-            for name, stages in results.outcomes.items()
+            name: {outcome.stage.name: _percent(outcome.robust) for outcome in outcomes}
+            for name, outcomes in results.outcomes.items()
             if name in ENSEMBLES
         },
         "per_class": [
@@ -44,12 +46,17 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
             {"eps": eps, "accuracy": _percent(right), "interval": interval(right)}
             for eps, right in curve.items()
         ],
-        "threat": {"norm": evaluator.threat.norm, "eps": evaluator.threat.eps},
+        "threat": {"norm": evaluator.threat.norm, "eps": float(evaluator.threat.eps)},
         "step_size": evaluator.step_size,
         "seed": evaluator.seed,
         "flags": list(flags),
         "warnings": weaknesses(evaluator) + list(flags.values()),
-        "versions": versions(),
+        "versions": {
+            "robust_vit_jax": __version__,
+            "jax": jax.__version__,
+            "flax": flax.__version__,
+            "device": jax.devices()[0].device_kind,
+        },
     }
 
 

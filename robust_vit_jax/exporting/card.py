@@ -2,20 +2,16 @@
 
 import dataclasses
 import re
-from typing import Any
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.classifier import Classifier, parameter_count
-from robust_vit_jax.console import verbatim
-from robust_vit_jax.evaluation.report import (
-    describe_checkpoint,
-    format_length,
-    to_markdown,
-)
-from robust_vit_jax.files import to_json
-from robust_vit_jax.provenance import TRAINING_IMAGES
-from robust_vit_jax.weights.architecture import TIMM_VIT_EPS
+from robust_vit_jax.evaluation.markdown import describe_checkpoint, to_markdown
+from robust_vit_jax.evaluation.report import CheckpointFacts, Report
+from robust_vit_jax.models.classifier import Classifier, parameter_count
+from robust_vit_jax.models.provenance import TRAINING_IMAGES
+from robust_vit_jax.models.vit import TIMM_VIT_EPS
+from robust_vit_jax.storage.files import to_json
+from robust_vit_jax.text import format_length, verbatim
 
 _HEADER = """\
 ---
@@ -52,12 +48,12 @@ _STEMS = {
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """How a work directory's model came to be. `report` is empty unless it is of that model."""
+    """How a work directory's model came to be. `report` is None unless it is of that model."""
 
     config: ConfigDict
-    origin: dict[str, Any]
+    origin: CheckpointFacts
     warnings: list[str]
-    report: dict[str, Any]
+    report: Report | None
     precisions: list[str]
 
 

@@ -1,22 +1,24 @@
-"""Writes an export's files, and keeps those that it replaces."""
+"""Writes a model as timm's state dict and config.json, with its model card and PyTorch module."""
 
-import filecmp
-import itertools
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
-from robust_vit_jax.classifier import Classifier
-from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.exporting.card import History, model_card
-from robust_vit_jax.exporting.timm_format import state_dict, timm_config, with_timms_constants
-from robust_vit_jax.files import staging_folder, to_json
-from robust_vit_jax.provenance import TRAINING_IMAGES
+from robust_vit_jax.models.catalog import FAMILIES
+from robust_vit_jax.models.classifier import Classifier, describe_model, variables
+from robust_vit_jax.models.family import Tensors
+from robust_vit_jax.models.network import Transformer
+from robust_vit_jax.models.provenance import TRAINING_IMAGES
+from robust_vit_jax.storage.files import to_json
+from robust_vit_jax.storage.replacing import replacing_files
 from robust_vit_jax.weights.formats import EXPORT_METADATA
-from robust_vit_jax.weights.read import is_export
+from robust_vit_jax.weights.names import to_timm
+from robust_vit_jax.weights.read import EXPORT_SECTION, EXPORT_VERSION, is_export
 
 _WRAPPER = "robust_model.py"
 _FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER, TRAINING_IMAGES)
@@ -37,8 +39,8 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
         "README.md": model_card(model, history),
         _WRAPPER: resources.files(__package__).joinpath(_WRAPPER).read_text("utf-8"),
     }
-    folder.mkdir(parents=True, exist_ok=True)
-    with staging_folder(folder, _FILES) as new:
+    endings, prefix = {name: f"/{name}" for name in sorted(_FILES)}, f"{folder.absolute()}.earlier/"
+    with replacing_files(folder, endings, prefix, main="model.safetensors") as new:
         # Not save_file, which leaves the file readable by its owner alone.
         weights = safetensors.numpy.save(state_dict(model), metadata=EXPORT_METADATA)
         (new / "model.safetensors").write_bytes(weights)
@@ -46,20 +48,48 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
             (new / name).write_bytes(text.encode())
         if model.provenance.training_images is not None:
             np.save(new / TRAINING_IMAGES, model.provenance.training_images)
-        same, _, _ = filecmp.cmpfiles(new, folder, earlier, shallow=False)
-        changed = [name for name in earlier if name not in same]
-        if changed:
-            _set_aside(folder, earlier if "model.safetensors" in changed else changed)
-        for file in sorted(new.iterdir()):
-            file.replace(folder / file.name)
     return folder
 
 
-def _set_aside(folder: Path, names: list[str]) -> None:
-    folder = folder.absolute()
-    places = (Path(f"{folder}.earlier") / str(number) for number in itertools.count(1))
-    place = next(place for place in places if not place.exists())
-    place.mkdir(parents=True)
-    for name in names:
-        (folder / name).rename(place / name)
-    log.info("Moved the earlier %s to %s.", ", ".join(names), place)
+def with_timms_constants(model: Classifier) -> Classifier:
+    """Returns the same function, from a network that timm's arguments can describe."""
+    network, params = FAMILIES[model.network.family].with_timm_constants(
+        model.network, model.params
+    )
+    return model.replace(network=network, params=params)
+
+
+def state_dict(model: Classifier) -> Tensors:
+    tensors = to_timm(model.network, variables(model))
+    layers = [name.removesuffix("running_var") for name in tensors if name.endswith("running_var")]
+    return tensors | {f"{layer}num_batches_tracked": np.zeros((), np.int64) for layer in layers}
+
+
+def timm_config(model: Classifier) -> dict[str, Any]:
+    network, preprocessing = model.network, model.preprocessing
+    size = network.image_size
+    resized = preprocessing.resized_size or size
+    # timm resizes to ⌊size / crop_pct⌋, which rounding must not take one lower.
+    crop = size / (resized if size / (size / resized) >= resized else resized + 1e-6)
+    family, distilled = FAMILIES[network.family], getattr(network, "distilled", False)
+    architecture, arguments = family.timm_model(model.name, network)
+    return {
+        "architecture": architecture,
+        "num_classes": network.num_classes,
+        "model_args": {"in_chans": network.channels, "num_classes": network.num_classes}
+        | arguments,
+        "pretrained_cfg": {
+            "input_size": [network.channels, size, size],
+            "fixed_input_size": isinstance(network, Transformer),
+            "interpolation": preprocessing.interpolation,
+            "crop_pct": crop,
+            "crop_mode": "squash" if preprocessing.resize == "square" else "center",
+            "mean": list(model.mean),
+            "std": list(model.std),
+            "num_classes": network.num_classes,
+            "first_conv": family.first_conv,
+            "classifier": ["head", "head_dist"] if distilled else family.head,
+        },
+        "label_names": list(model.class_names),
+        EXPORT_SECTION: {"format_version": EXPORT_VERSION, **describe_model(model)},
+    }

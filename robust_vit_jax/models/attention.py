@@ -7,10 +7,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.models.arithmetic import Arithmetic, matmul
 from robust_vit_jax.models.fused_attention import pad_to_even
 from robust_vit_jax.models.layers import Dense
-from robust_vit_jax.models.matmul import matmul
 
 
 @jax.custom_jvp

@@ -1,4 +1,4 @@
-"""The named sizes, and a network's description in plain values."""
+"""The list of model families, and the conversion of a network to and from plain values."""
 
 import dataclasses
 import math
@@ -7,42 +7,13 @@ from numbers import Real
 from typing import Any
 
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.models.convit import ConViT
+from robust_vit_jax.models import convit, resnet, swin, vit
 from robust_vit_jax.models.custom import CUSTOM, Custom, custom_fields, custom_from_fields
 from robust_vit_jax.models.network import Network
-from robust_vit_jax.models.resnet import ResNet
-from robust_vit_jax.models.swin import Swin
-from robust_vit_jax.models.vit import ViT
 
-NETWORKS: dict[str, Network] = {
-    "vit_small": ViT(width=384, depth=12, heads=6),
-    "vit_base": ViT(width=768, depth=12, heads=12),
-    "vit_large": ViT(width=1024, depth=24, heads=16),
-    # The paper's ViT-S: what timm called vit_small_patch16_224 until 2021.
-    "vit_small_legacy": ViT(
-        width=768,
-        depth=8,
-        heads=8,
-        mlp_ratio=3.0,
-        norm_eps=1e-5,
-        qkv_bias=False,
-        attention_scale=768**-0.5,
-    ),
-    "deit_tiny": ViT(width=192, depth=12, heads=3),
-    "deit_small": ViT(width=384, depth=12, heads=6),
-    "convit_tiny": ConViT(width=192, heads=4),
-    "convit_small": ConViT(width=432, heads=9),
-    "convit_base": ConViT(width=768, heads=16),
-    "swin_tiny": Swin(width=96, heads=3, stages=(2, 2, 6, 2)),
-    "swin_small": Swin(width=96, heads=3, stages=(2, 2, 18, 2)),
-    "swin_base": Swin(width=128, heads=4, stages=(2, 2, 18, 2)),
-    "resnet18": ResNet(stages=(2, 2, 2, 2), bottleneck=False),
-    "resnet50": ResNet(),
-    "wide_resnet50_2": ResNet(widen=2),
-    # The name for a size of one's own; its defaults are the quickstart's.
-    "vit": ViT(width=64, depth=3, heads=4, mlp_ratio=2.0),
-}
-_FAMILIES = {network.family: type(network) for network in NETWORKS.values()}
+_RECORDS = (vit.FAMILY, convit.FAMILY, swin.FAMILY, resnet.FAMILY)
+FAMILIES = {network.family: record for record in _RECORDS for network in record.networks.values()}
+NETWORKS = {name: network for record in _RECORDS for name, network in record.networks.items()}
 
 
 def make_network(name: str, **sizes: Any) -> Network:
@@ -77,9 +48,11 @@ def network_from_fields(family: str, fields: Mapping[str, Any], module: Any = No
         return custom_from_fields(fields, module)
     if module is not None:
         raise UserError("This model is one of the package's own. Leave out module.")
+    if family not in FAMILIES:
+        raise UserError(f"This release has no model family {family!r}. Upgrade robust_vit_jax.")
     # JSON has turned tuples into lists, which a network could not be hashed with.
     values: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
-    return _FAMILIES[family](**values)
+    return type(next(iter(FAMILIES[family].networks.values())))(**values)
 
 
 def _checked(size: str, value: Any) -> Any:

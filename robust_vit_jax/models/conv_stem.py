@@ -5,11 +5,11 @@ import functools
 import flax.linen as nn
 import jax
 
-from robust_vit_jax.devices import with_whole_kernel
-from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.models.arithmetic import Arithmetic, convolve
 from robust_vit_jax.models.layers import LayerNorm, gelu
-from robust_vit_jax.models.matmul import convolve
+from robust_vit_jax.runtime.devices import with_whole_kernel
 
+CONV_STEM = "patch_embed.proj.stem"  # Its tensors' prefix in the checkpoints of Singh et al.
 _FIRST_WIDTH = 48
 
 

@@ -11,9 +11,21 @@ import numpy as np
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.attention import Attention, softmax
+from robust_vit_jax.models.family import (
+    TRANSFORMER_SETTINGS,
+    Family,
+    Pretrained,
+    Sizes,
+    count_numbered,
+    image_size_of,
+    patch_embedding_sizes,
+    transformer_arguments,
+)
 from robust_vit_jax.models.layers import Dense, LayerNorm, head, small_normal
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.models.vit import Block, prepend
+
+_GATE = "blocks.0.attn.gating_param"
 
 
 def _identity(key: jax.Array, shape: Any, *_: Any) -> jax.Array:
@@ -47,6 +59,7 @@ class ConViT(Transformer):
     """Gated blocks, stacked; then the class token joins, for two blocks of plain attention."""
 
     family = "convit"
+    masks_own_patches = True
     depth: int = 12
 
     @property
@@ -81,3 +94,47 @@ class ConViT(Transformer):
         x, _ = Block(plain, *sizes, name="plain_block")(x, skips[1])
         x, _ = Block(plain, *sizes, outputs=1, name="last_block")(x, skips[2])
         return head(self.num_classes)(LayerNorm(1e-6, name="norm")(x[:, 0].astype(jnp.float32)))
+
+
+def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
+    tensors, sizes = weights.tensors, patch_embedding_sizes(weights.tensors)
+    return {
+        "depth": count_numbered(tensors, r"blocks\."),
+        **sizes,
+        "heads": len(tensors[_GATE]),
+        "image_size": image_size_of(weights, sizes["patch_size"], extra_tokens=0),
+    }
+
+
+def _timm_model(name: str, network: ConViT) -> tuple[str, Sizes]:
+    return name, transformer_arguments(network) | {
+        "embed_dim": network.width // network.heads,  # In timm's ConViT, this is a head's width.
+        "depth": network.depth,
+        "local_up_to_layer": network.depth - 2,
+    }
+
+
+FAMILY = Family(
+    title="ConViT",
+    networks={
+        "convit_tiny": ConViT(width=192, heads=4),
+        "convit_small": ConViT(width=432, heads=9),
+        "convit_base": ConViT(width=768, heads=16),
+    },
+    markers=(_GATE, "cls_token"),
+    read_sizes=_read_sizes,
+    timm_names=r"convit(_[a-z]+)?",
+    supported_settings={**TRANSFORMER_SETTINGS, "use_pos_embed": "True"},
+    name_rules=lambda network: (
+        (r"^(blocks/.*)/(query|key)/", r"\1/qk/"),
+        (r"^(blocks/.*)/value/", r"\1/v/"),
+        (r"position_weights", "pos_proj/weight"),
+        (r"position_bias", "pos_proj/bias"),
+        (r"/gate$", "/gating_param"),
+        (r"^plain_block", f"blocks/{network.depth - 2}"),
+        (r"^last_block", f"blocks/{network.depth - 1}"),
+    ),
+    head="head",
+    first_conv="patch_embed.proj",
+    timm_model=_timm_model,
+)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 
 from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.models.naming import stable_name
 from robust_vit_jax.models.network import Network, variable_shapes
-from robust_vit_jax.naming import stable_name
 
 CUSTOM = "custom"
 _SIZES = ("image_size", "channels", "num_classes")

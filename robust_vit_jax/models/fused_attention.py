@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +12,8 @@ from jax.sharding import AbstractMesh, PartitionSpec
 _NO_WEIGHT = -30_000.0  # As a score, its exponential is zero.
 
 
-class Attend(Protocol):
-    def __call__(
-        self,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        bias: jax.Array | None,
-        *,
-        scale: float,
-        length: int,
-    ) -> jax.Array:
-        """softmax(scale·q·k + bias)·v, for arrays of [batch, tokens, heads, a head's width].
-
-        Tokens from `length` on are padding. They must be finite, and no token attends to them.
-        `bias` is float[heads, length, length].
-        """
+# Takes (q, k, v, bias, *, scale, length), as `FusedAttention` does.
+Attend = Callable[..., jax.Array]
 
 
 def pad_to_even(x: jax.Array) -> jax.Array:
@@ -36,9 +23,14 @@ def pad_to_even(x: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class FusedAttention:
-    """An `Attend`. `xla` is not fused, but takes the same padding and masks on any device.
+    """Computes softmax(scale·q·k + bias)·v, for arrays of [batch, tokens, heads, head width].
 
-    `mesh` is the one over which the batch is split.
+    Tokens from `length` on are padding. They must be finite, and no token attends to them. `bias`
+    is float[heads, length, length].
+
+    Attributes:
+        implementation: `xla` is not fused, but takes the same padding and masks on any device.
+        mesh: the devices over which the batch is split.
     """
 
     implementation: Literal["cudnn", "xla"]

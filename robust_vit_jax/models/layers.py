@@ -6,9 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.devices import with_whole_kernel
-from robust_vit_jax.models.arithmetic import Arithmetic, in_float32
-from robust_vit_jax.models.matmul import matmul
+from robust_vit_jax.models.arithmetic import Arithmetic, in_float32, matmul
+from robust_vit_jax.runtime.devices import with_whole_kernel
 
 small_normal = nn.initializers.normal(0.02)
 

@@ -45,6 +45,7 @@ class Network(nn.Module):
 
     family: ClassVar[str]
     sees_the_batch: ClassVar[bool] = False  # In training, one image's logits may depend on others.
+    masks_own_patches: ClassVar[bool] = False  # By default, PRM's patches are the network's own.
     image_size: int = 224
     channels: int = 3
     num_classes: int = 1000

@@ -2,17 +2,18 @@
 
 import functools
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.devices import with_whole_kernel
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.models.arithmetic import Arithmetic, in_float32
+from robust_vit_jax.models.arithmetic import Arithmetic, convolve, in_float32
+from robust_vit_jax.models.family import Family, Pretrained, Sizes, count_numbered
 from robust_vit_jax.models.layers import head
-from robust_vit_jax.models.matmul import convolve
 from robust_vit_jax.models.network import Network
+from robust_vit_jax.runtime.devices import with_whole_kernel
 
 # The size and the stride of the first convolution. Max pooling follows either.
 STEMS = {"imagenet": (7, 2), "cifar": (3, 1)}
@@ -117,3 +118,75 @@ class ResNet(Network):
                 block = self.block(Block, static_argnums=2)
                 x = block(layers, self.arithmetic, name=f"block{stage + 1}_{index}")(x, train)
         return head(self.num_classes)(x.mean(axis=(1, 2), dtype=jnp.float32))
+
+
+def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
+    tensors = weights.tensors
+    _, channels, size, _ = tensors["conv1.weight"].shape
+    inside, outside = len(tensors["layer1.0.conv1.weight"]), tensors.get("layer1.0.conv3.weight")
+    width = inside if outside is None else len(outside) // 4
+    return {
+        "channels": channels,
+        "stem": {kernel: stem for stem, (kernel, _) in STEMS.items()}[size],
+        "stages": tuple(count_numbered(tensors, rf"layer{stage}\.") for stage in (1, 2, 3, 4)),
+        "width": width,
+        "bottleneck": outside is not None,
+        "widen": inside // width,
+    }
+
+
+def _check_stem(weights: Pretrained, name: str, _: ResNet, found: Sizes, given: Sizes) -> list[str]:
+    if found["stem"] == "cifar" and weights.origin != "export" and "stem" not in given:
+        raise UserError(
+            f"{weights.source} starts with a 3×3 convolution. Ours follows that with max pooling, "
+            "as the paper does and most CIFAR ResNets do not. If these weights had it too, set "
+            "stem=cifar."
+        )
+    return []
+
+
+def _timm_model(name: str, network: ResNet) -> tuple[str, Sizes]:
+    widths = [network.width * 2**stage for stage in range(len(network.stages))]
+    return name, {"layers": list(network.stages), "channels": widths}
+
+
+FAMILY = Family(
+    title="ResNet",
+    networks={
+        "resnet18": ResNet(stages=(2, 2, 2, 2), bottleneck=False),
+        "resnet50": ResNet(),
+        "wide_resnet50_2": ResNet(widen=2),
+    },
+    markers=("layer1.0.conv1.weight",),
+    read_sizes=_read_sizes,
+    timm_names=r"(wide_|tv_|s[sw]s?l_)?resnet(\d+(_2)?)?",
+    supported_settings={
+        "model_type": "resnet",
+        "hidden_act": "relu",
+        "act_layer": "relu",
+        "norm_layer": "batchnorm(2d)?",
+        "bn_eps": "1e-05",
+        "global_pool": "avg",
+        "output_stride": "32",
+        "aa_layer": "",
+        "avg_down": "False",
+        "replace_stem_pool": "False",
+        "block_args": r"\{\}",
+        "downsample_in_first_stage": "False",
+        "downsample_in_bottleneck": "False",
+    },
+    name_rules=lambda network: (
+        (r"^stem", "conv1"),
+        (r"^block(\d)_", r"layer\1/"),
+        (r"conv(\d)/(?!kernel)", r"bn\1/"),
+        (r"shortcut/(?=kernel)", "downsample/0/"),
+        (r"shortcut/", "downsample/1/"),
+        (r"/(mean|var)$", r"/running_\1"),
+        (r"^head", "fc"),
+    ),
+    head="fc",
+    first_conv="conv1",
+    timm_model=_timm_model,
+    stems=tuple(STEMS),
+    check_import=_check_stem,
+)

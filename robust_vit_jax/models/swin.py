@@ -5,19 +5,31 @@ merging do not divide is padded with zeros, as in timm.
 """
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.ard import call_with_ard
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention import Attention
-from robust_vit_jax.models.dropping import call_or_drop
+from robust_vit_jax.models.family import (
+    TRANSFORMER_SETTINGS,
+    Family,
+    Pretrained,
+    Sizes,
+    count_numbered,
+    patch_embedding_sizes,
+    transformer_arguments,
+)
 from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, small_normal
 from robust_vit_jax.models.network import Transformer
 
 NORM_EPS = 1e-5
+_TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
 
 
 def _pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
@@ -79,7 +91,7 @@ class Block(nn.Module):
         mask = None if shift is None else _seam_mask(x.shape[1], window, shift)
         tokens = _to_windows(x, window)
         attention = WindowAttention(self.heads, self.arithmetic, name="attention")
-        tokens = call_or_drop(attention, skip, tokens, tokens, mask)
+        tokens = call_with_ard(attention, skip, tokens, tokens, mask)
         x = _from_windows(tokens, window, x.shape[1])[:, :side, :side]
         return x if shift is None else jnp.roll(x, shift, (1, 2))
 
@@ -158,3 +170,71 @@ class Swin(Transformer):
 
         factors = jax.vmap(draw, out_axes=2)(self.get_variable("batch", "rows"))
         return factors[..., None, None, None]
+
+
+def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
+    tensors = weights.tensors
+    stages = range(count_numbered(tensors, r"layers\."))
+    return {
+        "stages": tuple(count_numbered(tensors, rf"layers\.{i}\.blocks\.") for i in stages),
+        **patch_embedding_sizes(tensors),
+        "heads": tensors[_TABLE].shape[1],
+        "window_size": (math.isqrt(len(tensors[_TABLE])) + 1) // 2,
+    }
+
+
+def _check_padding(weights: Pretrained, name: str, swin: Swin, found: Sizes, _: Sizes) -> list[str]:
+    """transformers pads the tokens before it shifts them. timm and we pad them afterwards."""
+    if not (weights.origin == "transformers" and swin.pads_shifted_windows):
+        return []
+    cause = (
+        f"At {swin.image_size} pixels a side, windows of {swin.window_size} need padding, "
+        "which transformers places otherwise than we do"
+    )
+    sizes = ("image_size", "patch_size", "window_size")
+    if all(found[size] == getattr(swin, size) for size in sizes):
+        raise UserError(
+            f"{cause}, so {weights.source} would compute another function. Choose other weights, "
+            "or fine-tune these at an image size that whole windows tile."
+        )
+    return [] if found["image_size"] else [f"{cause}. The weights are taken to be of another size."]
+
+
+def _timm_model(name: str, swin: Swin) -> tuple[str, Sizes]:
+    return f"{name}_patch4_window7_224", transformer_arguments(swin) | {
+        "num_heads": [swin.heads * 2**stage for stage in range(len(swin.stages))],
+        "depths": list(swin.stages),
+        "window_size": swin.window_size,
+    }
+
+
+FAMILY = Family(
+    title="Swin",
+    networks={
+        "swin_tiny": Swin(width=96, heads=3, stages=(2, 2, 6, 2)),
+        "swin_small": Swin(width=96, heads=3, stages=(2, 2, 18, 2)),
+        "swin_base": Swin(width=128, heads=4, stages=(2, 2, 18, 2)),
+    },
+    markers=(_TABLE,),
+    read_sizes=_read_sizes,
+    timm_names=r"swin(_[a-z]+(_patch\d+_window\d+_\d+)?(_in22k)?|transformer)?",
+    supported_settings={
+        **TRANSFORMER_SETTINGS,
+        "model_type": "swin",
+        "global_pool": "avg",
+        "norm_layer": "",
+        "layer_norm_eps": "1e-05",
+        "always_partition": "False",
+    },
+    name_rules=lambda network: (
+        (r"^embed_norm", "patch_embed/norm"),
+        (r"^stage(\d+)", r"layers/\1/blocks"),
+        (r"^merge(\d+)", r"layers/\1/downsample"),
+        (r"position_table", "relative_position_bias_table"),
+        (r"^head", "head/fc"),
+    ),
+    head="head.fc",
+    first_conv="patch_embed.proj",
+    timm_model=_timm_model,
+    check_import=_check_padding,
+)

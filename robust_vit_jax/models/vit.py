@@ -1,22 +1,40 @@
 """The Vision Transformer (Dosovitskiy et al., 2021, arXiv 2010.11929), which DeiT also is."""
 
 import functools
+import math
+import re
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import traverse_util
 
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.models.ard import call_with_ard
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention import Attention
-from robust_vit_jax.models.conv_stem import ConvStem, halvings
-from robust_vit_jax.models.dropping import call_or_drop
+from robust_vit_jax.models.conv_stem import CONV_STEM, ConvStem, halvings
+from robust_vit_jax.models.family import (
+    TRANSFORMER_SETTINGS,
+    Family,
+    Pretrained,
+    Rules,
+    Sizes,
+    count_numbered,
+    image_size_of,
+    patch_embedding_sizes,
+    transformer_arguments,
+)
 from robust_vit_jax.models.fused_attention import pad_to_even
 from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, small_normal
 from robust_vit_jax.models.network import Transformer
+from robust_vit_jax.text import verbatim
 
 STEMS = ("patch", "conv")
+TIMM_VIT_EPS = 1e-6
+_TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 
 
 class Block(nn.Module):
@@ -31,7 +49,7 @@ class Block(nn.Module):
         tokens = LayerNorm(self.norm_eps, name="norm1")(x)
         x, queries = x[:, : self.outputs], tokens[:, : self.outputs]
         attention = self.attention_layer(arithmetic=self.arithmetic, name="attention")
-        x += call_or_drop(attention, skip, queries, tokens)
+        x += call_with_ard(attention, skip, queries, tokens)
         x += Mlp(self.hidden, self.arithmetic, name="mlp")(
             LayerNorm(self.norm_eps, name="norm2")(x)
         )
@@ -52,6 +70,7 @@ class ViT(Transformer):
     """
 
     family = "vit"
+    masks_own_patches = True
     depth: int = 12
     norm_eps: float = 1e-6
     qkv_bias: bool = True
@@ -114,3 +133,131 @@ class ViT(Transformer):
         if self.distilled:
             return (logits + head(self.num_classes, "head_dist")(x[:, 1])) / 2
         return logits
+
+
+def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
+    tensors = weights.tensors
+    found: Sizes = {
+        "depth": count_numbered(tensors, r"blocks\."),
+        "distilled": "dist_token" in tensors,
+    }
+    if layers := count_numbered(tensors, re.escape(f"{CONV_STEM}.")) // 2:
+        found["width"] = len(tensors[f"{CONV_STEM}.{3 * layers}.weight"])
+        found["channels"] = tensors[f"{CONV_STEM}.0.weight"].shape[1]
+        found |= {"patch_size": 2**layers, "stem": "conv"}
+    else:
+        found |= patch_embedding_sizes(tensors)
+    found["image_size"] = image_size_of(weights, found["patch_size"], 1 + found["distilled"])
+    size = re.match(r"[a-z]+_([a-z]+)\w*_patch", settings.get("timm_name", ""))
+    if heads := settings.get("num_attention_heads", settings.get("num_heads")):
+        found["heads"] = heads
+    elif size and _TIMM_HEADS.get(size[1]) == found["width"] / 64:  # Not so in the paper's ViT-S.
+        found["heads"] = _TIMM_HEADS[size[1]]
+    if "model_type" in settings or "layer_norm_eps" in settings:
+        found |= {"norm_eps": float(settings.get("layer_norm_eps", 1e-12)), "attention_scale": None}
+    elif weights.origin == "export":  # Even without its config.json, it has timm's constants.
+        found |= {"norm_eps": TIMM_VIT_EPS, "attention_scale": None}
+    return found
+
+
+def _check_import(
+    weights: Pretrained, name: str, vit: ViT, found: Sizes, given: Sizes
+) -> list[str]:
+    if found.get("stem") == "conv" and (vit.stem, vit.patch_size) != ("conv", found["patch_size"]):
+        raise UserError(
+            f"{weights.source} has a convolutional stem for patches of {found['patch_size']}, "
+            f"which fits no other. Set stem=conv and patch_size={found['patch_size']}."
+        )
+    if (name == "vit" or "width" in given) and "heads" not in {**found, **given}:
+        return [
+            f"{verbatim(weights.source)} does not say how many heads it has, so it gets those of "
+            f"{name}. Set heads to be sure."
+        ]
+    return []
+
+
+def _name_rules(vit: ViT) -> Rules:
+    rules = ((r"^last_block", f"blocks/{vit.depth - 1}"), (r"^distillation_token", "dist_token"))
+    if vit.stem != "conv":
+        return rules
+    return (
+        *rules,
+        (r"^stem/conv(\d)", lambda match: f"{CONV_STEM}/{3 * int(match[1])}"),
+        (r"^stem/norm(\d)", lambda match: f"{CONV_STEM}/{3 * int(match[1]) + 1}"),
+        (r"^embed", f"{CONV_STEM}/{3 * halvings(vit.patch_size)}"),
+    )
+
+
+def _timm_model(name: str, vit: ViT) -> tuple[str, Sizes]:
+    name = name.removesuffix("_legacy") if name != "vit" else "vit_base"
+    if vit.distilled:
+        name = f"{name if name.startswith('deit') else 'deit_base'}_distilled"
+    arguments = transformer_arguments(vit) | {"depth": vit.depth, "qkv_bias": vit.qkv_bias}
+    return f"{name}_patch16_224", arguments
+
+
+def _with_timm_constants(vit: ViT, params: Any) -> tuple[ViT, Any]:
+    """Moves the attention scale and LayerNorm's ε, which timm has no argument for, into weights.
+
+    The scale goes into the queries. LayerNorm with ε on x is LayerNorm with c²·ε on c·x, so all
+    that writes to the residual stream is multiplied by c. An ε below timm's stays as it is:
+    transformers' 1e-12 would take a c of 1,000, which overflows float16.
+    """
+    eps = min(vit.norm_eps, TIMM_VIT_EPS)
+    writers = ("embed", "class_token", "distillation_token", "positions", "out", "fc2")
+    factors = dict.fromkeys(writers, (eps / vit.norm_eps) ** 0.5)
+    if vit.attention_scale:
+        factors["query"] = vit.attention_scale * (vit.width // vit.heads) ** 0.5
+
+    def scaled(path: tuple[Any, ...], leaf: Any) -> Any:
+        factor = math.prod(factors.get(name, 1) for name in path)
+        return leaf if factor == 1 else leaf * factor
+
+    return vit.clone(norm_eps=eps, attention_scale=None), traverse_util.path_aware_map(
+        scaled, params
+    )
+
+
+FAMILY = Family(
+    title="ViT",
+    networks={
+        "vit_small": ViT(width=384, depth=12, heads=6),
+        "vit_base": ViT(width=768, depth=12, heads=12),
+        "vit_large": ViT(width=1024, depth=24, heads=16),
+        # This is the paper's ViT-S, which timm called vit_small_patch16_224 until 2021.
+        "vit_small_legacy": ViT(
+            width=768,
+            depth=8,
+            heads=8,
+            mlp_ratio=3.0,
+            norm_eps=1e-5,
+            qkv_bias=False,
+            attention_scale=768**-0.5,
+        ),
+        "deit_tiny": ViT(width=192, depth=12, heads=3),
+        "deit_small": ViT(width=384, depth=12, heads=6),
+        # This name is for a size of one's own. Its defaults are the quickstart's.
+        "vit": ViT(width=64, depth=3, heads=4, mlp_ratio=2.0),
+    },
+    markers=("cls_token",),
+    read_sizes=_read_sizes,
+    timm_names=r"(vit|deit)(_[a-z]+)?(_distilled)?(_patch\d+(_\d+)?)?(_in2[12]k|_dino|_sam)?|"
+    r"visiontransformer(distilled)?",
+    supported_settings={
+        **TRANSFORMER_SETTINGS,
+        "model_type": "vit|deit|vit_msn",
+        "block_fn": "Block",
+        "mlp_layer": "Mlp",
+        "attn_layer": "Attention",
+        "pos_embed": "learn",
+        "no_embed_class": "False",
+    },
+    name_rules=_name_rules,
+    head="head",
+    first_conv="patch_embed.proj",
+    timm_model=_timm_model,
+    stems=STEMS,
+    adopted_fields=("norm_eps", "attention_scale", "distilled"),
+    check_import=_check_import,
+    with_timm_constants=_with_timm_constants,
+)

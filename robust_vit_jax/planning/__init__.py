@@ -1,1 +1,1 @@
-"""What a config would need and cost on a GPU, asked of its compiler on any machine."""
+"""Compiles for a GPU on a machine that has none, and counts the work of the compiled program."""

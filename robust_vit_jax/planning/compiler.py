@@ -16,8 +16,8 @@ from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.files import cache_folder
 from robust_vit_jax.planning.gpus import Gpu, describe_for_xla
+from robust_vit_jax.runtime.cache import cache_folder
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""Algorithm 1 of Mo et al. (2022), and the run around it."""
+"""Algorithm 1 of Mo et al. in pure JAX. Nothing here reads a config or a file."""

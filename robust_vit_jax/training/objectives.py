@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import optax
 
 from robust_vit_jax.attacks.inputs import Model
-from robust_vit_jax.classifier import Classifier, TrainingMode
+from robust_vit_jax.models.classifier import Classifier, TrainingMode
 from robust_vit_jax.threat import Threat
+from robust_vit_jax.training.attacks import Start
 
 # (model, x, x + δ, y, β) to the loss of each example and the logits at x + δ.
 Loss = Callable[[Model, jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 # A user's has no β.
-OwnLoss = Callable[[Model, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+UserLoss = Callable[[Model, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Objective:
     """
 
     loss: Loss
-    start: Callable[[Threat, jax.Array, tuple[int, ...]], jax.Array] | None
+    start: Start | None
     attack_target: Callable[[Model, jax.Array, jax.Array], jax.Array]
     mixes: bool
 
@@ -42,7 +43,7 @@ def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.asarray(optax.softmax_cross_entropy(logits, y))
 
 
-def with_own_loss(objective: Objective, loss: OwnLoss) -> Objective:
+def with_user_loss(objective: Objective, loss: UserLoss) -> Objective:
     return dataclasses.replace(objective, loss=lambda *arguments: loss(*arguments[:-1]))
 
 

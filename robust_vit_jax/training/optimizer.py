@@ -1,6 +1,6 @@
 """SGD and AdamW with gradient clipping, and the schedules of their learning rate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,23 +18,15 @@ def step_schedule(lr: float, drop_steps: Sequence[int]) -> optax.Schedule:
 
 
 def cosine_schedule(lr: float, final_lr: float, start: int, end: int) -> optax.Schedule:
-    """`lr` until `start`, then half a cosine (Loshchilov and Hutter, 2017, arXiv 1608.03983)."""
-    return _falling(lambda done: (1 + jnp.cos(jnp.pi * done)) / 2, lr, final_lr, start, end)
+    """Holds `lr` until `start`, then follows half a cosine (Loshchilov and Hutter, 2017)."""
+    # Given steps, optax would round the angle otherwise, and stored runs would resume inexactly.
+    decay = optax.cosine_decay_schedule(lr - final_lr, decay_steps=1)
+    return lambda step: final_lr + decay(jnp.clip((step - start) / max(end - start, 1), 0, 1))
 
 
 def linear_schedule(lr: float, final_lr: float, start: int, end: int) -> optax.Schedule:
-    """After a warm-up, this is one cycle of Smith's triangle (2017, arXiv 1506.01186)."""
-    return _falling(lambda done: 1 - done, lr, final_lr, start, end)
-
-
-def _falling(
-    shape: Callable[[jax.Array], jax.Array], lr: float, final_lr: float, start: int, end: int
-) -> optax.Schedule:
-    def rate(step: Any) -> jax.Array:
-        done = jnp.clip((step - start) / max(end - start, 1), 0, 1)
-        return final_lr + (lr - final_lr) * shape(done)
-
-    return rate
+    """After a warm-up, this gives one cycle of Smith's triangle (2017, arXiv 1506.01186)."""
+    return optax.linear_schedule(lr, final_lr, max(end - start, 1), start)
 
 
 def ramp(step: Any, steps: int) -> jax.Array:

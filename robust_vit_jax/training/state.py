@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robust_vit_jax.classifier import Classifier, variables
+from robust_vit_jax.models.classifier import Classifier, variables
 
 # Each item of a checkpoint, by the field of an optimiser's state that it holds.
 _MOMENTS = {"trace": "momentum", "mu": "momentum", "nu": "second_moment"}
@@ -63,12 +63,19 @@ def to_items(state: TrainState) -> dict[str, Any]:
     return {name: tree for name, tree in items.items() if tree}
 
 
-def from_items(state: TrainState, items: Mapping[str, Any]) -> TrainState:
-    """Completes a state whose `result` is a checkpoint's model with that checkpoint's others."""
-    moments = {field: items[_MOMENTS[field]] for field in _moments(state.opt_state)}
-    opt_state = _with_fields(state.opt_state, state.step, moments)
-    live = {name: items[_LIVE + name] for name in variables(state.model) if _LIVE + name in items}
-    return state._replace(model=state.model.replace(**live), opt_state=opt_state)
+def from_items(
+    model: Classifier, opt_state: optax.OptState, step: int, skipped: int, items: Mapping[str, Any]
+) -> TrainState:
+    """Returns the state that a checkpoint holds, given its model and its other items.
+
+    `opt_state` is the optimiser's initial state, into which the stored moments go.
+    """
+    moments = {field: items[_MOMENTS[field]] for field in _moments(opt_state)}
+    opt_state = _with_fields(opt_state, jnp.int32(step), moments)
+    # With a moving average, the checkpoint's model is that average.
+    live = {name: items[_LIVE + name] for name in variables(model) if _LIVE + name in items}
+    counts, average = (jnp.int32(skipped), jnp.int32(0)), model if live else None
+    return TrainState(jnp.int32(step), model.replace(**live), opt_state, *counts, average)
 
 
 # optax's tree_get and tree_set would also find a user's layers that are named like these fields.

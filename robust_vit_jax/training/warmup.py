@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.attacks.patch_mask import draw_patch_mask
+from robust_vit_jax.attacks.prm import draw_patch_mask
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,51 +1,98 @@
 """Tells from a checkpoint which network it was trained as."""
 
-import math
 import re
-from collections.abc import Iterable
 from typing import Any
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.resnet import STEMS
-from robust_vit_jax.weights.formats import Tensors
-from robust_vit_jax.weights.names import CONV_STEM
-from robust_vit_jax.weights.read import EXPORT_SECTION, Pretrained
-from robust_vit_jax.weights.settings import checked_settings
+from robust_vit_jax.models.catalog import FAMILIES
+from robust_vit_jax.models.family import Family, Pretrained, Sizes
+from robust_vit_jax.text import verbatim
+from robust_vit_jax.weights.read import EXPORT_SECTION
 
-HEADS = {"vit": "head", "convit": "head", "swin": "head.fc", "resnet": "fc"}
-TIMM_VIT_EPS = 1e-6
-_TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
-# A tensor that only this family has, among those that we know. A ConViT has the ViT's too.
-_MARKS = {
-    "convit": "blocks.0.attn.gating_param",
-    "vit": "cls_token",
-    "swin": _TABLE,
-    "resnet": "layer1.0.conv1.weight",
-}
+# Every family supports just these values of these settings. See `Family.supported_settings`.
+_ANY = {"auto_map": "", "quantization_config": "", "embed_layer": "PatchEmbed"}
+# timm's other arguments. The tensors show the first lot, and the second acts only in training or
+# at other sizes.
+_SHOWN_BY_TENSORS = (
+    "img_size|patch_size|in_chans|num_classes|embed_dim|depths?|num_heads|head_dim|window_size|"
+    "mlp_ratio|(qkv|proj)_bias|(qk|pre|final|fc|scale_attn|scale_mlp)_norm|init_values|class_token|"
+    "reg_tokens|embed_norm_layer|local_up_to_layer|layers|channels|cardinality|(base|stem)_width|"
+    "stem_type|block_reduce_first|down_kernel_size"
+)
+_WITHOUT_EFFECT = (
+    r"\w*drop\w*_rate|weight_init|fix_init|zero_init_last|locality_strength|bn_momentum|device|"
+    "dtype|(dynamic|strict)_img_size|dynamic_img_pad|pool_include_prefix"
+)
+# These mark the names of architectures that have the tensors of a family, but another function.
+_VARIANT = (
+    r"resnet(aa|blur|rs|v2|\d+[a-z])|resne[sx]t|[a-z]resnet|deit3|flexivit|swinv2|_s3_|"
+    r"_(clip|siglip|gap|rope|s?relpos|rpn|xp|dinov\d|reg\d|gn|pe)(_|$)"
+)
 
 
-def family_of(pretrained: Pretrained) -> str:
-    for family, mark in _MARKS.items():
-        if mark in pretrained.tensors:
-            return family
-    for name in pretrained.tensors:
-        if ends := [mark for mark in _MARKS.values() if name.endswith(f".{mark}")]:
+def checked_settings(pretrained: Pretrained, family: Family) -> tuple[dict[str, Any], list[str]]:
+    """Its settings, and what could not be verified. Refuses one that we do not compute."""
+    arguments = pretrained.config.get("model_args") or {}
+    settings = {k: v for k, v in {**pretrained.config, **arguments}.items() if v is not None}
+    computed, guesses = {**_ANY, **family.supported_settings}, []
+
+    def refusal(setting: str) -> UserError:
+        return UserError(
+            f"{pretrained.source} has {setting} {settings[setting]}, which our {family.title} "
+            "does not compute. Choose weights of the plain model."
+        )
+
+    for setting, value in settings.items():
+        if setting in computed:
+            if not re.fullmatch(computed[setting], str(value)):
+                raise refusal(setting)
+        elif setting in arguments and not re.fullmatch(
+            f"{_SHOWN_BY_TENSORS}|{_WITHOUT_EFFECT}", setting
+        ):
+            raise refusal(setting)
+    if "architecture" in settings:
+        name = re.sub(r"^.*[:/]|\..*", "", str(settings["architecture"])).lower()
+        if not re.fullmatch(family.timm_names, name):
+            if re.search(_VARIANT, name):
+                raise refusal("architecture")
+            guesses.append(
+                f"The weights name their architecture {verbatim(name)}, which is taken to be a "
+                f"plain {family.title}."
+            )
+        else:
+            settings["timm_name"] = name
+    if settings.get("problem_type", "single_label_classification") != "single_label_classification":
+        guesses.append(
+            f"The weights were trained for {verbatim(str(settings['problem_type']))}, and their "
+            "largest output is taken for their class."
+        )
+    return settings, guesses
+
+
+def family_of(pretrained: Pretrained) -> Family:
+    tensors, families = pretrained.tensors, list(FAMILIES.values())
+    if matches := [family for family in families if tensors.keys() >= set(family.markers)]:
+        return max(matches, key=lambda family: len(family.markers))
+    markers = [marker for family in families for marker in family.markers]
+    for name in tensors:
+        if ends := [marker for marker in markers if name.endswith(f".{marker}")]:
             prefix = name.removesuffix(ends[0])
-            others = [other for other in pretrained.tensors if not other.startswith(prefix)]
+            others = [other for other in tensors if not other.startswith(prefix)]
             raise UserError(
                 f"{pretrained.source} has a network under {prefix!r}, and beside it tensors such "
                 f"as {min(others, default=name)}, which may be part of the model. Save the "
                 "network's own state_dict(), and give any normalisation as mean and std."
             )
+    *titles, last = (family.title for family in families)
     raise UserError(
-        f"{pretrained.source} is not a ViT, DeiT, ConViT, Swin or ResNet as timm, transformers or "
-        f"Google saves one (its first tensor is {min(pretrained.tensors, default='missing')}). "
+        f"{pretrained.source} is not a {', '.join(titles)} or {last} as timm, transformers or "
+        f"Google saves one (its first tensor is {min(tensors, default='missing')}). "
         "Choose weights of one of those."
     )
 
 
-def trained_fields(pretrained: Pretrained) -> tuple[dict[str, Any], list[str]]:
-    """The network's fields as far as the checkpoint shows them, and what had to be guessed.
+def trained_fields(pretrained: Pretrained) -> tuple[Sizes, list[str]]:
+    """Returns the network's fields as far as the checkpoint shows them, and what was guessed.
 
     `num_classes` is among them only if there is a head.
     """
@@ -53,78 +100,8 @@ def trained_fields(pretrained: Pretrained) -> tuple[dict[str, Any], list[str]]:
     if EXPORT_SECTION in config:
         return dict(config[EXPORT_SECTION]["model"]["network"]), []
     settings, guesses = checked_settings(pretrained, family)
-    if family == "resnet":
-        found = _resnet(tensors)
-    elif family == "swin":
-        found = _swin(tensors)
-    else:
-        found = _vit(pretrained, settings, family)
+    found = family.read_sizes(pretrained, settings)
     # A head behind a pre-logits layer is of no use without it.
-    if f"{HEADS[family]}.bias" in tensors and not any("pre_logits" in name for name in tensors):
-        found["num_classes"] = len(tensors[f"{HEADS[family]}.bias"])
+    if f"{family.head}.bias" in tensors and not any("pre_logits" in name for name in tensors):
+        found["num_classes"] = len(tensors[f"{family.head}.bias"])
     return found, guesses
-
-
-def _count(names: Iterable[str], prefix: str) -> int:
-    """How many different numbers follow the prefix."""
-    return len({match[1] for name in names if (match := re.match(rf"{prefix}(\d+)\.", name))})
-
-
-def _patches(tensors: Tensors) -> dict[str, Any]:
-    if layers := _count(tensors, re.escape(f"{CONV_STEM}.")) // 2:
-        return {
-            "width": len(tensors[f"{CONV_STEM}.{3 * layers}.weight"]),
-            "channels": tensors[f"{CONV_STEM}.0.weight"].shape[1],
-            "patch_size": 2**layers,
-            "stem": "conv",
-        }
-    width, channels, patch_size, _ = tensors["patch_embed.proj.weight"].shape
-    return {"width": width, "channels": channels, "patch_size": patch_size}
-
-
-def _vit(pretrained: Pretrained, settings: dict[str, Any], family: str) -> dict[str, Any]:
-    tensors, found = pretrained.tensors, _patches(pretrained.tensors)
-    distilled = "dist_token" in tensors
-    patches = tensors["pos_embed"].shape[1] - (family == "vit") - distilled
-    if math.isqrt(patches) ** 2 != patches:
-        raise UserError(
-            f"{pretrained.source} is not a ViT with one class token and a square grid of patches. "
-            "Choose a plain ViT, DeiT or ConViT."
-        )
-    found["depth"] = _count(tensors, r"blocks\.")
-    found["image_size"] = found["patch_size"] * math.isqrt(patches)
-    if family == "convit":
-        return {**found, "heads": len(tensors[_MARKS["convit"]])}
-    if heads := settings.get("num_attention_heads", settings.get("num_heads")):
-        found["heads"] = heads
-    elif settings.get("heads_by_name") == found["width"] / 64:  # Not so in the paper's ViT-S.
-        found["heads"] = settings["heads_by_name"]
-    if "model_type" in settings or "layer_norm_eps" in settings:
-        found |= {"norm_eps": float(settings.get("layer_norm_eps", 1e-12)), "attention_scale": None}
-    elif pretrained.origin == "export":  # Parted from its config, it is still in timm's terms.
-        found |= {"norm_eps": TIMM_VIT_EPS, "attention_scale": None}
-    return {**found, "distilled": distilled}
-
-
-def _swin(tensors: Tensors) -> dict[str, Any]:
-    stages = range(_count(tensors, r"layers\."))
-    return {
-        **_patches(tensors),
-        "heads": tensors[_TABLE].shape[1],
-        "stages": tuple(_count(tensors, rf"layers\.{stage}\.blocks\.") for stage in stages),
-        "window_size": (math.isqrt(len(tensors[_TABLE])) + 1) // 2,
-    }
-
-
-def _resnet(tensors: Tensors) -> dict[str, Any]:
-    _, channels, size, _ = tensors["conv1.weight"].shape
-    inside, outside = len(tensors["layer1.0.conv1.weight"]), tensors.get("layer1.0.conv3.weight")
-    width = inside if outside is None else len(outside) // 4
-    return {
-        "channels": channels,
-        "stem": {kernel: stem for stem, (kernel, _) in STEMS.items()}[size],
-        "stages": tuple(_count(tensors, rf"layer{stage}\.") for stage in (1, 2, 3, 4)),
-        "bottleneck": outside is not None,
-        "width": width,
-        "widen": inside // width,
-    }

@@ -1,4 +1,7 @@
-"""The strict import: each tensor is loaded, or adapted, dropped or started anew for a reason."""
+"""Fits pretrained tensors to a network.
+
+Each tensor is loaded as it is, or is resized, dropped or initialised anew for a stated reason.
+"""
 
 import collections
 import dataclasses
@@ -10,13 +13,13 @@ import jax
 import numpy as np
 from flax import traverse_util
 
-from robust_vit_jax.console import log
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.catalog import FAMILIES
+from robust_vit_jax.models.conv_stem import CONV_STEM
+from robust_vit_jax.models.family import Pretrained, Tensors
 from robust_vit_jax.models.network import Network, Transformer, initialize
-from robust_vit_jax.weights import names, resize
-from robust_vit_jax.weights.architecture import HEADS
-from robust_vit_jax.weights.formats import Tensors
-from robust_vit_jax.weights.read import Pretrained
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.weights import names
 
 _UNUSED = {
     r"\.num_batches_tracked$": "BatchNorm's counters, which its averages do not use",
@@ -44,7 +47,8 @@ def fit_weights(
     notes = _drop_unused(tensors)
 
     if not keep_head:
-        heads = [name for name in shapes if name.startswith((f"{HEADS[network.family]}.", "head_"))]
+        head = FAMILIES[network.family].head
+        heads = [name for name in shapes if name.startswith((f"{head}.", "head_"))]
         changes.new[f"Head: new, for {network.num_classes} classes"] = heads
     elif "head_dist.bias" in shapes and "head_dist.bias" not in tensors:
         notes |= _spread_over_two_heads(tensors)
@@ -52,7 +56,7 @@ def fit_weights(
     if stem in shapes and stem in tensors and tensors[stem].shape[2:] != shapes[stem][2:]:
         size = shapes[stem][2]
         changes.new[f"Stem: a new {size}×{size} convolution replaces the old one"] = [stem]
-    conv_stem = [name for name in shapes if name.startswith(names.CONV_STEM)]
+    conv_stem = [name for name in shapes if name.startswith(CONV_STEM)]
     if conv_stem and _PATCH_KERNEL in tensors:
         for name in (_PATCH_KERNEL, "patch_embed.proj.bias"):
             tensors.pop(name, None)
@@ -108,11 +112,11 @@ def _spread_over_two_heads(tensors: Tensors) -> dict[str, list[str]]:
 
 
 def _draw(network: Network, links: dict[str, list[names.Link]], key: jax.Array) -> Tensors:
-    def chosen(key: jax.Array) -> dict[tuple[str, ...], jax.Array]:
+    def selected(key: jax.Array) -> dict[tuple[str, ...], jax.Array]:
         arrays = traverse_util.flatten_dict(initialize(network, key))
         return {link.path: arrays[link.path] for parts in links.values() for link in parts}
 
-    arrays = jax.device_get(jax.jit(chosen)(key)) if links else {}
+    arrays = jax.device_get(jax.jit(selected)(key)) if links else {}
     return {name: names.join(parts, arrays) for name, parts in links.items()}
 
 
@@ -121,20 +125,65 @@ def _adapt(
 ) -> np.ndarray:
     """The tensor at that shape where there is a sound way to get it, and as it is otherwise."""
     old = tensor.shape
-    if name in (_PATCH_KERNEL, "conv1.weight", f"{names.CONV_STEM}.0.weight"):
-        tensor = resize.fit_patch_kernel(resize.fit_channels(tensor, shape[1]), shape[2])
+    if name in (f"{FAMILIES[network.family].first_conv}.weight", f"{CONV_STEM}.0.weight"):
+        tensor = fit_patch_kernel(fit_channels(tensor, shape[1]), shape[2])
         part = "Patch kernel" if name == _PATCH_KERNEL else "Stem"
         reason = f"{part}: summed from {old[1:]} to {shape[1:]}"
     elif name == "pos_embed":
         assert isinstance(network, Transformer)
         kept = shape[1] - network.grid**2
-        tensor = resize.fit_positions(tensor, network.grid, kept)
+        tensor = fit_positions(tensor, network.grid, kept)
         reason = f"Positions: resized from {old[1] - kept} to {network.grid**2} patches"
     elif name.endswith("position_bias_table") and math.isqrt(old[0]) ** 2 == old[0]:
-        tensor = resize.fit_position_table(tensor, math.isqrt(shape[0]))
+        tensor = fit_position_table(tensor, math.isqrt(shape[0]))
         before, after = ((math.isqrt(rows) + 1) // 2 for rows in (old[0], shape[0]))
         reason = f"Relative-position tables: resized from a window of {before} to one of {after}"
     else:
         return tensor
     changes.adapted.setdefault(reason, []).append(name)
     return tensor
+
+
+def fit_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
+    """Sums kernel[out, in, h, w] over its inputs: a grey then acts as that grey in each did."""
+    if channels == kernel.shape[1]:
+        return kernel
+    if channels != 1:
+        raise UserError(
+            f"The weights are for {kernel.shape[1]} channels, not {channels}. Use others."
+        )
+    return np.asarray(kernel.sum(axis=1, keepdims=True))
+
+
+def fit_patch_kernel(kernel: np.ndarray, patch_size: int) -> np.ndarray:
+    """Sums blocks of kernel[width, channels, patch, patch].
+
+    A small patch then gives what the old kernel gave for that patch with its pixels repeated.
+    """
+    width, channels, old_size, _ = kernel.shape
+    if old_size % patch_size:
+        raise UserError(
+            f"Weights for patch size {old_size} cannot be fitted to patch size {patch_size}. "
+            f"Choose a patch_size that divides {old_size}."
+        )
+    block = old_size // patch_size
+    blocks = kernel.reshape(width, channels, patch_size, block, patch_size, block)
+    return np.asarray(blocks.sum(axis=(3, 5)))
+
+
+def fit_positions(positions: np.ndarray, grid: int, kept: int) -> np.ndarray:
+    """Resizes the grid in positions[1, kept + patches, width], and keeps the entries before it."""
+    old_grid, width = math.isqrt(positions.shape[1] - kept), positions.shape[2]
+    patches = positions[0, kept:].reshape(old_grid, old_grid, width)
+    resized = jax.image.resize(patches, (grid, grid, width), "bilinear", antialias=False)
+    return np.concatenate([positions[:, :kept], np.asarray(resized).reshape(1, -1, width)], axis=1)
+
+
+def fit_position_table(table: np.ndarray, span: int) -> np.ndarray:
+    """From table[old_span², heads] to [span², heads].
+
+    Each offset between two tokens keeps its bias, and a longer one takes that of the nearest.
+    """
+    old_span = math.isqrt(len(table))
+    rows = np.clip(np.arange(span) + (old_span - span) // 2, 0, old_span - 1)
+    return table.reshape(old_span, old_span, -1)[rows][:, rows].reshape(span**2, -1)

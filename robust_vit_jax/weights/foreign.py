@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from robust_vit_jax.weights.formats import Tensors
-from robust_vit_jax.weights.names import Rules, rename
+from robust_vit_jax.models.family import Rules, Tensors
+from robust_vit_jax.weights.names import rename
 
 # What DataParallel, torch.compile, a wrapper or Google's optimiser put before every name.
 _PREFIXES: Rules = ((r"^(module\.|_orig_mod\.|(base_)?model\.|opt/target/|params/)+", ""),)

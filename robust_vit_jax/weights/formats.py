@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from robust_vit_jax.console import log, verbatim
 from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.models.family import Tensors
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.text import verbatim
 
-Tensors = dict[str, np.ndarray]
 # One entry only: safetensors writes several in a random order.
 EXPORT_METADATA = {"robust_vit_jax": "export"}
 _STATE_DICTS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")  # as timm

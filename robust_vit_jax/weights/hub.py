@@ -7,7 +7,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from robust_vit_jax.errors import UserError, first_line
-from robust_vit_jax.provenance import TRAINING_IMAGES
+from robust_vit_jax.models.provenance import TRAINING_IMAGES
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 CONFIG = "config.json"

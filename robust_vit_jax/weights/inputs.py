@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from robust_vit_jax.classifier import without_weights
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.preprocessing import Normalization, Preprocessing
-from robust_vit_jax.provenance import Provenance
-from robust_vit_jax.weights.read import EXPORT_SECTION, Pretrained
+from robust_vit_jax.models.classifier import without_weights
+from robust_vit_jax.models.family import Pretrained
+from robust_vit_jax.models.preprocessing import Normalization, Preprocessing
+from robust_vit_jax.models.provenance import Provenance
+from robust_vit_jax.weights.read import EXPORT_SECTION
 
 # Where the defaults of transformers' image processors differ from those of its ViT's.
 _PROCESSORS: dict[str, dict[str, Any]] = {

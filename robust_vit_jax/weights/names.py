@@ -2,20 +2,15 @@
 
 import collections
 import re
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import traverse_util
 
-from robust_vit_jax.models.conv_stem import halvings
+from robust_vit_jax.models.catalog import FAMILIES
+from robust_vit_jax.models.family import Rules, Tensors
 from robust_vit_jax.models.network import STACKED, Network, Transformer, variable_shapes
-from robust_vit_jax.weights.formats import Tensors
 
-# Substitutions, applied one after another.
-Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
-
-CONV_STEM = "patch_embed.proj.stem"  # As Singh et al. name it: convolution, norm, GELU, and so on.
 _FUSED = ("query", "key", "value")  # in timm's order
 _SHARED: Rules = (
     (r"^embed/", "patch_embed/proj/"),
@@ -27,58 +22,6 @@ _SHARED: Rules = (
     (r"/(kernel|scale)$", "/weight"),
     (r"/", "."),
 )
-
-
-def _vit(network: Any) -> Rules:
-    rules = (
-        (r"^last_block", f"blocks/{network.depth - 1}"),
-        (r"^distillation_token", "dist_token"),
-    )
-    if network.stem != "conv":
-        return rules
-    return (
-        *rules,
-        (r"^stem/conv(\d)", lambda match: f"{CONV_STEM}/{3 * int(match[1])}"),
-        (r"^stem/norm(\d)", lambda match: f"{CONV_STEM}/{3 * int(match[1]) + 1}"),
-        (r"^embed", f"{CONV_STEM}/{3 * halvings(network.patch_size)}"),
-    )
-
-
-def _convit(network: Any) -> Rules:
-    return (
-        (r"^(blocks/.*)/(query|key)/", r"\1/qk/"),
-        (r"^(blocks/.*)/value/", r"\1/v/"),
-        (r"position_weights", "pos_proj/weight"),
-        (r"position_bias", "pos_proj/bias"),
-        (r"/gate$", "/gating_param"),
-        (r"^plain_block", f"blocks/{network.depth - 2}"),
-        (r"^last_block", f"blocks/{network.depth - 1}"),
-    )
-
-
-def _swin(network: Any) -> Rules:
-    return (
-        (r"^embed_norm", "patch_embed/norm"),
-        (r"^stage(\d+)", r"layers/\1/blocks"),
-        (r"^merge(\d+)", r"layers/\1/downsample"),
-        (r"position_table", "relative_position_bias_table"),
-        (r"^head", "head/fc"),
-    )
-
-
-def _resnet(network: Any) -> Rules:
-    return (
-        (r"^stem", "conv1"),
-        (r"^block(\d)_", r"layer\1/"),
-        (r"conv(\d)/(?!kernel)", r"bn\1/"),
-        (r"shortcut/(?=kernel)", "downsample/0/"),
-        (r"shortcut/", "downsample/1/"),
-        (r"/(mean|var)$", r"/running_\1"),
-        (r"^head", "fc"),
-    )
-
-
-_FAMILIES = {"vit": _vit, "convit": _convit, "swin": _swin, "resnet": _resnet}
 
 
 class Link(NamedTuple):
@@ -98,7 +41,7 @@ def rename(name: str, rules: Rules) -> str:
 
 def links(network: Network) -> dict[str, list[Link]]:
     """For each tensor of timm's, the arrays that it joins along its first axis."""
-    rules = (*_FAMILIES[network.family](network), *_SHARED)
+    rules = (*FAMILIES[network.family].name_rules(network), *_SHARED)
     found = collections.defaultdict(list)
     shapes = traverse_util.flatten_dict(variable_shapes(network))
     for path in sorted(shapes, key=lambda p: _FUSED.index(p[-2]) if p[-2] in _FUSED else 0):

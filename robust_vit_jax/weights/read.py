@@ -1,36 +1,23 @@
 """Reads a checkpoint from the Hugging Face Hub, a folder or a file."""
 
-import dataclasses
 import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.console import verbatim
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.files import read_json
-from robust_vit_jax.provenance import TRAINING_IMAGES, read_training_images
+from robust_vit_jax.models.family import Pretrained
+from robust_vit_jax.models.provenance import TRAINING_IMAGES, read_training_images
+from robust_vit_jax.storage.files import read_json
+from robust_vit_jax.text import verbatim
 from robust_vit_jax.weights import hub
 from robust_vit_jax.weights.foreign import from_transformers, google_heads, in_timm_layout
-from robust_vit_jax.weights.formats import Tensors, read_tensors
+from robust_vit_jax.weights.formats import read_tensors
 
 EXPORT_SECTION = "robust_vit_jax"  # Our own part of an export's config.json.
 EXPORT_VERSION = 2
 _SUFFIXES = (".safetensors", ".npz", ".pth", ".pt", ".bin", ".pth.tar")
-
-
-@dataclasses.dataclass(frozen=True)
-class Pretrained:
-    """Tensors in timm's layout, and what the JSON files beside them say."""
-
-    source: str
-    tensors: Tensors
-    config: dict[str, Any]
-    preprocessor: dict[str, Any]
-    origin: str  # see Contents, or `transformers`
-    guesses: tuple[str, ...] = ()
-    training_images: np.ndarray | None = None  # see Provenance
 
 
 def read_pretrained(source: str) -> Pretrained:
@@ -93,10 +80,6 @@ def _in_folder(folder: Path) -> Path:
     for name in hub.WEIGHT_FILES:
         if (folder / name).exists():
             return folder / name
-    if (folder / "checkpoints").is_dir() and (folder / hub.CONFIG).exists():
-        raise UserError(
-            f"{folder} is a work directory. Run --mode=export on it, and give {folder / 'export'}."
-        )
     files = [file for file in folder.glob("[!.]*") if file.name.endswith(_SUFFIXES)]
     if len(files) != 1:
         raise UserError(

@@ -8,9 +8,10 @@ import pytest
 from sklearn.datasets import load_digits
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks import losses, square_search, stages
-from robust_vit_jax.attacks.fast_boundary import move_onto_plane
+from robust_vit_jax.attacks import _square, losses, stages
 from robust_vit_jax.threat import Threat
+from robust_vit_jax.threat.l2 import bumps
+from robust_vit_jax.threat.linf import Linf
 from tests.oracles import torch
 from tests.toys import KEY
 
@@ -131,7 +132,9 @@ def test_newtons_projection_is_the_sorted_one(norm):
     gap = np.abs(normal).sum(axis=1) * np.geomspace(1e-3, 1, 60) * random.choice([-1, 1], 60)
     project = getattr(pyautoattack.fab_projections, f"projection_{norm}")
     expected = project(*map(torch.tensor, (x, normal, (normal * x).sum(axis=1) - gap))).numpy()
-    found = move_onto_plane(*(jnp.asarray(a) for a in (x, normal * 1e-25, gap * 1e-25)), norm)
+    found = Threat(norm, 1).geometry.move_onto_plane(
+        *(jnp.asarray(a) for a in (x, normal * 1e-25, gap * 1e-25))
+    )
     reachable = np.abs((normal * expected).sum(axis=1) + gap) < 1e-6
     assert 45 < reachable.sum() < 60
     np.testing.assert_allclose(found[reachable], expected[reachable], atol=1e-4)
@@ -154,10 +157,10 @@ def test_the_dlr_losses_are_the_references():
 def test_squares_have_the_references_sizes_and_shape():
     reference = pyautoattack.square.SquareAttack(None, "L2", resc_schedule=False, device="cpu")
     iterations = np.arange(9000)
-    sides = jax.vmap(lambda i: square_search.square_side(i, (32, 48, 3), "linf"))(iterations)
+    sides = jax.vmap(lambda i: _square.square_side(i, (32, 48, 3), Linf()))(iterations)
     expected = [min(round((reference.p_selection(i) * 32 * 48) ** 0.5), 32) for i in iterations]
     assert sides.tolist() == expected
     for side in (1, 3, 6, 11):
-        ours = square_search.bumps(np.arange(side)[:, None], np.arange(side)[None], side, 11)
+        ours = bumps(np.arange(side)[:, None], np.arange(side)[None], side, 11)
         theirs = reference.eta(side).numpy()
         assert min(np.abs(ours - theirs).max(), np.abs(ours - theirs.T).max()) < 1e-6

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks.patch_mask import apply_patch_mask, draw_patch_mask
+from robust_vit_jax.attacks.prm import apply_patch_mask, draw_patch_mask
 
 
 def test_every_mask_hides_exactly_that_many_patches():

@@ -4,7 +4,7 @@ import numpy as np
 from robust_vit_jax.attacks import pool
 from robust_vit_jax.attacks.inputs import as_victim
 from robust_vit_jax.attacks.stages import square_stage
-from robust_vit_jax.devices import make_mesh
+from robust_vit_jax.runtime.devices import make_mesh
 from robust_vit_jax.threat import Threat
 from tests.toys import KEY, distances, linear_problem
 
@@ -21,11 +21,11 @@ def test_slots_are_refilled_then_shrunk_and_images_are_read_only_as_needed(monke
             read.append(place)
             yield pool.Example(place, images[place], labels[place], None)
 
-    def spy(attack, scene, slots, restart, ticks, key):
-        calls.append((len(restart), ticks))
-        assert len(slots.tick.sharding.device_set) == jax.device_count() == 2
-        assert not scene.jobs.images.sharding.is_fully_replicated
-        return advance(attack, scene, slots, restart, ticks, key)
+    def spy(attack, context, slots, restart, iterations, key):
+        calls.append((len(restart), iterations))
+        assert len(slots.iteration.sharding.device_set) == jax.device_count() == 2
+        assert not context.jobs.images.sharding.is_fully_replicated
+        return advance(attack, context, slots, restart, iterations, key)
 
     monkeypatch.setattr(pool, "_jit_advance", lambda mesh: spy)
     monkeypatch.setattr(pool, "_WORTH_COMPILING", 1e8)
@@ -38,5 +38,7 @@ def test_slots_are_refilled_then_shrunk_and_images_are_read_only_as_needed(monke
     assert sorted(v.place for v in verdicts) == sorted(places)
     assert sorted(v.place for v in verdicts if not v.broken) == places[:3]
     assert {size for size, _ in calls} == {16, 4}
-    assert sum(ticks for _, ticks in calls) == 2016  # All the others ran beside the three.
-    assert sum(size * ticks for size, ticks in calls) < 0.1 * len(places) * 2000
+    assert (
+        sum(iterations for _, iterations in calls) == 2016
+    )  # All the others ran beside the three.
+    assert sum(size * iterations for size, iterations in calls) < 0.1 * len(places) * 2000

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from robust_vit_jax import compare as program
-from robust_vit_jax.comparison import outputs
-from robust_vit_jax.config import resolve
+from robust_vit_jax.comparison import render
+from robust_vit_jax.config.resolve import resolve
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def make_run(tmp_path):
 @pytest.fixture
 def compare(tmp_path, capsys, monkeypatch):
     """Runs the command, without the figure, which is most of its time."""
-    monkeypatch.setattr(outputs, "draw_curves", lambda rows, file: file.write_bytes(b""))
+    monkeypatch.setattr(render, "draw_curves", lambda rows, file: file.write_bytes(b""))
 
     def run(*runs, out=tmp_path / "out"):
         status = program.main([f"--out={out}", *map(str, runs)])

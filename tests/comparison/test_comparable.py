@@ -2,8 +2,9 @@ import shlex
 
 import pytest
 
-from robust_vit_jax.config import evaluation_step, resolve
-from robust_vit_jax.flags import parse_flags
+from robust_vit_jax.cli.flags import parse_flags
+from robust_vit_jax.config.derived import evaluation_step
+from robust_vit_jax.config.resolve import resolve
 
 FOLDER = {"data__name": "folder", "data__dir": "images"}
 

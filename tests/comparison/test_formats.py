@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from robust_vit_jax.comparison.formats import to_csv, to_latex, to_markdown
+from robust_vit_jax.comparison.render import to_csv, to_latex, to_markdown
 from robust_vit_jax.comparison.table import Cell, Line, Table
 
 NAMES = st.text("ab é|_%&$\\<>,;\"'`=+-@*[]{}#^~", min_size=1).map(str.strip).filter(bool)

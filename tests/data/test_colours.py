@@ -7,14 +7,13 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.colours import Colours
 from robust_vit_jax.data.decode import read_image
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.data.survey import decoding_warnings, survey
 from robust_vit_jax.data.transforms import padded_crop
-from robust_vit_jax.preprocessing import Preprocessing, pillow_resize
-from robust_vit_jax.training import run
+from robust_vit_jax.experiment.check import check_run
+from robust_vit_jax.models.preprocessing import Colours, Preprocessing, pillow_resize
 from tests.support import short_config, write_classes
 
 INK = np.pad(np.full((4, 4), 255, np.uint8), 2)
@@ -87,7 +86,7 @@ def test_a_run_names_such_images_and_its_model_remembers_the_cure(tmp_path, caps
         TWELVE_BITS.save(images / f"b/{index}.png")
     keys = {"data__name": "folder", "data__dir": images, "data__holdout": 0, "epochs": 1}
     keys |= {"method": "natural", "eval__attacks": ""}
-    told = [run.check(short_config(**keys), tmp_path / "run")]
+    told = [check_run(short_config(**keys), tmp_path / "run")]
     told.append(" ".join(rv.train(short_config(**keys), tmp_path / "run")["warnings"]))
     told.append(
         " ".join(line for line in capsys.readouterr().err.splitlines() if "training im" in line)

@@ -6,11 +6,10 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.data.dataset import UnreadableImage
-from robust_vit_jax.data.distortions import erase, jitter
 from robust_vit_jax.data.extra import load_extra
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
 from robust_vit_jax.data.loader import Unreadable, training_batches
-from robust_vit_jax.data.transforms import Augmentation
+from robust_vit_jax.data.transforms import Augmentation, erase, jitter
 from tests.support import write_classes
 
 # Each image is one flat grey: its index in the dataset, or 100 more among the extra ones.

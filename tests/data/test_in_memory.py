@@ -5,8 +5,8 @@ from PIL import Image
 
 import robust_vit_jax as rv
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
-from robust_vit_jax.training import run
-from robust_vit_jax.training.workdir import saved_config
+from robust_vit_jax.experiment.evaluate import evaluate_run
+from robust_vit_jax.runs.workdir import Workdir
 from tests.support import short_config
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 8, 8, 3), np.uint8)
@@ -31,7 +31,7 @@ def test_arrays_train_what_the_same_images_in_a_folder_do(tmp_path):
     with pytest.raises(rv.UserError, match="other images"):
         rv.train(config, tmp_path / "run", images=PIXELS[::-1], labels=names)
     with pytest.raises(rv.UserError, match="given in Python"):
-        run.evaluate_run(saved_config(tmp_path / "run"), tmp_path / "run")
+        evaluate_run(Workdir("", tmp_path / "run").saved_config(), tmp_path / "run")
     assert rv.load(rv.export(tmp_path / "run")).class_names == ("cat", "dog")
 
 

@@ -5,9 +5,10 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import resolve
+from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.data.labels import find_classes
-from robust_vit_jax.training import run
+from robust_vit_jax.experiment.check import check_run
+from robust_vit_jax.experiment.evaluate import evaluate_run
 from tests.support import short_config, tiny_model, write_classes
 
 NUMBERS = [str(number) for number in range(1000)]
@@ -57,7 +58,7 @@ def test_a_folder_of_some_wnids_is_evaluated_whole_against_1000_classes(tmp_path
     data = {"name": "folder", "dir": tmp_path / "photos", "image_size": 8}
     model = {**sizes, "pretrained": tmp_path / "weights"}
     config = resolve({"model": model, "data": data, "eval": {"attacks": ""}})
-    report = run.evaluate_run(config, tmp_path / "run")
+    report = evaluate_run(config, tmp_path / "run")
     assert (report["examples"], report["accuracy"]["natural"]) == (10, 30)
     by_class = {row["class"]: row["accuracy"]["natural"] for row in report["per_class"]}
     assert by_class == {"n01440764": 0, "n02102040": 100, "n03888257": 0}
@@ -81,14 +82,14 @@ def test_a_checkpoint_gives_the_labels_of_any_folder(tmp_path):
         shutil.copytree(tmp_path / "all" / copy.rpartition("/")[2], tmp_path / copy)
     (tmp_path / "more/Val/red/0.png").unlink()
     for folder, count in ("new", 15), ("more", 44), ("more/Val", 44):
-        report = run.evaluate_run(config(folder), tmp_path / "run")
+        report = evaluate_run(config(folder), tmp_path / "run")
         assert (report["examples"], report["accuracy"]["natural"]) == (count, 100)
         assert "flatter" in report["warnings"][0]
     (tmp_path / "more/Val/red/phone.heic").write_text("in a format that is not read")
-    assert "ignored: 1 here" in run.evaluate_run(config("more"), tmp_path / "run")["warnings"][-1]
+    assert "ignored: 1 here" in evaluate_run(config("more"), tmp_path / "run")["warnings"][-1]
     (tmp_path / "new/red").rename(tmp_path / "new/pink")
     with pytest.raises(rv.UserError, match="does not know 'pink'"):
-        run.evaluate_run(config("new"), tmp_path / "run")
+        evaluate_run(config("new"), tmp_path / "run")
 
 
 @pytest.mark.slow
@@ -98,14 +99,14 @@ def test_a_run_keeps_to_its_own_images_and_its_own_fifth(tmp_path, monkeypatch):
     plain = {"method": "natural", "data__holdout": 0, "eval__attacks": ""}
     config = short_config(data__name="folder", data__dir=images, epochs=1, **plain)
     with monkeypatch.context() as patch:  # As a run that knew images by their extension alone.
-        patch.setattr("robust_vit_jax.data.listing.is_image", lambda path: False)
+        patch.setattr("robust_vit_jax.data.folder.is_image", lambda path: False)
         rv.train(config, tmp_path / "run")
-    assert run.evaluate_run(config, tmp_path / "run")["examples"] == 4
-    assert "16 to train on" in run.check(config, tmp_path / "run")
-    assert "17 to train on" in run.check(config, tmp_path / "new")
+    assert evaluate_run(config, tmp_path / "run")["examples"] == 4
+    assert "16 to train on" in check_run(config, tmp_path / "run")
+    assert "17 to train on" in check_run(config, tmp_path / "new")
     (images / "a/0.png").unlink()
     with pytest.raises(rv.UserError, match="may hold training images"):
-        run.evaluate_run(config, tmp_path / "run")
+        evaluate_run(config, tmp_path / "run")
 
 
 @pytest.mark.parametrize(

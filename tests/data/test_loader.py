@@ -12,10 +12,14 @@ import pytest
 import robust_vit_jax as rv
 from robust_vit_jax.data import loader
 from robust_vit_jax.data.dataset import Split, UnreadableImage
-from robust_vit_jax.data.loader import Unreadable, evaluation_batches, training_batches
+from robust_vit_jax.data.loader import (
+    Unreadable,
+    count_workers,
+    evaluation_batches,
+    training_batches,
+)
 from robust_vit_jax.data.transforms import Augmentation
-from robust_vit_jax.data.workers import count_workers
-from robust_vit_jax.preprocessing import Preprocessing
+from robust_vit_jax.models.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(1, 256, (20, 6, 6, 3), np.uint8)
 PAPER = Augmentation(6, padding=1, flip=True)
@@ -97,7 +101,7 @@ def test_evaluation_sees_every_image_once_unchanged_or_stops():
 
 
 def test_workers_are_as_many_as_cores_and_shared_memory_allow(monkeypatch):
-    monkeypatch.setattr("robust_vit_jax.data.workers.cores", lambda: 8)
+    monkeypatch.setattr("robust_vit_jax.data.loader.cores", lambda: 8)
     assert count_workers("auto", "disk", 1000) == 0
     monkeypatch.setattr("jax.default_backend", lambda: "tpu")
     assert [count_workers("auto", medium, 1000) for medium in ("disk", "memory")] == [7, 0]

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from robust_vit_jax.data.mixing import Mixing, mix
+from robust_vit_jax.training.mixing import Mixing, mix
 
 
 def draws(mixing, count=6000):

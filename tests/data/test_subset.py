@@ -1,8 +1,9 @@
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.training.choice import Choice, choose_test_set
-from robust_vit_jax.training.experiment import prepare
+from robust_vit_jax.experiment.build_data import build_data
+from robust_vit_jax.experiment.evaluate import select_test_set
+from robust_vit_jax.experiment.select_model import SelectedModel
 from tests.support import short_config, tiny_model, write_classes
 
 
@@ -15,11 +16,11 @@ def choose(tmp_path):
         (tmp_path / "list.txt").write_bytes(text.encode(encoding))
         data = {"data__name": "folder", "data__dir": tmp_path / folder, "data__holdout": 0}
         config = short_config(**data | changes, eval__subset=tmp_path / "list.txt")
-        experiment = prepare(config, training=training)
+        found = build_data(config, training=training)
         if not training:
-            pretrained = Choice(tiny_model(num_classes=2), None, {}, [])
-            experiment = choose_test_set(pretrained, experiment, tmp_path)
-        test = experiment.test
+            pretrained = SelectedModel(tiny_model(num_classes=2), None, {}, [])
+            found = select_test_set(pretrained, config, found, tmp_path)
+        test = found.test
         return [test.name(index) for index in test.indices]
 
     return names

@@ -18,7 +18,7 @@ from PIL import Image
 
 import robust_vit_jax as rv
 from robust_vit_jax.data.sources import load_dataset
-from robust_vit_jax.training.experiment import prepare
+from robust_vit_jax.experiment.build_data import build_data
 from tests.support import short_config
 
 pytestmark = pytest.mark.slow
@@ -291,7 +291,7 @@ def test_any_prepared_dataset_is_read(tmp_path, builder, counts):
         (tmp_path / "list.txt").write_text("z/5.png\n0/2.png")  # As RobustBench lists ImageNet's.
         config = short_config(data__name="flat_greys", data__dir=tmp_path)
         config.eval.subset = str(tmp_path / "list.txt")
-        assert sorted(image.shape[1] - 8 for image, _ in prepare(config).test) == [2, 5]
+        assert sorted(image.shape[1] - 8 for image, _ in build_data(config).test) == [2, 5]
 
 
 def test_an_unknown_or_unprepared_tfds_dataset_is_named(tmp_path, monkeypatch):

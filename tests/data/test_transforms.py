@@ -3,12 +3,12 @@ import pytest
 from PIL import Image, ImageOps
 from scipy import stats
 
-from robust_vit_jax.config import resolve
+from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.data.decode import read_image
 from robust_vit_jax.data.randaugment import OPERATIONS, randaugment
 from robust_vit_jax.data.transforms import Augmentation, draw_box, quick_resize
-from robust_vit_jax.preprocessing import pillow_resize
-from robust_vit_jax.training.initial import configured_model
+from robust_vit_jax.experiment.build_model import configured_model
+from robust_vit_jax.models.preprocessing import pillow_resize
 
 NOISE = np.random.default_rng(0).integers(1, 256, (41, 60, 3), np.uint8)
 

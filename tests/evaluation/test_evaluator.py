@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks.projected_gradient import Pgd
+from robust_vit_jax.attacks._pgd import Pgd
 from robust_vit_jax.attacks.protocol import Finding
 from tests.support import random_batch, tiny_model
 
@@ -52,8 +52,10 @@ def test_the_batch_size_changes_nothing():
 def propose(monkeypatch, delta_for):
     """Makes PGD claim at once that this δ has broken each image."""
 
-    def step(self, scene, memory, tick, key):
-        return memory, Finding(delta_for(*scene.jobs[:2]), tick == 0, tick < 0, tick < 0)
+    def step(self, context, memory, iteration, key):
+        return memory, Finding(
+            delta_for(*context.jobs[:2]), iteration == 0, iteration < 0, iteration < 0
+        )
 
     monkeypatch.setattr(Pgd, "step", step)
 

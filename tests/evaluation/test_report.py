@@ -8,10 +8,11 @@ from PIL import Image
 from scipy.stats import binomtest
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks.pool import Clean
+from robust_vit_jax.attacks.pool import Clean, Outcome
 from robust_vit_jax.evaluation import diagnostics, figures
-from robust_vit_jax.evaluation.evaluator import Evaluator, Outcome, Results
-from robust_vit_jax.evaluation.report import to_markdown
+from robust_vit_jax.evaluation.attack_names import stages_of
+from robust_vit_jax.evaluation.evaluator import Evaluator, Results
+from robust_vit_jax.evaluation.markdown import to_markdown
 from robust_vit_jax.evaluation.summary import interval, summarize
 from robust_vit_jax.threat import Threat
 from tests.toys import distances, linear_problem, survivors
@@ -78,7 +79,7 @@ def test_the_worst_case_is_per_image():
     right = np.ones(4, bool)
     clean = Clean(np.zeros(4, int), np.zeros(4, int), right, None, np.zeros(2), False)
     outcomes = {
-        name: [Outcome(name, name, np.arange(4) != lost, 4, 0, 0)]
+        name: [Outcome(*stages_of(name, 0.1, False), np.arange(4) != lost, 4, 0, 0)]
         for lost, name in enumerate(["pgd20", "cw20"])
     }
     evaluator = Evaluator(Threat("linf", 0.1), list(outcomes), 0.1, 0, None, 4)

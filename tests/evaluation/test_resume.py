@@ -92,7 +92,7 @@ def test_files_that_were_in_the_folder_are_kept(tmp_path):
 
 KILLED = """
 import os, signal, sys
-from robust_vit_jax.console import Progress
+from robust_vit_jax.runtime.console import Progress
 from tests.evaluation.test_resume import SETTINGS, rv
 
 def die(self, *arguments):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import evaluation_step, resolve
+from robust_vit_jax.config.derived import evaluation_step
+from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.evaluation import figures, journal
 from tests.toys import KEY, distances, linear_problem
 
@@ -170,7 +171,7 @@ def test_a_full_disk_is_an_outage_and_keeps_the_verdicts(tmp_path, monkeypatch):
 @pytest.mark.parametrize("unfinished", [False, True])
 def test_the_first_releases_verdicts_on_three_classes_are_not_trusted(tmp_path, unfinished):
     evaluate(MODEL, "apgd_t", workdir=tmp_path)
-    database = sqlite3.connect(tmp_path / journal.FILE, isolation_level=None)
+    database = sqlite3.connect(tmp_path / journal.JOURNAL, isolation_level=None)
     identity = json.loads(database.execute("SELECT identity FROM subject").fetchone()[0])
     database.execute(
         "UPDATE subject SET identity = ?", [json.dumps(identity | {"release": "0.1.0"})]

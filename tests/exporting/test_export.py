@@ -11,17 +11,10 @@ from PIL import Image
 
 import robust_vit_jax as rv
 from robust_vit_jax.main import main
-from robust_vit_jax.preprocessing import Preprocessing
+from robust_vit_jax.models.preprocessing import Preprocessing
 from tests import oracles
 from tests.oracles import timm
-from tests.support import (
-    SMALL,
-    contents,
-    random_batch,
-    relative_error,
-    short_config,
-    tiny_model,
-)
+from tests.support import SMALL, contents, random_batch, relative_error, short_config, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -103,14 +96,16 @@ def test_timm_alone_gives_the_same_logits_for_every_family(runs, tmp_path):
             jax.tree.map(np.testing.assert_array_equal, again, model)
 
 
-@pytest.mark.parametrize("family", ["swin", "resnet"])
-def test_stochastic_depth_and_batch_statistics_resume_to_the_same_bits(runs, tmp_path, family):
+@pytest.mark.parametrize(("family", "state"), [("swin", "params"), ("resnet", "batch_stats")])
+def test_stochastic_depth_and_batch_statistics_resume_to_the_same_bits(
+    runs, tmp_path, family, state
+):
     rv.train(config_for(family, epochs=1), tmp_path)
     halfway = rv.load(tmp_path)
     rv.train(config_for(family), tmp_path)
     jax.tree.map(np.testing.assert_array_equal, rv.load(tmp_path), rv.load(runs / family))
-    moved = jax.tree.map(lambda a, b: (a != b).any(), halfway, rv.load(tmp_path)).batch_stats
-    assert all(jax.tree.leaves(moved))
+    moved = jax.tree.map(lambda a, b: (a != b).any(), halfway, rv.load(tmp_path))
+    assert set(map(bool, jax.tree.leaves(getattr(moved, state)))) == {True}
 
 
 def test_the_wrapper_sets_a_smaller_epsilon_than_timm_can_be_told(tmp_path):

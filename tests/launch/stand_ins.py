@@ -116,11 +116,11 @@ def gcloud():
     elif state != "READY":
         return f"ERROR: The TPU is {state}."
     else:
-        chosen = range(len(homes)) if flags.worker == "all" else [int(flags.worker or 0)]
+        selected = range(len(homes)) if flags.worker == "all" else [int(flags.worker or 0)]
         if verb == "ssh":
-            return ssh(flags.command, {index: homes[index] for index in chosen})
+            return ssh(flags.command, {index: homes[index] for index in selected})
         assert flags.paths.pop() == "vit:"
-        for index in chosen:
+        for index in selected:
             for path in flags.paths:
                 shutil.copy(path, homes[index])
     return 0

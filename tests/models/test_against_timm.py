@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.classifier import TrainingMode
 from robust_vit_jax.models.catalog import NETWORKS
+from robust_vit_jax.models.classifier import TrainingMode
 from robust_vit_jax.models.network import variable_shapes
 from robust_vit_jax.weights.names import links, timm_shape, to_timm
 from tests import oracles

@@ -7,8 +7,7 @@ import pytest
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from robust_vit_jax.models import vit
-from robust_vit_jax.models.arithmetic import Arithmetic
-from robust_vit_jax.models.matmul import convolve
+from robust_vit_jax.models.arithmetic import Arithmetic, convolve
 from tests.support import random_batch, relative_error, tiny_model
 
 
@@ -51,7 +50,7 @@ def test_a_dropped_gradient_is_one_that_was_stopped_and_is_not_computed(monkeypa
         value = layer(*inputs)
         return jnp.where(drop, jax.lax.stop_gradient(value), value)
 
-    monkeypatch.setattr(vit, "call_or_drop", stopped)
+    monkeypatch.setattr(vit, "call_with_ard", stopped)
     expected = jax.jit(lambda: derivatives(model.network))()
     for ours in found:
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, expected)

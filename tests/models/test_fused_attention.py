@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from robust_vit_jax.devices import make_mesh
+from robust_vit_jax.experiment.build_step import with_verified_attention
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention_guard import attention_fault
 from robust_vit_jax.models.fused_attention import FusedAttention
-from robust_vit_jax.training.layout import guarded
+from robust_vit_jax.runtime.devices import make_mesh
 from tests.support import short_config, tiny_model
 
 XLA = FusedAttention("xla")
@@ -106,10 +106,14 @@ def test_the_guard_finds_a_wrong_attention(kind, attend, fault):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a device without cuDNN")
 def test_an_attention_that_fails_gives_way_to_the_plain_one_with_a_warning(monkeypatch):
     warnings = []
-    monkeypatch.setattr("robust_vit_jax.console.log.warning", lambda *words: warnings.append(words))
-    kept = guarded(with_attention("vit", XLA), short_config(), make_mesh())
+    monkeypatch.setattr(
+        "robust_vit_jax.runtime.console.log.warning", lambda *words: warnings.append(words)
+    )
+    kept = with_verified_attention(with_attention("vit", XLA), short_config(), make_mesh())
     assert (kept.network.arithmetic.fused_attention, warnings) == (XLA, [])
-    plain = guarded(with_attention("vit", FusedAttention("cudnn")), short_config(), make_mesh())
+    plain = with_verified_attention(
+        with_attention("vit", FusedAttention("cudnn")), short_config(), make_mesh()
+    )
     assert plain.network.arithmetic == Arithmetic("bfloat16", "accelerator")
     ((_, cause),) = warnings
     assert cause.startswith("it fails for inputs of (8, 18, 2, 8)")

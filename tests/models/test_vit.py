@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.classifier import with_rounded_kernels
 from robust_vit_jax.models.catalog import NETWORKS
+from robust_vit_jax.models.classifier import with_rounded_kernels
 from tests.support import input_gradient, random_batch, relative_error, tiny_model
 
 SKIPS = list(itertools.product([False, True], repeat=3))

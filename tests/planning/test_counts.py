@@ -2,8 +2,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from robust_vit_jax.planning.flops import count_flops
-from robust_vit_jax.planning.traffic import Traffic, count_traffic
+from robust_vit_jax.planning.counts import Traffic, count_flops, count_traffic
 from tests.oracles import timm_model
 from tests.support import tiny_model
 

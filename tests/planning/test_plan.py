@@ -5,12 +5,11 @@ import re
 
 import pytest
 
-from robust_vit_jax.config import resolve
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.plan import model_of_shapes, plan_run, step_cost
 from robust_vit_jax.main import main
 from robust_vit_jax.planning import compiler
-from robust_vit_jax.planning.costs import model_of_shapes, step_cost
 from robust_vit_jax.planning.gpus import GPUS
-from robust_vit_jax.planning.plan import plan_run
 from tests.programs import AS_A_USER
 
 INSTALLED = compiler.compiler_folder()  # Before the tests are given a cache of their own.

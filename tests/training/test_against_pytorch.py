@@ -7,11 +7,9 @@ import numpy as np
 import optax
 import pytest
 
-from robust_vit_jax.devices import make_mesh
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.loop import initial_state
-from robust_vit_jax.training.recipe import Draws
-from robust_vit_jax.training.step import attack, update
+from robust_vit_jax.experiment.build_step import build_step_settings
+from robust_vit_jax.runtime.devices import make_mesh
+from robust_vit_jax.training.step import RandomSamples, attack, initial_state, update
 from tests import oracles
 from tests.oracles import torch
 from tests.support import random_batch, short_config
@@ -80,11 +78,13 @@ def fixed_draws(method, random, shape):
     kept[1:5, 2:8] = 0
     kept = kept if method in ("at", "natural") else None
     if method == "natural":
-        return Draws(kept, None, None, None, jax.random.key(0))
+        return RandomSamples(kept, None, None, None, jax.random.key(0))
     skips = np.array([[0, 1, 0], [0, 0, 1], [1, 0, 0]], bool)
     # As wide for TRADES as for AT: at δ ≈ 0 the sign of its gradient is rounding noise.
     start = random.uniform(-EPS, EPS, shape).astype(np.float32)
-    return Draws(kept, start, skips, random.random((3, shape[0], 4, 4)) > 0.4, jax.random.key(0))
+    return RandomSamples(
+        kept, start, skips, random.random((3, shape[0], 4, 4)) > 0.4, jax.random.key(0)
+    )
 
 
 @pytest.mark.parametrize(
@@ -106,14 +106,14 @@ def test_two_steps_and_their_average_match(tmp_path, method, smoothing, gamma):
         awp__gamma=gamma,
         awp__after_epochs=0.2 if gamma else 0,  # One step.
     )
-    recipe = make_recipe(config, steps_per_epoch=5, mesh=make_mesh()).replace(chunks=2)
-    state = initial_state(oracles.imported(theirs, tmp_path), recipe)
+    settings = build_step_settings(config, steps_per_epoch=5, mesh=make_mesh()).replace(chunks=2)
+    state = initial_state(oracles.imported(theirs, tmp_path), settings)
     images, labels = random_batch(6)
     random = np.random.default_rng(3)
 
     for step, decay in enumerate((1 / 10, 0.15)):  # The second one shows the momentum.
         draws = fixed_draws(method, random, images.shape)
-        state, metrics = jax.jit(update)(state, images, labels, recipe, draws)
+        state, metrics = jax.jit(update)(state, images, labels, settings, draws)
         batch = oracles.nchw(images), torch.tensor(labels).long()
         loss, norm = pytorch_step(method, theirs, optimizer, *batch, draws, smoothing, step * gamma)
         for old, new in zip(average.parameters(), theirs.parameters(), strict=True):
@@ -154,9 +154,9 @@ def test_two_steps_of_apgd_under_ard_and_prm_match(tmp_path):
     assert len(best.unique()) > 1
 
     config = short_config(attack__name="apgd", attack__steps=2, threat__eps=EPS)
-    recipe = make_recipe(config, steps_per_epoch=5, mesh=make_mesh())
+    settings = build_step_settings(config, steps_per_epoch=5, mesh=make_mesh())
     ours, targets = oracles.imported(theirs, tmp_path), np.eye(5, dtype=np.float32)[labels]
-    delta = jax.jit(attack)(ours, images, targets, recipe, draws)
+    delta = jax.jit(attack)(ours, images, targets, settings, draws)
     np.testing.assert_allclose(oracles.nchw(delta), expected, atol=1e-6)
 
 
@@ -169,7 +169,10 @@ def test_adamw_and_the_schedules_match(schedule):
         "warmup_epochs": int(schedule == "cosine"),
     }
     config = short_config(**{f"optimizer__{name}": value for name, value in settings.items()})
-    optimizer, random = make_recipe(config, 5, make_mesh()).optimizer, np.random.default_rng(0)
+    optimizer, random = (
+        build_step_settings(config, 5, make_mesh()).optimizer,
+        np.random.default_rng(0),
+    )
     ours = {name: random.standard_normal((3, 2), np.float32) for name in ("kernel", "bias")}
     theirs = {name: torch.tensor(value, requires_grad=True) for name, value in ours.items()}
     groups = [{"params": theirs["kernel"]}, {"params": theirs["bias"], "weight_decay": 0}]

@@ -4,11 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from robust_vit_jax.devices import make_mesh, replicated
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.loop import initial_state
-from robust_vit_jax.training.parallel import jit_train_step
-from robust_vit_jax.training.recipe import draw
+from robust_vit_jax.experiment.build_step import build_step_settings
+from robust_vit_jax.runtime.devices import make_mesh, replicated
+from robust_vit_jax.training.sharding import jit_train_step
+from robust_vit_jax.training.step import draw_samples, initial_state
 from tests import oracles
 from tests.oracles import torch
 from tests.support import random_batch, short_config
@@ -26,14 +25,16 @@ def test_statistics_span_the_global_batch_and_are_frozen_in_the_attack(tmp_path,
     eps = EPS if method == "at" else 0
     changes = {"threat__eps": eps, "attack__steps": 1, "warmup__epochs": 0, "mix__prob": 0}
     mesh = make_mesh(2)
-    recipe = make_recipe(short_config(method=method, **changes), 5, mesh).replace(chunks=2)
-    state = initial_state(oracles.imported(theirs, tmp_path, "resnet18"), recipe)
+    settings = build_step_settings(short_config(method=method, **changes), 5, mesh).replace(
+        chunks=2
+    )
+    state = initial_state(oracles.imported(theirs, tmp_path, "resnet18"), settings)
     images, labels = random_batch(8, (64, 64, 3))
     images[:4] /= 4  # So that each device's own statistics would be far from the batch's.
     pixels = (255 * images).astype(np.uint8)
     x, y = oracles.nchw(pixels) / 255, torch.tensor(labels).long()
 
-    delta = oracles.nchw(draw(recipe, state.step, pixels.shape, 0).start)
+    delta = oracles.nchw(draw_samples(settings, state.step, pixels.shape, 0).start)
     delta = delta.clamp(-eps, eps).clamp(-x, 1 - x).requires_grad_()
     (gradient,) = torch.autograd.grad(F.cross_entropy(theirs.eval()(x + delta), y), delta)
     delta = (delta.detach() + ALPHA * gradient.sign()).clamp(-eps, eps).clamp(-x, 1 - x)
@@ -46,7 +47,7 @@ def test_statistics_span_the_global_batch_and_are_frozen_in_the_attack(tmp_path,
     optimizer.step()
 
     state = jax.device_put(state, replicated(mesh))
-    state, metrics = jit_train_step(mesh)(state, pixels, labels, recipe)
+    state, metrics = jit_train_step(mesh)(state, pixels, labels, settings)
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert metrics["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
     expected = oracles.imported(theirs, tmp_path, "resnet18")

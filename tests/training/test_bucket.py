@@ -50,7 +50,7 @@ def test_a_bucket_that_is_not_there_is_named(bucket):
 LEASES = """
 import time
 from google.cloud import storage
-from robust_vit_jax import locks
+from robust_vit_jax.storage import locks
 
 locks.RENEW_SECONDS, locks.LAPSE_SECONDS = 0.1, 2
 path, blob = "gs://bucket/lock", storage.Client(project=None).bucket("bucket").blob("lock")

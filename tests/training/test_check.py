@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.training import run
+from robust_vit_jax.experiment.check import check_run
 from tests.support import read_metrics, short_config
 
 
@@ -28,7 +28,7 @@ def test_check_tells_what_the_data_holds(config, tmp_path):
     for name in ("again.bmp", "again.tif"):
         Image.open(tmp_path / "train/big $x$/7.png").save(tmp_path / "test/big $x$" / name)
     (tmp_path / "test/big $x$/notes.doc").write_text("notes")
-    text = run.check(config, tmp_path / "run")
+    text = check_run(config, tmp_path / "run")
     assert re.search(r"0 +29 +6  big \$x\$\n +1 +6 +0  small\\x1b\n +All +35 +6  2 classes", text)
     assert "big $x$ has 4.83 times the training images of small" in text
     assert f"Unreadable images: 1\n  {tmp_path}/train/big $x$/3.png (it is in no known" in text
@@ -47,7 +47,7 @@ def test_check_fails_on_what_would_stop_a_run_and_still_lists_it(
 ):
     shutil.copy(tmp_path / "train/big $x$/3.png", tmp_path / folder / "big $x$/2.png")
     with pytest.raises(rv.UserError, match=message):
-        run.check(config, tmp_path / "run")
+        check_run(config, tmp_path / "run")
     assert "Unreadable images: 2" in capsys.readouterr().out
 
 
@@ -58,6 +58,6 @@ def test_one_bad_file_does_not_end_a_run(config, tmp_path, capsys):
 
 
 def test_the_plan_shows_the_patches_and_warns_of_too_few(tmp_path, capsys):
-    plan = run.check(short_config(data__image_size=32, model__patch_size=16), tmp_path)
+    plan = check_run(short_config(data__image_size=32, model__patch_size=16), tmp_path)
     assert "2×2 patches of 16 pixels" in plan
     assert "only 4 tokens" in capsys.readouterr().err

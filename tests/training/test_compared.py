@@ -6,13 +6,19 @@ import json
 import pytest
 
 from robust_vit_jax.compare import main
+from robust_vit_jax.experiment.evaluate import evaluate_run
+from tests.support import short_config
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_comparison_reads_what_training_wrote(finished, tmp_path, capsys):
-    assert main([str(finished), f"--out={tmp_path}"]) == 0
+def test_a_comparison_reads_what_training_wrote(copy, tmp_path, capsys):
+    evaluate_run(short_config(eval__step_size=0.001), copy)  # Steps so short earn a warning.
+    capsys.readouterr()
+    assert main([str(copy), f"--out={tmp_path}"]) == 0
     [row] = csv.DictReader((tmp_path / "table.csv").read_text().splitlines())
-    report = json.loads((finished / "report.json").read_text())
+    report = json.loads((copy / "report.json").read_text())
     assert {name: float(row[f"{name}_mean"]) for name in ("natural", "pgd10")} == report["accuracy"]
-    assert capsys.readouterr().err.count("Warning") == len(report["warnings"])
+    [warning] = report["warnings"]
+    printed = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
+    assert printed == [f"Warning: {copy}: {warning}"]

@@ -1,7 +1,7 @@
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.training.health import health_warnings
+from robust_vit_jax.experiment.health import health_warnings
 from tests.support import short_config
 
 

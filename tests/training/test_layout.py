@@ -12,15 +12,13 @@ from jax.flatten_util import ravel_pytree
 
 import robust_vit_jax as rv
 from benchmarks.layouts import ALLOWED_RATIO, distance, errors, passes
-from robust_vit_jax.devices import make_mesh
+from robust_vit_jax.experiment.build_step import build_step_settings, for_training
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.fused_attention import FusedAttention
+from robust_vit_jax.runtime.devices import make_mesh
 from robust_vit_jax.training import step
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.layout import for_training
-from robust_vit_jax.training.loop import initial_state
 from robust_vit_jax.training.objectives import OBJECTIVES
-from robust_vit_jax.training.recipe import draw
+from robust_vit_jax.training.step import draw_samples, initial_state
 from tests.support import random_batch, read_metrics, short_config, tiny_model
 
 FAST = Arithmetic("bfloat16", "accelerator", FusedAttention("xla"))
@@ -63,28 +61,30 @@ def test_without_rounding_every_array_is_the_same(kind):
 
 def test_after_the_warmup_the_step_has_no_branch_and_no_loop_but_the_attacks():
     config, mesh = short_config(layout="accelerator", precision="auto"), make_mesh(1)
-    recipe = make_recipe(config, 5, mesh).replace(chunks=1, accumulation=1)
-    state = initial_state(for_training(tiny_model(), config, mesh), recipe)
+    settings = build_step_settings(config, 5, mesh).replace(chunks=1, accumulation=1)
+    state = initial_state(for_training(tiny_model(), config, mesh), settings)
     batch = np.zeros((16, 8, 8, 3), np.uint8), np.zeros(16, np.int32)
 
-    def control_flow(recipe):
-        program = str(jax.make_jaxpr(step.train_step)(state, *batch, recipe))
+    def control_flow(settings):
+        program = str(jax.make_jaxpr(step.train_step)(state, *batch, settings))
         return sorted(re.findall(r"= (cond|while|scan|sort)\[", program))
 
-    assert control_flow(recipe.after_warmup()) == ["scan"]
-    assert "sort" in control_flow(recipe)
+    assert control_flow(settings.after_warmup()) == ["scan"]
+    assert "sort" in control_flow(settings)
 
 
 def test_mixing_is_drawn_alike_in_both_layouts():
     cpu, accelerator = (
-        make_recipe(short_config(layout=layout, mix__prob=1), 5, make_mesh())
+        build_step_settings(short_config(layout=layout, mix__prob=1), 5, make_mesh())
         for layout in ("cpu", "accelerator")
     )
     assert (cpu.mixing_shares, accelerator.mixing_shares.shape) == (None, (20,))
 
     @jax.jit
-    def kept(recipe):
-        return jax.lax.map(lambda at: draw(recipe, at, (2, 8, 8, 3), 3).kept, jnp.arange(20))
+    def kept(settings):
+        return jax.lax.map(
+            lambda at: draw_samples(settings, at, (2, 8, 8, 3), 3).kept, jnp.arange(20)
+        )
 
     np.testing.assert_allclose(kept(accelerator), kept(cpu), atol=1e-6)
 
@@ -107,10 +107,10 @@ def test_a_run_resumes_from_each_layout_in_the_other(finished, tmp_path):
 
 def test_a_step_that_is_not_finite_changes_no_weight():
     config, mesh = short_config(layout="accelerator", method="natural"), make_mesh(1)
-    recipe = make_recipe(config, 5, mesh)
-    state = initial_state(for_training(tiny_model(), config, mesh), recipe)
+    settings = build_step_settings(config, 5, mesh)
+    state = initial_state(for_training(tiny_model(), config, mesh), settings)
     x, labels = random_batch(16)
-    update, draws = jax.jit(step.update), draw(recipe, state.step, x.shape, 3)
-    assert distance(update(state, x, labels, recipe, draws)[0].model, state.model) > 0
-    after, metrics = update(state, x * np.nan, labels, recipe, draws)
+    update, draws = jax.jit(step.update), draw_samples(settings, state.step, x.shape, 3)
+    assert distance(update(state, x, labels, settings, draws)[0].model, state.model) > 0
+    after, metrics = update(state, x * np.nan, labels, settings, draws)
     assert (distance(after.model, state.model), metrics["skipped_steps"]) == (0, 1)

@@ -3,15 +3,15 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import resolve
-from robust_vit_jax.devices import make_mesh
-from robust_vit_jax.training.assembly import make_recipe
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.build_step import build_step_settings
+from robust_vit_jax.runtime.devices import make_mesh
 
 
 def steps_taken(gradient, count, **settings):
     changes = {f"optimizer.{name}": value for name, value in settings.items()}
     config = resolve(rv.load_config("configs/cifar_vitb.py"), changes)
-    optimizer, params = make_recipe(config, 2, make_mesh()).optimizer, jnp.zeros(())
+    optimizer, params = build_step_settings(config, 2, make_mesh()).optimizer, jnp.zeros(())
     state, steps = optimizer.init(params), []
     for _ in range(count):
         step, state = optimizer.update(jnp.float32(gradient), state, params)

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.training import run
+from robust_vit_jax.experiment.evaluate import evaluate_run
 from tests.support import short_config
 
 pytestmark = pytest.mark.slow
@@ -60,7 +60,7 @@ def assert_warned(report, count):
 def test_images_that_are_moved_from_training_to_testing(root):
     leak(root)
     shutil.rmtree(root / "images/train")
-    assert_warned(run.evaluate_run(config(root / "images"), root / "run"), 3)
+    assert_warned(evaluate_run(config(root / "images"), root / "run"), 3)
 
 
 def test_copies_that_are_in_both_from_the_start_are_named_before_training(root, capsys):
@@ -82,7 +82,7 @@ def test_an_export_that_is_evaluated_at_another_size_or_trained_further(root):
     leak(root)
     start = {"model__pretrained": root / "run/export"}
     assert_warned(
-        run.evaluate_run(config(root / "images", data__image_size=12, **start), root / "a"), 3
+        evaluate_run(config(root / "images", data__image_size=12, **start), root / "a"), 3
     )
     for index in range(3):
         (root / f"images/train/cat/{index}.png").unlink()
@@ -105,12 +105,12 @@ def test_arrays_that_are_given_to_a_loaded_model(original, source):
 
 def test_a_run_without_a_record_is_checked_while_it_can_be_and_doubted_after(root):
     (root / "run/training_images.npy").unlink()
-    (warning,) = run.evaluate_run(config(root / "images"), root / "run")["warnings"]
+    (warning,) = evaluate_run(config(root / "images"), root / "run")["warnings"]
     assert "only their names and sizes" in warning
     leak(root)
-    assert_warned(run.evaluate_run(config(root / "images"), root / "run"), 3)
+    assert_warned(evaluate_run(config(root / "images"), root / "run"), 3)
     (root / "images/train/cat/0.png").unlink()
-    (warning,) = run.evaluate_run(config(root / "images"), root / "run")["warnings"]
+    (warning,) = evaluate_run(config(root / "images"), root / "run")["warnings"]
     assert "may have been trained on any" in warning
 
 
@@ -126,13 +126,13 @@ def test_folders_under_other_names_are_matched_or_the_guess_is_reported(root, na
     for old, new in zip(CLASSES, names, strict=True):
         (root / "images/test" / old).rename(root / "images/test" / new)
     imported = config(root / "images/test", model__pretrained=root / "run/export")
-    report = run.evaluate_run(imported, root / "new")
+    report = evaluate_run(imported, root / "new")
     assert report["accuracy"]["natural"] == 100
     assert [guess in warning for warning in report["warnings"]] == [True] * bool(guess)
 
 
 def test_a_name_that_is_not_text_reaches_every_page(root):
-    report = run.evaluate_run(
+    report = evaluate_run(
         config(root / "images", eval__attacks="pgd5", threat__eps=0.9), root / "run"
     )
     assert report["per_class"][2]["class"] == CLASSES[2]

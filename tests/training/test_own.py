@@ -15,7 +15,7 @@ import pytest
 import robust_vit_jax as rv
 from robust_vit_jax.main import main
 from robust_vit_jax.models.custom import computes_in_16_bits, custom_network
-from robust_vit_jax.naming import stable_name
+from robust_vit_jax.models.naming import stable_name
 from tests.support import assert_same_run, read_metrics, short_config
 
 PAGE = Path(__file__).parents[2] / "docs/extending.md"

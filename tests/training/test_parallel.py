@@ -6,19 +6,14 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.classifier import parameter_count
-from robust_vit_jax.config import resolve
-from robust_vit_jax.devices import make_mesh
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.build_step import build_step_settings, for_training
+from robust_vit_jax.experiment.plan import model_of_shapes
 from robust_vit_jax.models.arithmetic import Arithmetic
-from robust_vit_jax.planning.costs import model_of_shapes
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.layout import for_training
-from robust_vit_jax.training.loop import initial_state
-from robust_vit_jax.training.parallel import (
-    jit_train_step,
-    state_shardings,
-    trace_step,
-)
+from robust_vit_jax.models.classifier import parameter_count
+from robust_vit_jax.runtime.devices import make_mesh
+from robust_vit_jax.training.sharding import jit_train_step, state_shardings, trace_step
+from robust_vit_jax.training.step import initial_state
 from tests.support import random_batch, short_config, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -26,8 +21,8 @@ pytestmark = pytest.mark.slow
 
 def abstract(config, mesh):
     model = for_training(model_of_shapes(config), config, mesh)
-    recipe = make_recipe(config, steps_per_epoch=2500, mesh=mesh)
-    return jax.eval_shape(initial_state, model, recipe), recipe
+    settings = build_step_settings(config, steps_per_epoch=2500, mesh=mesh)
+    return jax.eval_shape(initial_state, model, settings), settings
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
@@ -41,14 +36,14 @@ def test_the_imagenet_steps_lower_for_accelerators(name, platform):
         model = model.replace(
             network=model.network.clone(arithmetic=Arithmetic("bfloat16", "accelerator"))
         )
-    recipe = make_recipe(config, steps_per_epoch=2500, mesh=mesh)
-    state = jax.eval_shape(initial_state, model, recipe)
+    settings = build_step_settings(config, steps_per_epoch=2500, mesh=mesh)
+    state = jax.eval_shape(initial_state, model, settings)
     # Smaller chunks are for a CPU's cache.
-    recipe = recipe.replace(chunks=config.accumulation, accumulation=config.accumulation)
+    settings = settings.replace(chunks=config.accumulation, accumulation=config.accumulation)
     step = jit_train_step(mesh, state_shardings(state, mesh, config.shard_parameters))
     pixels = jax.ShapeDtypeStruct((512, 224, 224, 3), jnp.uint8)
     labels = jax.ShapeDtypeStruct((512,), jnp.int32)
-    exported = jax.export.export(step, platforms=[platform])(state, pixels, labels, recipe)
+    exported = jax.export.export(step, platforms=[platform])(state, pixels, labels, settings)
     assert (exported.platforms, exported.nr_devices) == ((platform,), 2)
     assert re.search(r"dot_general.*xbf16>", exported.mlir_module())
 
@@ -72,11 +67,11 @@ def test_saving_memory_changes_no_step(kind, method, accumulation, layout):
     for changes in ({}, thrifty | {"layout": layout}):
         # No step of the attack: the sign of a gradient near zero would magnify rounding.
         config = short_config(**plain, attack__step_size=0, **changes)
-        recipe = make_recipe(config, 5, mesh)
-        state = initial_state(for_training(jax.tree.map(jnp.copy, model), config, mesh), recipe)
+        settings = build_step_settings(config, 5, mesh)
+        state = initial_state(for_training(jax.tree.map(jnp.copy, model), config, mesh), settings)
         shardings = state_shardings(state, mesh, config.shard_parameters)
         state, metrics = jit_train_step(mesh, shardings)(
-            jax.device_put(state, shardings), (255 * images).astype(np.uint8), labels, recipe
+            jax.device_put(state, shardings), (255 * images).astype(np.uint8), labels, settings
         )
         results.append(jax.tree.leaves((state, metrics)))
     assert not state.model.params["head"]["kernel"].is_fully_replicated
@@ -91,9 +86,9 @@ def test_each_option_saves_the_memory_that_it_is_for():
             short_config(**sizes, batch_size=64, method="natural", **changes),
             make_mesh(),
         )
-        state, recipe = abstract(config, mesh)
-        recipe = recipe.replace(accumulation=config.accumulation)  # As on an accelerator.
-        found = trace_step(config, mesh, state, recipe).lower().compile().memory_analysis()
+        state, settings = abstract(config, mesh)
+        settings = settings.replace(accumulation=config.accumulation)  # As on an accelerator.
+        found = trace_step(mesh, state, settings).lower().compile().memory_analysis()
         return found.argument_size_in_bytes, found.temp_size_in_bytes
 
     state, activations = memory()
@@ -109,10 +104,10 @@ def test_no_pass_keeps_a_copy_of_the_weights_and_more_steps_take_no_more_memory(
     def temporary(steps):
         sizes = {"model__width": 256, "model__depth": 12, "batch_size": 2, "attack__steps": steps}
         config, mesh = short_config(**sizes, shard_parameters=sharded), make_mesh()
-        state, recipe = abstract(config, mesh)
-        found = trace_step(config, mesh, state, recipe).lower().compile().memory_analysis()
+        state, settings = abstract(config, mesh)
+        found = trace_step(mesh, state, settings).lower().compile().memory_analysis()
         return found.temp_size_in_bytes / (4 * parameter_count(state.model))
 
     many = temporary(20)
     assert many < 1.5  # The gradient is one copy.
-    assert sharded or many < 1.01 * temporary(2)
+    assert many < 1.01 * temporary(2)

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.checkpoint_paths import check_can_save
-from robust_vit_jax.files import staging_folder
-from robust_vit_jax.training import run, saving, start
+from robust_vit_jax.experiment import resume
+from robust_vit_jax.experiment.evaluate import evaluate_run
+from robust_vit_jax.runs import checkpoints
+from robust_vit_jax.runs.checkpoint_paths import check_can_save
+from robust_vit_jax.storage.replacing import staging_folder
 from tests.programs import Program, cluster, saved_steps
 from tests.support import assert_same_run, contents, short_config
 
@@ -51,8 +53,12 @@ def test_a_save_that_cannot_be_read_stops_the_run_and_prunes_nothing(
     workdir = copy.rename(tmp_path / name)
     earlier = saved_steps(workdir)
     with monkeypatch.context() as patch:  # As before such paths were refused, and could be read.
-        patch.setattr(start, "check_can_save", lambda folder: None)
-        patch.setattr(saving, "read_back", lambda *_: (_ for _ in ()).throw(OSError("Unreadable")))
+        patch.setattr(resume, "check_can_save", lambda folder: None)
+        patch.setattr(
+            checkpoints,
+            "verify_checkpoint",
+            lambda *_: (_ for _ in ()).throw(OSError("Unreadable")),
+        )
         with pytest.raises(OSError, match="Unreadable"):
             rv.train(short_config(epochs=9), workdir)
     assert saved_steps(workdir)[-2:] == [earlier[-1], 25]
@@ -88,14 +94,14 @@ def test_a_run_that_lost_its_index_resumes_once_it_is_moved(finished, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:(?s).*Event loop is closed")
 def test_arrays_that_are_lost_after_saving_are_noticed_before_the_next_save(tmp_path, monkeypatch):
-    add_score = saving.CheckpointWriter.add_score
+    add_score = checkpoints.CheckpointWriter.add_score
 
     def lose(self, step, score):
         add_score(self, step, score)
         if step == 10:
             shutil.rmtree(tmp_path / "checkpoints/10/momentum/ocdbt.process_0")
 
-    monkeypatch.setattr(saving.CheckpointWriter, "add_score", lose)
+    monkeypatch.setattr(checkpoints.CheckpointWriter, "add_score", lose)
     with pytest.raises(OSError, match="only just been saved"):
         rv.train(short_config(model__width=32), tmp_path)
     assert saved_steps(tmp_path) == [5, 10]
@@ -117,7 +123,7 @@ def test_an_edited_config_changes_neither_the_run_nor_what_is_said_of_it(copy):
     (copy / "config.json").write_text(edited.to_json())
     with pytest.raises(rv.UserError, match="method is 'at' there and 'trades' here"):
         rv.train(edited, copy)
-    report = run.evaluate_run(edited, copy)
+    report = evaluate_run(edited, copy)
     assert (report["method"], report["training"]["precisions"]) == ("at", ["float32"])
     assert "config.json is not the config" in report["warnings"][0]
     card = (rv.export(copy) / "README.md").read_text()
@@ -129,7 +135,7 @@ def test_a_card_quotes_no_report_of_other_weights_of_the_same_step(copy, tmp_pat
     other = short_config(seed=1, eval__checkpoint="last")
     rv.train(other, tmp_path / "other")
     assert "PGD-10 |" in (rv.export(tmp_path / "other") / "README.md").read_text()
-    run.evaluate_run(short_config(eval__checkpoint="last"), copy)
+    evaluate_run(short_config(eval__checkpoint="last"), copy)
     shutil.copy(copy / "report.json", tmp_path / "other")
     assert "No evaluation of these" in (rv.export(tmp_path / "other") / "README.md").read_text()
 

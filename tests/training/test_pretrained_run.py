@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.config import resolve
-from robust_vit_jax.training import run
-from robust_vit_jax.training.choice import choose_model
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.evaluate import evaluate_run
+from robust_vit_jax.experiment.select_model import select_model
 from tests import oracles
 from tests.support import short_config
 
@@ -37,9 +37,9 @@ def test_training_starts_from_the_pretrained_weights_and_resumes_without_them(tm
 
 def test_eval_takes_the_pretrained_weights_but_never_a_random_head(tmp_path):
     with pytest.raises(rv.UserError, match="Train first"):
-        run.evaluate_run(config_for(tmp_path, 7), tmp_path / "run")
+        evaluate_run(config_for(tmp_path, 7), tmp_path / "run")
     assert not (tmp_path / "run").exists()
-    report = run.evaluate_run(config_for(tmp_path, 10, eval__attacks=""), tmp_path / "run")
+    report = evaluate_run(config_for(tmp_path, 10, eval__attacks=""), tmp_path / "run")
     assert (report["checkpoint"], report["examples"]) == ({"kind": "pretrained"}, 37)
     assert "not trained at these sizes (Patch kernel: summed" in report["warnings"][0]
 
@@ -48,7 +48,7 @@ def test_a_resnet_at_another_image_size_gets_a_warning(tmp_path):
     oracles.save(oracles.timm_model("resnet18"), tmp_path)
     (tmp_path / "config.json").write_text('{"pretrained_cfg": {"input_size": [3, 224, 224]}}')
     model = {"name": "resnet18", "width": 4, "stages": "2,1,1,1", "pretrained": tmp_path}
-    (warning,) = choose_model(resolve({"model": model}), tmp_path / "run").warnings
+    (warning,) = select_model(resolve({"model": model}), tmp_path / "run").warnings
     assert "32 pixels a side, not 224" in warning
 
 
@@ -56,7 +56,7 @@ def test_eval_never_takes_a_random_stem(tmp_path):
     oracles.save(oracles.timm_model("resnet18", num_classes=10), tmp_path)
     model = {"name": "resnet18", "width": 4, "stages": "2,1,1,1", "stem": "cifar"}
     with pytest.raises(rv.UserError, match="would be random"):
-        run.evaluate_run({"model": {**model, "pretrained": tmp_path}}, tmp_path / "run")
+        evaluate_run({"model": {**model, "pretrained": tmp_path}}, tmp_path / "run")
 
 
 @pytest.mark.parametrize(("resize", "accuracy"), [("auto", 100), ("square", 50)])

@@ -8,11 +8,13 @@ import pytest
 from sklearn.datasets import load_digits
 
 import robust_vit_jax as rv
-from robust_vit_jax import checkpoints
-from robust_vit_jax.config import configured_network, resolve
+from robust_vit_jax.config.derived import configured_network
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.check import check_run
+from robust_vit_jax.experiment.evaluate import evaluate_run
 from robust_vit_jax.models.network import variable_shapes
-from robust_vit_jax.storage import Workdir
-from robust_vit_jax.training import run
+from robust_vit_jax.runs import checkpoints
+from robust_vit_jax.runs.workdir import Workdir
 from tests.support import assert_same_run, short_config, tiny_model
 
 EVERYTHING = {
@@ -40,7 +42,7 @@ def test_all_of_them_together_resume_to_the_same_bits_and_export_the_average(tmp
     digits, extra = load_digits(), tmp_path / "extra.npz"
     np.savez(extra, image=(digits.images[:30] * 15).astype(np.uint8), label=digits.target[:30])
     config, whole = short_config(data__extra_images=extra, **EVERYTHING), tmp_path / "whole"
-    assert "16 images, 4 of them extra" in run.check(config, whole)
+    assert "16 images, 4 of them extra" in check_run(config, whole)
     rv.train(config, whole)
     resumed = shutil.copytree(whole, tmp_path / "resumed")
     shutil.rmtree(resumed / "checkpoints/20")
@@ -60,7 +62,7 @@ def test_all_of_them_together_resume_to_the_same_bits_and_export_the_average(tmp
     with pytest.raises(rv.UserError, match="not what it was trained with"):
         rv.train(config, whole)
     extra.unlink()
-    report = run.evaluate_run(config, whole)
+    report = evaluate_run(config, whole)
     assert report["data"]["extra_images"]
     assert report["step_size"] == config.threat.eps / 4
 

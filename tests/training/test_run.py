@@ -9,12 +9,15 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import robust_vit_jax as rv
-from robust_vit_jax import checkpoints
 from robust_vit_jax.evaluation.journal import Journal
-from robust_vit_jax.storage import Workdir
-from robust_vit_jax.training import loop, run, step
-from robust_vit_jax.training.experiment import prepare
-from robust_vit_jax.training.monitor import Monitor
+from robust_vit_jax.experiment.build_data import build_data
+from robust_vit_jax.experiment.build_model import initial_model
+from robust_vit_jax.experiment.evaluate import evaluate_run
+from robust_vit_jax.experiment.loop import fit
+from robust_vit_jax.experiment.monitor import Monitor
+from robust_vit_jax.runs import checkpoints
+from robust_vit_jax.runs.workdir import Workdir
+from robust_vit_jax.training import step
 from tests.programs import saved_steps
 from tests.support import (
     assert_same_run,
@@ -45,7 +48,7 @@ def test_metrics_come_every_log_every_steps_and_at_the_last(finished):
 
 def test_the_report_is_what_evaluating_the_loaded_model_gives(finished):
     report = json.loads((finished / "report.json").read_text())
-    test = prepare(short_config()).test
+    test = build_data(short_config()).test
     images = np.stack([image for image, _ in test]) / np.float32(255)
     labels = [label for _, label in test]
     again = rv.evaluate(rv.load(finished), images, labels, eps=0.1, step_size=0.04, attacks="pgd10")
@@ -61,28 +64,28 @@ def test_the_best_is_chosen_on_training_images_that_are_not_trained_on(tmp_path,
         assert len(examples.indices) == 16
         return {"accuracy": {"natural": 0.0, "pgd10": next(scores)}, "warnings": []}
 
-    experiment = prepare(config)
+    data = build_data(config)
     with monkeypatch.context() as patch:
-        patch.setattr("robust_vit_jax.training.experiment.evaluate_into", measure)
+        patch.setattr("robust_vit_jax.experiment.build_evaluator.evaluate_into", measure)
         # In two parts, so that the best checkpoint has to outlive a restart.
         workdir = Workdir(str(tmp_path), tmp_path)
-        loop.fit(prepare(short_config(epochs=3)), workdir, experiment.initial_model(), None)
+        fit(short_config(epochs=3), data, workdir, initial_model(config, data.dataset), None)
         resumed = checkpoints.restore(workdir, "last", whole=True)
-        loop.fit(experiment, workdir, resumed.model, resumed)
-    held_out = [image / np.float32(255) for image, _ in experiment.holdout]
+        fit(config, data, workdir, resumed.model, resumed)
+    held_out = [image / np.float32(255) for image, _ in data.holdout]
     np.testing.assert_array_equal(seen[0], held_out)
-    unused = set(experiment.dataset.train.indices) - set(experiment.train.indices)
-    assert set(experiment.holdout.indices) <= unused
+    unused = set(data.dataset.train.indices) - set(data.train.indices)
+    assert set(data.holdout.indices) <= unused
     assert saved_steps(tmp_path) == [10, 15, 20]
 
     (tmp_path / "config.json").write_text(config.to_json())
-    assert run.evaluate_run(config, tmp_path)["checkpoint"] == {
+    assert evaluate_run(config, tmp_path)["checkpoint"] == {
         "kind": "best",
         "step": 10,
         "epoch": 2,
     }
     assert "best, after epoch 2" in (tmp_path / "report.md").read_text()
-    last = run.evaluate_run(short_config(eval__checkpoint="last"), tmp_path)
+    last = evaluate_run(short_config(eval__checkpoint="last"), tmp_path)
     assert last["checkpoint"] == {"kind": "last", "step": 20, "epoch": 4}
 
 
@@ -156,7 +159,7 @@ def test_running_a_finished_run_again_changes_nothing(copy):
 
 def test_another_evaluation_keeps_the_earlier_report_and_the_config(copy):
     before = contents(copy)
-    report = run.evaluate_run(short_config(threat__eps=0.05, eval__attacks=""), copy)
+    report = evaluate_run(short_config(threat__eps=0.05, eval__attacks=""), copy)
     assert (list(report["accuracy"]), report["threat"]["eps"]) == (["natural"], 0.05)
     for name in ("json", "md"):
         expected = before[copy / f"report.{name}"].replace(b"](figures/", b"](1.figures/")
@@ -191,12 +194,12 @@ def test_a_subset_is_saved_and_unfinished_work_on_it_is_not_trained_over(copy, m
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "finish", interrupt)
         with pytest.raises(KeyboardInterrupt):
-            run.evaluate_run(config, copy)
+            evaluate_run(config, copy)
     with pytest.raises(rv.UserError, match="unfinished evaluation, which training"):
         rv.train(short_config(epochs=5), copy)
 
-    assert run.evaluate_run(config, copy)["examples"] == 30
-    test = prepare(config).dataset.test
+    assert evaluate_run(config, copy)["examples"] == 30
+    test = build_data(config).dataset.test
     with np.load(copy / "adversarial.npz") as saved:
         assert saved["indices"].tolist() == list(range(10, 301, 10))
         assert saved["labels"].tolist() == [test[index][1] for index in range(10, 301, 10)]
@@ -205,7 +208,7 @@ def test_a_subset_is_saved_and_unfinished_work_on_it_is_not_trained_over(copy, m
 
 def test_a_run_that_stopped_short_says_so_and_can_be_declared_complete(copy):
     (copy / "config.json").write_text(short_config(epochs=400).to_json())
-    (warning,) = run.evaluate_run(short_config(), copy)["warnings"]
+    (warning,) = evaluate_run(short_config(), copy)["warnings"]
     assert "4 of 400 epochs" in warning
     assert rv.train(short_config(), copy)["warnings"] == []
 
@@ -263,9 +266,9 @@ def test_a_folder_run_follows_its_images_when_they_move_and_notices_when_they_ch
     assert rv.train(config(moved), workdir)["accuracy"] == report["accuracy"]
     (moved / "0 dark/0.png").unlink()
     with pytest.raises(rv.UserError, match="may hold training images"):
-        run.evaluate_run(config(moved), workdir)
+        evaluate_run(config(moved), workdir)
     (moved / "0 dark").rename(moved / "zebra")
     with pytest.raises(rv.UserError, match="other images"):
         rv.train(config(moved), workdir)
     with pytest.raises(rv.UserError, match="other classes"):
-        run.evaluate_run(config(moved), workdir)
+        evaluate_run(config(moved), workdir)

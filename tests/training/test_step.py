@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from robust_vit_jax.devices import make_mesh, replicated
+from robust_vit_jax.experiment.build_step import build_step_settings
+from robust_vit_jax.runtime.devices import make_mesh, replicated
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training import step
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.loop import initial_state
-from robust_vit_jax.training.parallel import jit_train_step
-from robust_vit_jax.training.recipe import Draws, draw
+from robust_vit_jax.training.sharding import jit_train_step
+from robust_vit_jax.training.step import RandomSamples, draw_samples, initial_state
 from tests.support import input_gradient, random_batch, short_config, tiny_model
 
 ALPHA, EPS = 0.03, 0.1
@@ -27,18 +26,18 @@ attack = jax.jit(step.attack)
 
 
 def draws_of(start, skips, masks):
-    return Draws(None, start, skips, masks, jax.random.key(0))
+    return RandomSamples(None, start, skips, masks, jax.random.key(0))
 
 
-def recipe_for(**changes):
+def settings_for(**changes):
     config = short_config(batch_size=4, model__patch_size=2, attack__step_size=ALPHA, **changes)
-    return make_recipe(config, steps_per_epoch=5, mesh=make_mesh())
+    return build_step_settings(config, steps_per_epoch=5, mesh=make_mesh())
 
 
 def test_a_masked_patch_loses_its_perturbation_and_then_steps_like_any_other():
     masks = np.ones((1, 4, 4, 4), bool)
     masks[0, :, 1, 2] = False
-    delta = attack(MODEL, X, Y, recipe_for(attack__steps=1), draws_of(START, None, masks))
+    delta = attack(MODEL, X, Y, settings_for(attack__steps=1), draws_of(START, None, masks))
 
     start = START.copy()
     start[:, 2:4, 4:6] = 0
@@ -50,7 +49,7 @@ def test_a_masked_patch_loses_its_perturbation_and_then_steps_like_any_other():
 def test_a_patch_that_is_masked_at_the_last_step_ends_at_one_step_size():
     masks = np.ones((6, 4, 4, 4), bool)
     masks[-1, 0, 0, 0] = False
-    delta = attack(MODEL, X, Y, recipe_for(attack__steps=6), draws_of(START, None, masks))
+    delta = attack(MODEL, X, Y, settings_for(attack__steps=6), draws_of(START, None, masks))
     np.testing.assert_allclose(np.abs(delta[0, :2, :2]), ALPHA)
     assert np.abs(delta[1:, :2, :2]).max() == pytest.approx(EPS)
 
@@ -59,13 +58,15 @@ def test_a_patch_that_is_masked_at_the_last_step_ends_at_one_step_size():
 def test_with_every_block_skipped_the_attack_stays_at_its_start(norm):
     start = START / 100
     draws = draws_of(start, np.ones((3, 3), bool), None)
-    np.testing.assert_array_equal(attack(MODEL, X, Y, recipe_for(threat__norm=norm), draws), start)
+    np.testing.assert_array_equal(
+        attack(MODEL, X, Y, settings_for(threat__norm=norm), draws), start
+    )
 
 
 def test_ard_leaves_the_training_gradient_alone():
-    recipe, update = recipe_for(threat__eps=0), jax.jit(step.update)
+    settings, update = settings_for(threat__eps=0), jax.jit(step.update)
     results = [
-        update(initial_state(MODEL, recipe), X, LABELS, recipe, draws_of(START, skips, None))[0]
+        update(initial_state(MODEL, settings), X, LABELS, settings, draws_of(START, skips, None))[0]
         for skips in (np.ones((3, 3), bool), np.zeros((3, 3), bool))
     ]
     jax.tree.map(np.testing.assert_array_equal, *results)
@@ -73,16 +74,18 @@ def test_ard_leaves_the_training_gradient_alone():
 
 @pytest.mark.parametrize(("method", "norm"), [("at", "linf"), ("trades", "linf"), ("at", "l2")])
 def test_delta_stays_in_the_ball_and_the_box(method, norm):
-    base, x = recipe_for(method=method, threat__norm=norm), random_batch()[0]
-    drawn_attack = jax.jit(lambda r, at: step.attack(MODEL, x, Y, r, draw(r, at, x.shape, 3)))
+    base, x = settings_for(method=method, threat__norm=norm), random_batch()[0]
+    drawn_attack = jax.jit(
+        lambda r, at: step.attack(MODEL, x, Y, r, draw_samples(r, at, x.shape, 3))
+    )
 
     @settings(max_examples=40)
     @given(st.integers(0, 999), st.integers(0, 20), st.floats(0, 0.9), st.floats(0, 0.9))
     def check(seed, at_step, eps, step_size):
-        recipe = base.replace(
+        settings = base.replace(
             key=jax.random.key(seed), threat=Threat(norm, eps), step_size=step_size
         )
-        delta = np.asarray(drawn_attack(recipe, at_step))
+        delta = np.asarray(drawn_attack(settings, at_step))
         lengths = np.linalg.norm(delta.reshape(4, -1), np.inf if norm == "linf" else 2, axis=1)
         assert lengths.max() <= eps + 1e-6
         assert 0 <= (x + delta).min() <= (x + delta).max() <= 1
@@ -96,7 +99,7 @@ def test_delta_stays_in_the_ball_and_the_box(method, norm):
 )
 def test_each_method_has_its_own_start_and_only_at_mixes(method, spread, mixes):
     first, second = (
-        draw(recipe_for(method=method), jnp.int32(s), (64, 8, 8, 3), 3) for s in (0, 1)
+        draw_samples(settings_for(method=method), jnp.int32(s), (64, 8, 8, 3), 3) for s in (0, 1)
     )
     assert first.start.std() == pytest.approx(spread, rel=0.03)
     assert (first.kept is not None) == mixes
@@ -106,19 +109,19 @@ def test_each_method_has_its_own_start_and_only_at_mixes(method, spread, mixes):
 def test_two_devices_in_chunks_take_the_step_that_one_device_takes_and_donate_the_state():
     results = []
     for devices, chunks in ((1, 1), (2, 2)):
-        mesh, recipe = make_mesh(devices), recipe_for(mix__prob=1).replace(chunks=chunks)
-        state = initial_state(jax.tree.map(jnp.copy, MODEL), recipe)._replace(step=jnp.int32(10))
+        mesh, settings = make_mesh(devices), settings_for(mix__prob=1).replace(chunks=chunks)
+        state = initial_state(jax.tree.map(jnp.copy, MODEL), settings)._replace(step=jnp.int32(10))
         state = jax.device_put(state, replicated(mesh))
-        results.append(jax.device_get(jit_train_step(mesh)(state, PIXELS, LABELS, recipe)))
+        results.append(jax.device_get(jit_train_step(mesh)(state, PIXELS, LABELS, settings)))
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state))
     assert results[0][1]["grad_norm"] > 1  # So that clipping took part.
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6), *results)
 
 
 def test_in_bfloat16_all_matmuls_but_the_heads_round_their_operands_and_nothing_else():
-    recipe = recipe_for()
-    state = initial_state(MODEL.with_precision("bfloat16"), recipe)
-    lowered = jax.jit(step.train_step).lower(state, PIXELS, LABELS, recipe)
+    settings = settings_for()
+    state = initial_state(MODEL.with_precision("bfloat16"), settings)
+    lowered = jax.jit(step.train_step).lower(state, PIXELS, LABELS, settings)
     pattern = r"dot_general.*: \(tensor<(\S+)>, tensor<(\S+)>\) -> tensor<(\S+)>"
     products = [[t.split("x") for t in types] for types in re.findall(pattern, lowered.as_text())]
     body = [types for types in products if not any("5" in dimensions for dimensions in types)]
@@ -128,30 +131,32 @@ def test_in_bfloat16_all_matmuls_but_the_heads_round_their_operands_and_nothing_
 
 
 def test_nfgsm_steps_by_eps_from_noise_of_twice_eps_and_is_clipped_to_the_box_alone():
-    recipe, x = (
-        recipe_for(attack__name="nfgsm", attack__steps=1, warmup__epochs=0),
+    settings, x = (
+        settings_for(attack__name="nfgsm", attack__steps=1, warmup__epochs=0),
         PIXELS / np.float32(255),
     )
-    draws = draw(recipe, jnp.int32(0), x.shape, 3)
+    draws = draw_samples(settings, jnp.int32(0), x.shape, 3)
     assert np.abs(draws.start).max() == pytest.approx(2 * EPS, rel=0.01)
     assert draws.start.std() == pytest.approx(2 * EPS / 3**0.5, rel=0.05)
     noisy = np.clip(x + draws.start, 0, 1)
     expected = np.clip(noisy + EPS * np.sign(input_gradient(MODEL, noisy, LABELS)), 0, 1)
-    np.testing.assert_allclose(x + attack(MODEL, x, Y, recipe, draws), expected, atol=1e-6)
+    np.testing.assert_allclose(x + attack(MODEL, x, Y, settings, draws), expected, atol=1e-6)
     assert np.abs(expected - x).max() > 2.9 * EPS
 
 
 @pytest.mark.parametrize(("method", "spread"), [("at", 0), ("trades", 0.001)])
 def test_apgd_starts_at_the_image_unless_the_gradient_is_zero_there(method, spread):
-    start = draw(recipe_for(method=method, attack__name="apgd"), jnp.int32(0), X.shape, 3).start
+    start = draw_samples(
+        settings_for(method=method, attack__name="apgd"), jnp.int32(0), X.shape, 3
+    ).start
     assert start.std() == pytest.approx(spread, rel=0.1)
 
 
 def test_eps_and_the_step_size_grow_in_a_line_and_then_stay(monkeypatch):
-    monkeypatch.setattr(step, "update", lambda state, x, labels, recipe, draws: (recipe, draws))
-    recipe = recipe_for(warmup__eps_epochs=2, warmup__epochs=0, mix__prob=0)
+    monkeypatch.setattr(step, "update", lambda state, x, labels, settings, draws: (settings, draws))
+    settings = settings_for(warmup__eps_epochs=2, warmup__epochs=0, mix__prob=0)
     for number, share in ((0, 0.1), (4, 0.5), (9, 1), (50, 1)):
-        state = initial_state(MODEL, recipe)._replace(step=jnp.int32(number))
-        used, draws = step.train_step(state, PIXELS, LABELS, recipe)
+        state = initial_state(MODEL, settings)._replace(step=jnp.int32(number))
+        used, draws = step.train_step(state, PIXELS, LABELS, settings)
         assert (used.threat.eps, used.step_size) == pytest.approx((share * EPS, share * ALPHA))
         assert np.abs(draws.start).max() == pytest.approx(share * EPS, rel=0.02)

@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.devices import make_mesh
 from robust_vit_jax.errors import InUse
-from robust_vit_jax.training import loop, run, step
-from robust_vit_jax.training.assembly import make_recipe
-from robust_vit_jax.training.experiment import Experiment
-from robust_vit_jax.training.monitor import Monitor
-from robust_vit_jax.training.recipe import draw
+from robust_vit_jax.experiment import hooks
+from robust_vit_jax.experiment.build_step import build_step_settings
+from robust_vit_jax.experiment.evaluate import evaluate_run
+from robust_vit_jax.experiment.monitor import Monitor
+from robust_vit_jax.runtime.devices import make_mesh
+from robust_vit_jax.training import step
+from robust_vit_jax.training.step import draw_samples, initial_state
 from tests.programs import Program, logged_steps, saved_steps
 from tests.support import (
     assert_same_run,
@@ -96,10 +97,10 @@ def test_a_signal_saves_the_next_step(finished, tmp_path, monkeypatch, number, s
 def test_a_signal_cuts_the_held_out_evaluation_short_and_resuming_makes_it_up(
     finished, tmp_path, monkeypatch
 ):
-    measure = Experiment.measure_holdout
+    measure = hooks.measure_holdout
     with monkeypatch.context() as patch:
         patch.setattr(
-            Experiment,
+            hooks,
             "measure_holdout",
             lambda *arguments: signal.raise_signal(signal.SIGINT) or measure(*arguments),
         )
@@ -121,7 +122,7 @@ def test_a_directory_in_use_is_refused_and_a_full_disk_loses_nothing(tmp_path):
     settings = {"log_every": 1000, "data__holdout": 0, "epochs": 1000, "model__width": 32}
     program = Program(tmp_path, **settings)
     program.wait_until(lambda: saved_steps(tmp_path))
-    for mode in (rv.train, run.evaluate_run):
+    for mode in (rv.train, evaluate_run):
         with pytest.raises(InUse, match="Another run is using"):
             mode(short_config(**settings), tmp_path)
 
@@ -179,7 +180,7 @@ def test_an_outage_is_not_taken_for_damage(copy, monkeypatch, error):
     def fail(*arguments):
         raise Exception("Could not read an array") from error
 
-    monkeypatch.setattr("robust_vit_jax.checkpoints.ocp.load_checkpointables", fail)
+    monkeypatch.setattr("robust_vit_jax.runs.checkpoints.ocp.load_checkpointables", fail)
     before = contents(copy)
     kind, words = OSError, "checkpoints/20 just now"
     if isinstance(error, MemoryError):
@@ -222,11 +223,11 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(tmp_path, monkeypatch)
 
 
 def test_a_skipped_step_moves_the_schedule_and_nothing_else():
-    recipe = make_recipe(short_config(method="natural"), 5, make_mesh())
+    settings = build_step_settings(short_config(method="natural"), 5, make_mesh())
     (x, y), update = random_batch(4, (32, 32, 3)), jax.jit(step.update)
-    draws = draw(recipe, 0, x.shape, 0)
-    before, _ = update(loop.initial_state(tiny_model("wide_cifar"), recipe), x, y, recipe, draws)
-    after, _ = update(before, np.where(x == 0, np.inf, x), y, recipe, draws)
+    draws = draw_samples(settings, 0, x.shape, 0)
+    before, _ = update(initial_state(tiny_model("wide_cifar"), settings), x, y, settings, draws)
+    after, _ = update(before, np.where(x == 0, np.inf, x), y, settings, draws)
     assert (after.step, after.skipped, after.skips_in_a_row) == (2, 1, 1)
     leaves = (jax.tree.leaves((state.model, state.opt_state)) for state in (before, after))
     for old, new in zip(*leaves, strict=True):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.classifier import variables
+from robust_vit_jax.models.classifier import variables
 from robust_vit_jax.weights.names import to_timm
 from tests import oracles
 from tests.oracles import torch, transformers
@@ -210,7 +210,7 @@ def test_what_the_tensors_cannot_show_is_not_guessed_in_silence(tmp_path, capsys
 
 def test_an_unknown_network_and_a_diverged_one_are_refused(tmp_path):
     layer = torch.nn.Linear(2, 2)
-    with pytest.raises(rv.UserError, match="is not a ViT, DeiT, ConViT, Swin or ResNet"):
+    with pytest.raises(rv.UserError, match="is not a ViT, ConViT, Swin or ResNet"):
         oracles.imported(layer, tmp_path)
     torch.nn.init.constant_(layer.bias, torch.nan)
     with pytest.raises(rv.UserError, match="holds NaN"):

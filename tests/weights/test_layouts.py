@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.preprocessing import CIFAR10, IMAGENET
+from robust_vit_jax.models.preprocessing import CIFAR10, IMAGENET
 from tests import oracles
 from tests.oracles import torch, transformers
 

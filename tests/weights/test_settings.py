@@ -8,7 +8,8 @@ import re
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.weights import settings
+from robust_vit_jax.models.catalog import FAMILIES
+from robust_vit_jax.weights import architecture
 from tests.oracles import assert_same_function, create, save, timm, timm_model, timm_vit, torch
 from tests.support import random_batch
 
@@ -77,9 +78,12 @@ def test_every_argument_of_timms_classes_has_been_judged():
         "swin": timm.models.SwinTransformer,
         "resnet": timm.models.ResNet,
     }
-    allowed = f"{settings._SHOWN_BY_TENSORS}|{settings._WITHOUT_EFFECT}"
+    allowed = f"{architecture._SHOWN_BY_TENSORS}|{architecture._WITHOUT_EFFECT}"
     for family, kind in classes.items():
-        names = set(inspect.signature(kind).parameters) - settings._COMPUTED[family].keys()
+        names = set(inspect.signature(kind).parameters) - {
+            *architecture._ANY,
+            *FAMILIES[family].supported_settings,
+        }
         refused = {name for name in names if not re.fullmatch(allowed, name)}
         assert refused <= {"kwargs", "block", "hybrid_backbone"}, family
 

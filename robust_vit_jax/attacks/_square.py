@@ -1,0 +1,75 @@
+"""The Square Attack: Algorithms 1 to 3 of Andriushchenko et al., 2020, arXiv 1912.00049."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from robust_vit_jax.attacks.losses import margin
+from robust_vit_jax.attacks.protocol import Context, Finding, any_per_image, where
+from robust_vit_jax.threat.norm import ImageShape, Norm
+
+# The share of pixels in a square halves after each of these iterations, whatever the budget.
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
+
+
+class Memory(NamedTuple):
+    delta: jax.Array
+    margin: jax.Array
+    keys: jax.Array
+
+
+class Square(struct.PyTreeNode):
+    """Random search, without gradients. Each image draws its own squares."""
+
+    queries: int
+
+    @property
+    def iterations(self) -> int:
+        return self.queries + 1
+
+    def start(self, context: Context) -> Memory:
+        images, threat, keys = context.jobs.images, context.threat, context.run_keys()
+        shape = _as_image(images.shape[1:])
+        pattern = jax.vmap(lambda key: threat.geometry.square_start(key, shape))(keys)
+        delta = threat.project(threat.eps * pattern.reshape(images.shape), images)
+        return Memory(delta, jnp.full(len(images), -jnp.inf), jax.random.key_data(keys))
+
+    def step(
+        self, context: Context, memory: Memory, iteration: jax.Array, key: jax.Array
+    ) -> tuple[Memory, Finding]:
+        (images, labels, *_), threat = context.jobs, context.threat
+        shape = _as_image(images.shape[1:])
+
+        def propose(delta: jax.Array, key_data: jax.Array, iteration: jax.Array) -> jax.Array:
+            own = jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(context.key))
+            uniform = jax.random.uniform(jax.random.fold_in(own, iteration), (5 + shape[2],))
+            side = square_side(iteration - 1, shape, threat.geometry)
+            changed = threat.geometry.square_change(delta.reshape(shape), threat.eps, side, uniform)
+            return changed.reshape(delta.shape)
+
+        candidate = threat.project(jax.vmap(propose)(memory.delta, memory.keys, iteration), images)
+        candidate = where(iteration == 0, memory.delta, candidate)
+        logits = context.victim(images + candidate, key)
+        broken, gain = logits.argmax(axis=-1) != labels, margin(logits, labels)
+        kept = broken | (gain > memory.margin)
+        memory = where(kept, Memory(candidate, gain, memory.keys), memory)
+        not_finite = any_per_image(~jnp.isfinite(logits))
+        return memory, Finding(memory.delta, broken, not_finite, jnp.zeros_like(broken))
+
+
+def square_side(iteration: jax.Array, shape: ImageShape, norm: Norm) -> jax.Array:
+    shares = 0.8 / 2 ** np.arange(len(_HALVINGS) + 1)
+    sides = norm.square_sides(np.round(np.sqrt(shares * shape[0] * shape[1])).astype(int))
+    halvings = jnp.sum(iteration > jnp.array(_HALVINGS))
+    return jnp.asarray(np.minimum(sides, min(shape[:2])))[halvings]
+
+
+def _as_image(shape: tuple[int, ...]) -> ImageShape:
+    """Height, width and channels. A vector is one row, and a matrix has one channel."""
+    if len(shape) < 3:
+        return math.prod(shape[:-1]), shape[-1], 1
+    return math.prod(shape[:-2]), shape[-2], shape[-1]

@@ -1,0 +1,55 @@
+"""The command line of a comparison."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from robust_vit_jax.cli.flags import FlagParser
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.storage.buckets import in_bucket
+from robust_vit_jax.storage.files import as_workdir
+from robust_vit_jax.text import printable
+
+
+def parse_arguments(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], Path]:
+    """Each name, which may be empty, with its work directory; and the folder to write to."""
+    parser = FlagParser(
+        prog="robust-vit-compare",
+        usage="%(prog)s [NAME=]WORKDIR ... --out=FOLDER",
+        description="Writes the table of several runs, and a figure of their curves.\nRuns that "
+        "differ only in their seed make one row.",
+    )
+    parser.add_argument(
+        "runs",
+        nargs="+",
+        metavar="[NAME=]WORKDIR",
+        help="a folder or gs://BUCKET/FOLDER; by default, config keys name its row",
+    )
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="FOLDER",
+        help="for table.md, table.csv, table.tex and curves.png",
+    )
+    parsed = parser.parse_intermixed_args(arguments)
+    if not parsed.out:
+        raise UserError("--out has no value. Write --out=FOLDER.")
+    try:
+        out = as_workdir(parsed.out)
+    except UserError as error:
+        raise UserError(
+            f"--out={parsed.out} is not a writable folder on this machine. Choose another."
+        ) from error
+    return [_name_and_path(argument) for argument in parsed.runs], out
+
+
+def _name_and_path(argument: str) -> tuple[str, str]:
+    """Either may hold an equals sign, as in lr=0.1, so the path is the longest that exists."""
+    for start in (0, *(place + 1 for place, char in enumerate(argument) if char == "=")):
+        name, path = argument[:start].removesuffix("="), argument[start:]
+        if in_bucket(path) or os.path.isdir(os.path.expanduser(path)):
+            return printable(name).strip(), path
+    raise UserError(
+        f"{argument!r} names no folder. Give each run as WORKDIR or NAME=WORKDIR, where WORKDIR "
+        "is a folder on this machine or gs://BUCKET/FOLDER."
+    )

@@ -1,0 +1,64 @@
+"""Finds the config that the flags name, and runs the chosen mode with it."""
+
+import argparse
+import os
+from typing import Any
+
+from ml_collections import ConfigDict
+
+import robust_vit_jax as rv
+from robust_vit_jax.cli.cluster import join_cluster
+from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.config.derived import configured_network
+from robust_vit_jax.config.resolve import default_workdir, load_config, resolve
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.markdown import accuracy_table, describe_checkpoint
+from robust_vit_jax.evaluation.report import REPORT_MARKDOWN
+from robust_vit_jax.planning.gpus import GPUS
+from robust_vit_jax.runs.workdir import EXPORT, open_workdir
+from robust_vit_jax.runtime.memory import explain_out_of_memory
+
+
+def run_mode(flags: argparse.Namespace) -> str:
+    """Returns the text to print. Each mode is imported on demand, so that --help need not wait."""
+    base, workdir = _config_and_workdir(flags)
+    if flags.target:
+        from robust_vit_jax.experiment.plan import plan_run
+
+        return plan_run(base, flags.overrides, workdir, GPUS[flags.target], flags.devices or 1)
+    config = resolve(base, flags.overrides)
+    if flags.cluster == "none" and flags.mode != "export":
+        split_cpu(config.batch_size // config.accumulation, configured_network(config))
+    join_cluster(flags.cluster, flags.processes, flags.process)
+    if flags.mode == "export":
+        from robust_vit_jax.experiment.export import export_run
+
+        cure = "No key makes the weights smaller: export on a machine with more memory."
+        with open_workdir(workdir) as folder, explain_out_of_memory("export", cure):
+            export_run(config, folder)
+        return f"Export: {folder}/{EXPORT}"
+    if flags.mode == "check":
+        from robust_vit_jax.experiment.check import check_run
+
+        return check_run(config, workdir)
+    from robust_vit_jax.experiment.evaluate import evaluate_run
+
+    report: Any = (rv.train if flags.mode == "train" else evaluate_run)(config, workdir)
+    return (
+        f"\nAccuracy (%) on {report['examples']:,} test images\n\n{accuracy_table(report)}\n\n"
+        f"Checkpoint: {describe_checkpoint(report['checkpoint'])}\n"
+        f"Report: {os.path.join(workdir, REPORT_MARKDOWN)}"
+    )
+
+
+def _config_and_workdir(flags: argparse.Namespace) -> tuple[ConfigDict, str]:
+    if flags.config:
+        return load_config(flags.config), flags.workdir or str(default_workdir(flags.config))
+    if flags.workdir:
+        with open_workdir(flags.workdir) as folder:
+            if (saved := folder.saved_config()) is not None:
+                return saved, flags.workdir
+    raise UserError(
+        "There is no config to run. Give --config=configs/quickstart.py, or the --workdir of an "
+        "earlier run."
+    )

@@ -1,0 +1,115 @@
+"""The table as Markdown, CSV and LaTeX. A name is text in each, whatever it holds."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from robust_vit_jax.comparison.curves import draw_curves
+from robust_vit_jax.comparison.table import Cell, Row, Table
+from robust_vit_jax.evaluation.attack_names import title
+from robust_vit_jax.storage.replacing import replacing_files
+from robust_vit_jax.text import verbatim
+
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "#$%&_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        # The default font has other signs in the places of these.
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        "'": r"\textquotesingle{}",
+        '"': r"\texttt{\char34}",
+        # The paper's symbols, at which pdfLaTeX would stop.
+        "α": r"$\alpha$",
+        "β": r"$\beta$",
+        "δ": r"$\delta$",
+        "ε": r"$\varepsilon$",
+        "λ": r"$\lambda$",
+        "∞": r"$\infty$",
+    }
+)
+
+
+def markdown_table(table: Table) -> str:
+    """Aligned, to be read as it is too."""
+    # A table ends its cell at a bar, even inside a code span.
+    rows = [["Run", "Seeds", *(_markdown(title(column)) for column in table.columns)]] + [
+        [verbatim(name).replace("|", "\\|"), str(seeds), *(_cell(c, "±", "—") for c in cells)]
+        for name, seeds, cells in table.lines
+    ]
+    first, *others = (max(3, *map(len, column)) for column in zip(*rows, strict=True))
+    rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
+    lines = (" | ".join([name.ljust(first), *map(str.rjust, rest, others)]) for name, *rest in rows)
+    return "\n".join(f"| {line} |" for line in lines)
+
+
+def to_markdown(table: Table) -> str:
+    notes = (f"**Warning:** {_markdown(note)}" for note in table.notes)
+    return "\n\n".join([_markdown(table.caption), markdown_table(table), *notes]) + "\n"
+
+
+def to_csv(table: Table) -> str:
+    """With every digit. What is missing is empty."""
+    output = io.StringIO()
+    # Quoted, so that a spreadsheet that divides at semicolons also keeps a name whole.
+    writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
+    fields = (f"{column}_{part}" for column in table.columns for part in ("mean", "std"))
+    writer.writerow(["name", "seeds", *map(_no_formula, fields)])
+    for name, seeds, cells in table.lines:
+        values = (value for cell in cells for value in cell or (None, None))
+        writer.writerow([_no_formula(name), seeds, *values])
+    text = output.getvalue()
+    return text if text.isascii() else f"\ufeff{text}"  # Excel knows UTF-8 by that mark alone.
+
+
+def to_latex(table: Table) -> str:
+    """A `tabular` that needs no package, under the caption and the notes as comments."""
+    header = ["Run", "Seeds", *(_latex(title(column)) for column in table.columns)]
+    # The braces keep the \\ before a name from taking its [ or * as an argument.
+    rows = [
+        [f"{{{_latex(name)}}}", str(seeds), *(_cell(cell, r"$\pm$", "---") for cell in cells)]
+        for name, seeds, cells in table.lines
+    ]
+    head, *body = (" & ".join(row) + r" \\" for row in (header, *rows))
+    lines = [
+        *(f"% {text}" for text in (table.caption, *table.notes)),
+        rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
+        *(r"\hline", head, r"\hline", *body, r"\hline"),
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _cell(cell: Cell | None, plus_minus: str, missing: str) -> str:
+    if cell is None:
+        return missing
+    spread = "" if cell.deviation is None else f" {plus_minus} {cell.deviation:.2f}"
+    return f"{cell.mean:.2f}{spread}"
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<&|$~]", r"\\\g<0>", text)
+
+
+def _no_formula(text: str) -> str:
+    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+
+
+def _latex(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))  # Two hyphens would join in a dash.
+
+
+def write_outputs(table: Table, rows: Sequence[Row], folder: Path) -> None:
+    """Writes the three tables and the figure, and keeps any different files that they replace."""
+    texts = {"table.md": to_markdown, "table.csv": to_csv, "table.tex": to_latex}
+    endings = {name: f"/{name}" for name in (*texts, "curves.png")}
+    with replacing_files(folder, endings, f"{folder}/earlier.") as new:
+        for name, render in texts.items():
+            (new / name).write_bytes(render(table).encode())
+        draw_curves(rows, new / "curves.png")

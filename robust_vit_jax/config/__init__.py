@@ -1,0 +1,1 @@
+"""Config keys, their parsing, the checks across keys, and the paper's recipes."""

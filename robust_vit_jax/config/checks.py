@@ -1,0 +1,192 @@
+"""Every check across keys: refuses values that are valid alone, but make no sense together."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import (
+    configured_colours,
+    configured_network,
+    extra_rows,
+    mask_patch_size,
+    masks_own_patches,
+)
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.custom import CUSTOM, Custom
+from robust_vit_jax.models.preprocessing import Colours
+from robust_vit_jax.threat import NORMS, checked_threat
+from robust_vit_jax.training.attacks import TRAINING_ATTACKS
+
+
+def check_config(config: ConfigDict) -> None:
+    """Runs the checks that apply in every mode."""
+    if config.batch_size % config.accumulation:
+        raise UserError(
+            f"accumulation={config.accumulation} does not divide batch_size={config.batch_size}. "
+            "Choose one that does."
+        )
+    _check_data(config)
+    configured_network(config)
+    _check_threat(config)
+
+
+def check_combinations(config: ConfigDict, module: Any = None) -> None:
+    """Runs the checks that apply to training alone. `module` is the user's own, if any."""
+    if config.warmup.epochs and config.method != "natural":
+        _check_ard(config, module)
+        _check_prm(config)
+    _check_attack(config)
+    _check_optimizer(config)
+    _check_weight_perturbation(config)
+    if config.data.extra_images and not 0 < extra_rows(config) < config.batch_size:
+        raise UserError(
+            f"data.extra_share={config.data.extra_share:g} makes {extra_rows(config)} of a batch's "
+            f"{config.batch_size} images extra ones. Choose a share that leaves some of each kind."
+        )
+    if config.model.name == CUSTOM and (config.remat or config.precision == "bfloat16"):
+        key, own = ("remat", "nn.remat") if config.remat else ("precision", "its layers' dtype")
+        raise UserError(f"{key} cannot reach into a module of your own. Unset it, and use {own}.")
+
+
+def check_divides(config: ConfigDict, devices: int) -> None:
+    batch_size, parts = config.batch_size, config.accumulation
+    if batch_size % (devices * parts):
+        each = f" and accumulation={parts}" if parts > 1 else ""
+        raise UserError(
+            f"batch_size={batch_size} does not divide over {devices} devices{each}. "
+            f"Choose a multiple of {devices * parts}."
+        )
+
+
+def check_countable(config: ConfigDict, steps_per_epoch: int) -> None:
+    """The step counts in 32-bit integers, and PRM counts patches times steps."""
+    patches = (config.data.image_size // mask_patch_size(config)) ** 2 if config.warmup.prm else 1
+    counts = {
+        "warmup.epochs": config.warmup.epochs * max(patches, 1) * (config.method != "natural"),
+        "warmup.eps_epochs": config.warmup.eps_epochs,
+        "awp.after_epochs": config.awp.after_epochs,
+        "optimizer.warmup_epochs": config.optimizer.warmup_epochs,
+        "optimizer.lr_drops": max(config.optimizer.lr_drops, default=0),
+        "epochs": config.epochs * (config.optimizer.schedule != "drops"),
+    }
+    for key, count in counts.items():
+        if (excess := count * steps_per_epoch / 2**31) >= 1:
+            raise UserError(
+                f"{key} is {excess:.3g} times as much as can be counted, at {steps_per_epoch:,} "
+                "steps an epoch. Lower it."
+            )
+
+
+def _check_data(config: ConfigDict) -> None:
+    data = config.data
+    if data.name == "folder" and not data.dir:
+        raise UserError("data.name=folder needs data.dir. Set it to your folder of class folders.")
+    if data.name == "digits" and data.dir:
+        raise UserError("data.dir is set, but digits are built in. Set data.name=folder to use it.")
+    if configured_colours(config) != Colours() and data.name not in ("folder", "arrays"):
+        raise UserError(
+            f"data.background and data.bit_depth are for image folders and Pillow images, not for "
+            f"{data.name}. Leave them out."
+        )
+    if config.eval.checkpoint == "best" and not data.holdout:
+        raise UserError(
+            "eval.checkpoint=best needs held-out training images to choose by. Set data.holdout, "
+            "for example to 0.1, or eval.checkpoint=last."
+        )
+
+
+def _check_threat(config: ConfigDict) -> None:
+    norm, eps = config.threat.norm, config.threat.eps
+    checked_threat(norm, eps, 3 * config.data.image_size**2, "threat.eps")
+    for radius in config.eval.curve:
+        checked_threat(norm, radius, 3 * config.data.image_size**2, "eval.curve")
+    for section in ("attack", "eval"):
+        size = config[section].step_size
+        if NORMS[norm].per_pixel and size >= 1:
+            raise UserError(
+                f"{section}.step_size={size:g} is longer than the range of a pixel, 0 to 1. For "
+                f"{size:g} levels out of 255, write {section}.step_size={size:g}/255."
+            )
+
+
+def _check_ard(config: ConfigDict, module: Any) -> None:
+    if not config.warmup.ard:
+        return
+    cure = "Set warmup.ard=false, or warmup.epochs=0 for no warm-up at all."
+    if config.model.name == CUSTOM:
+        if not Custom(module=module).num_blocks:
+            raise UserError(
+                "For ARD, a module of your own needs an attribute num_blocks and an argument "
+                f"skip; see docs/extending.md. {cure}"
+            )
+    elif not configured_network(config).num_blocks:
+        raise UserError(
+            f"ARD drops the gradient of attention, and {config.model.name} has no attention. {cure}"
+        )
+
+
+def _check_prm(config: ConfigDict) -> None:
+    if not config.warmup.prm:
+        return
+    size, patch = config.data.image_size, mask_patch_size(config)
+    own = masks_own_patches(config) and not config.warmup.patch_size
+    key = "model.patch_size" if own else "warmup.patch_size"
+    if size % patch:
+        raise UserError(
+            f"{key}={patch} does not divide data.image_size={size}. Choose one that does."
+        )
+    if patch == size:
+        raise UserError(
+            f"{key}={patch} leaves one patch in an image of size {size}, too few for PRM to mask. "
+            "Choose a smaller patch size, or set warmup.prm=false."
+        )
+
+
+def _check_attack(config: ConfigDict) -> None:
+    name = config.attack.name
+    if config.method == "natural" and (name != "pgd" or config.warmup.eps_epochs):
+        key, cure = ("attack.name", "pgd") if name != "pgd" else ("warmup.eps_epochs", 0)
+        raise UserError(
+            f"method=natural runs no attack, so {key} would do nothing. Set {key}={cure}, or "
+            "choose another method."
+        )
+    attack, steps, norm = TRAINING_ATTACKS[name], config.attack.steps, config.threat.norm
+    if attack.single_step and steps != 1:
+        raise UserError(f"{attack.title} takes one step, not {steps}. Set attack.steps=1.")
+    if attack.per_pixel_only and not NORMS[norm].per_pixel:
+        raise UserError(
+            f"{attack.title} is defined for linf alone. Under {norm}, set attack.name=pgd."
+        )
+
+
+def _check_optimizer(config: ConfigDict) -> None:
+    settings = config.optimizer
+    if settings.name == "adamw" and settings.momentum == 1:
+        raise UserError("AdamW's β₁ must be less than 1. Set optimizer.momentum=0.9.")
+    if settings.schedule == "drops":
+        if settings.final_lr:
+            raise UserError(
+                "optimizer.final_lr ends a cosine or a cycle, and optimizer.schedule is drops. "
+                "Set it to cosine or cyclic, or set optimizer.final_lr=0."
+            )
+    elif settings.warmup_epochs >= config.epochs:
+        raise UserError(
+            f"optimizer.warmup_epochs={settings.warmup_epochs:g} leaves none of the "
+            f"{config.epochs} epochs for the rate to fall in. Lower it."
+        )
+    elif settings.final_lr > settings.lr:
+        raise UserError(
+            f"optimizer.final_lr={settings.final_lr:g} is above the peak, optimizer.lr="
+            f"{settings.lr:g}. Lower it."
+        )
+
+
+def _check_weight_perturbation(config: ConfigDict) -> None:
+    awp = config.awp
+    if awp.after_epochs and not awp.gamma:
+        raise UserError("awp.after_epochs is set, but AWP is off. Set awp.gamma, such as to 0.005.")
+    if awp.after_epochs >= config.epochs:
+        raise UserError(
+            f"AWP would start after {awp.after_epochs:g} epochs, and the run has {config.epochs}. "
+            "Lower awp.after_epochs."
+        )

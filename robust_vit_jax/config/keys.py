@@ -1,0 +1,253 @@
+"""Every config key: its default, its parser, when it may change, and its meaning.
+
+`--help` and docs/keys.md are generated from this table. The defaults are the paper's recipe for
+CIFAR-10.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import loss_depends_on_micro_batches
+from robust_vit_jax.config.parsers import (
+    Parser,
+    boolean,
+    colour,
+    integer,
+    number,
+    one_of,
+    or_auto,
+    several,
+    text,
+)
+from robust_vit_jax.data.randaugment import MAX_MAGNITUDE
+from robust_vit_jax.data.transforms import CROPS
+from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attacks
+from robust_vit_jax.models.arithmetic import LAYOUTS, PRECISIONS
+from robust_vit_jax.models.catalog import FAMILIES, NETWORKS
+from robust_vit_jax.models.custom import CUSTOM
+from robust_vit_jax.text import exact_length
+from robust_vit_jax.threat import NORMS
+from robust_vit_jax.training.attacks import TRAINING_ATTACKS
+from robust_vit_jax.training.objectives import OBJECTIVES
+
+
+class Change(NamedTuple):
+    """Says when a key may differ from the value that a work directory was started with."""
+
+    description: str
+    on_resume: Callable[[ConfigDict], bool]
+    in_evaluation: bool = True
+
+
+class Key(NamedTuple):
+    default: Any
+    parse: Parser
+    change: Change
+    meaning: str
+
+
+FIXED = Change("No", lambda config: False, in_evaluation=False)
+FREE = Change("Yes", lambda config: True)
+TO_EVALUATE = Change("Only to evaluate", lambda config: False)
+# Under that schedule, a longer run passes through the states of a shorter one.
+_WITH_DROPS = Change(
+    "With the drops schedule, or to evaluate", lambda config: config.optimizer.schedule == "drops"
+)
+_IF_SAME_LOSS = Change(
+    "Without BatchNorm or your own code, or to evaluate",
+    lambda config: not loss_depends_on_micro_batches(config),
+)
+CHECKPOINT_CHOICES = ("auto", "best", "last")
+_SIDE = 8192  # The longest side of an image, in pixels.
+_STEMS = dict.fromkeys(stem for family in FAMILIES.values() for stem in family.stems)
+
+
+def _attacks(value: Any) -> str:
+    """a list of attacks with commas"""
+    return ",".join(parse_attacks(value))
+
+
+def format_value(key: str, value: Any) -> str:
+    """Writes a key's value as on the command line."""
+    if key in ("threat.eps", "attack.step_size"):
+        return exact_length(value)
+    if isinstance(value, tuple):
+        return ",".join(format_value(key, item) for item in value)
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def changeable_keys(config: ConfigDict, *, training: bool) -> set[str]:
+    """Returns the keys that may change in a work directory that was started with that config."""
+    return {
+        name
+        for name, key in KEYS.items()
+        if (key.change.on_resume(config) if training else key.change.in_evaluation)
+    }
+
+
+# fmt: off
+KEYS = {
+    "seed": Key(0, integer(), FIXED,
+        "Seed of the initial weights, the order of the data and all other random samples."),
+    "epochs": Key(40, integer(1), _WITH_DROPS,
+        "Number of epochs. An epoch has ⌊training images / batch_size⌋ steps."),
+    "batch_size": Key(64, integer(1, 2**20), FIXED, "Images in a training step, over all devices."),
+    "log_every": Key(50, integer(1), FREE, "Number of steps between two lines of metrics.jsonl."),
+    "checkpoint_minutes": Key(30.0, number(), FREE,
+        "Longest time between two checkpoints, in minutes. 0 saves only after each epoch."),
+    "method": Key("at", one_of("method", OBJECTIVES), FIXED,
+        f"Training method: {', '.join(OBJECTIVES)}. at is standard adversarial training."),
+    "beta": Key(6.0, number(), FIXED, "Weight β of the KL divergence in TRADES and MART."),
+    "objective": Key("", text, FIXED, "Name of a loss function given in Python. rv.train sets it."),
+    "label_smoothing": Key(0.0, number(0, 0.9), FIXED,
+        "Fraction of each label that the training loss spreads over all classes."),
+    "ema_decay": Key(0.0, number(0, 1), FIXED, "Decay of the weights' exponential moving average "
+        "(EMA), which evaluation and export then use. 0 turns it off."),
+    "precision": Key("auto", one_of("precision", ("auto", *PRECISIONS)), FIXED,
+        "Precision of matrix products in training: bfloat16, float32, or auto for the faster."),
+    "layout": Key("auto", one_of("layout", ("auto", *LAYOUTS)), FREE,
+        "The hardware that the training step is arranged for: cpu, accelerator or auto."),
+    "accumulation": Key(1, integer(1), _IF_SAME_LOSS,
+        "Number of micro-batches over which a batch's gradient is accumulated, to save memory."),
+    "remat": Key(False, boolean, FREE,
+        "Recomputes each block in the backward pass (gradient checkpointing), to save memory."),
+    "shard_parameters": Key(False, boolean, FREE,
+        "Shards the weights and the optimiser's state over the devices, instead of copying them."),
+
+    "model.name": Key("deit_tiny", one_of("model name", (*NETWORKS, CUSTOM)), FIXED,
+        f"Architecture: {', '.join(NETWORKS)}."),
+    "model.module": Key("", text, FIXED, "Describes a Flax module from Python. rv.train sets it."),
+    "model.patch_size": Key(4, integer(0, _SIDE), FIXED,
+        "Side of a patch, in pixels. 0 uses that of the pretrained weights. A ResNet ignores it."),
+    "model.pretrained": Key("", text, FIXED,
+        "Pretrained weights: a Hugging Face Hub name, a folder or a file. Empty starts at random."),
+    "model.width": Key(0, integer(0, 2**16), FIXED,
+        "Embedding width. 0 uses the default of model.name."),
+    "model.depth": Key(0, integer(0, 1000), FIXED,
+        "Number of transformer blocks. 0 uses the default of model.name."),
+    "model.heads": Key(0, integer(), FIXED,
+        "Number of attention heads. 0 uses the default of model.name."),
+    "model.mlp_ratio": Key(0.0, number(0, 1000), FIXED,
+        "The MLP's hidden width over the embedding width. 0 uses the default of model.name."),
+    "model.stages": Key((), several(integer(1, 1000), 12), FIXED,
+        "Number of blocks in each stage of a Swin or a ResNet. Empty uses those of model.name."),
+    "model.window_size": Key(0, integer(0, 256), FIXED,
+        "Side of a Swin's attention window, in patches. 0 uses the pretrained weights', or 7."),
+    "model.stem": Key("auto", one_of("stem", ("auto", *_STEMS)), FIXED, "First layers: imagenet or "
+        "cifar in a ResNet, patch or conv in a ViT. auto uses the weights', or the first of each."),
+
+    "data.name": Key("digits", text, FIXED, "Dataset: digits, folder, or a TFDS dataset's name."),
+    # A fingerprint of the images stands in for this path, and for data.extra_images.
+    "data.dir": Key("", text, FREE, "The folder of images, or the data directory of TFDS."),
+    "data.image_size": Key(32, integer(1, _SIDE), FIXED, "Side of the model's input, in pixels."),
+    "data.resize": Key("auto", one_of("resize", ("auto", "square", "crop")), FIXED,
+        "square resizes the whole image, and crop takes ImageNet's centre crop. auto follows "
+        "pretrained weights that are used at their own size, and is square otherwise."),
+    "data.interpolation": Key("auto", one_of("interpolation", ("auto", "bilinear", "bicubic")),
+        FIXED, "Filter for resizing: bilinear, bicubic, or auto for that of data.resize."),
+    "data.background": Key("", colour, FIXED,
+        "Colour behind transparent pixels, such as white or #808080. Empty drops transparency."),
+    "data.bit_depth": Key(16, integer(1, 16), FIXED,
+        "Number of bits that the pixels of 16-bit greyscale files really use."),
+    "data.train_limit": Key(0, integer(), FIXED,
+        "Uses a random sample of this many training images. 0 uses all."),
+    "data.holdout": Key(0.1, number(0, 0.9), FIXED,
+        "Fraction of the training images held out to choose the best checkpoint. 0 holds none."),
+    "data.split_seed": Key(0, integer(), FIXED,
+        "Seed of the data splits and subsets, so that they stay the same when seed changes."),
+    "data.mean": Key((), several(number(0, 1)), FIXED,
+        "Mean of each channel, for normalisation. Empty uses the pretrained weights', or 0.5."),
+    "data.std": Key((), several(number(0.001, 1)), FIXED,
+        "Standard deviation of each channel. Empty uses the pretrained weights', or 0.5."),
+    "data.random_crop": Key("padded", one_of("random crop", CROPS), FIXED,
+        "Random crop in training: padded, as in the paper, or resized, as is usual for ImageNet."),
+    "data.min_crop_area": Key(0.08, number(0.001, 1), FIXED,
+        "Smallest fraction of an image's area that a resized crop keeps."),
+    "data.crop_padding": Key(4, integer(0, _SIDE), FIXED,
+        "Pixels of zero padding on each side, before a padded crop."),
+    "data.flip": Key(True, boolean, FIXED, "Flips half of the training images horizontally."),
+    "data.randaugment_ops": Key(0, integer(0, 100), FIXED,
+        "Number of RandAugment operations on each image. 0 turns RandAugment off."),
+    "data.randaugment_magnitude": Key(9, integer(0, MAX_MAGNITUDE), FIXED,
+        f"Magnitude of RandAugment's operations, from 0 to {MAX_MAGNITUDE}."),
+    "data.color_jitter": Key(0.0, number(0, 1), FIXED,
+        "Largest relative change of brightness, contrast and saturation. 0 turns it off."),
+    "data.erase_prob": Key(0.0, number(0, 1), FIXED,
+        "Probability of random erasing, which covers part of an image with noise."),
+    "data.extra_images": Key("", text, FREE,
+        "Extra training images, such as generated ones, as an .npz file or class folders."),
+    "data.extra_share": Key(0.7, number(0, 1), FIXED,
+        "Fraction of each batch that is taken from data.extra_images."),
+    "data.workers": Key("auto", or_auto(integer(0, 1024)), FREE,
+        "Number of processes on each host that prepare batches. 0 uses threads alone."),
+
+    "mix.prob": Key(0.3, number(0, 1), FIXED,
+        "Probability that mixup or CutMix is applied to a batch. TRADES and MART never mix."),
+    "mix.mixup_alpha": Key(0.8, number(), FIXED, "α of mixup's Beta(α, α). 0 turns mixup off."),
+    "mix.cutmix_alpha": Key(1.0, number(), FIXED, "α of CutMix's Beta(α, α). 0 turns CutMix off."),
+
+    "threat.norm": Key("linf", one_of("norm", NORMS), TO_EVALUATE,
+        f"Norm that bounds the perturbation: {', '.join(NORMS)}."),
+    "threat.eps": Key(8 / 255, number(), TO_EVALUATE,
+        "Largest norm ε of a perturbation, for pixels in [0, 1]."),
+    "attack.name": Key("pgd", one_of("training attack", TRAINING_ATTACKS), FIXED,
+        f"Attack that makes the training examples: {', '.join(TRAINING_ATTACKS)}."),
+    "attack.steps": Key(10, integer(1, 10_000), FIXED, "Number of steps of the training attack."),
+    "attack.step_size": Key(2 / 255, number(), FIXED,
+        "Step size α of PGD in training. APGD and N-FGSM derive their step sizes from ε."),
+
+    "warmup.epochs": Key(10.0, number(), FIXED,
+        "Epochs over which the rate p of ARD and PRM falls from 1 to 0. 0 turns the warm-up off."),
+    "warmup.ard": Key(True, boolean, FIXED,
+        "Attention Random Dropping: the attack's gradient skips the attention of random blocks."),
+    "warmup.prm": Key(True, boolean, FIXED,
+        "Perturbation Random Masking: each attack step first clears random patches of δ."),
+    "warmup.patch_size": Key(0, integer(), FIXED, "Side of PRM's patches, in pixels. 0 uses a "
+        "ViT's or ConViT's own patches; in other models 4, or 16 for images larger than 64."),
+    "warmup.draws": Key("paper", one_of("draws", ("paper", "released")), FIXED,
+        "Samples ARD and PRM as the paper says (paper), or as its authors' code does (released)."),
+    "warmup.eps_epochs": Key(0.0, number(), FIXED,
+        "Epochs over which ε and the step size rise from 0. 0 starts at their full values."),
+
+    "awp.gamma": Key(0.0, number(0, 1), FIXED,
+        "Relative size γ of the adversarial weight perturbation (AWP). 0 turns AWP off."),
+    "awp.after_epochs": Key(0.0, number(), FIXED, "Number of epochs before AWP starts."),
+
+    "optimizer.name": Key("sgd", one_of("optimizer", ("sgd", "adamw")), FIXED,
+        "Optimiser: sgd, with momentum, or adamw."),
+    "optimizer.lr": Key(0.1, number(), FIXED, "Peak learning rate."),
+    "optimizer.schedule": Key("drops", one_of("schedule", ("drops", "cosine", "cyclic")), FIXED,
+        "Learning-rate schedule: drops (step decay), cosine, or cyclic (one triangular cycle)."),
+    "optimizer.warmup_epochs": Key(0.0, number(), FIXED,
+        "Epochs over which the learning rate rises. 0 means none, or half of a cyclic run."),
+    "optimizer.final_lr": Key(0.0, number(), FIXED,
+        "Learning rate at the end of a cosine or cyclic schedule."),
+    "optimizer.lr_drops": Key((35, 38), several(integer(1)), FIXED,
+        "Epochs after each of which the drops schedule divides the learning rate by 10."),
+    "optimizer.momentum": Key(0.9, number(0, 1), FIXED, "Momentum of SGD, or β₁ of AdamW."),
+    "optimizer.beta2": Key(0.999, number(0, 0.999999), FIXED, "β₂ of AdamW."),
+    "optimizer.weight_decay": Key(1e-4, number(), FIXED,
+        "Weight decay. SGD decays all parameters, after clipping. AdamW decays only the kernels."),
+    "optimizer.clip_norm": Key(1.0, number(), FIXED,
+        "Gradients are clipped to this global L2 norm. 0 turns clipping off."),
+
+    "eval.attacks": Key(",".join(DEFAULT_ATTACKS), _attacks, FREE,
+        "Attacks on the test set, such as pgd20,autoattack. Empty measures natural accuracy only."),
+    "eval.limit": Key(0, integer(), FREE,
+        "Evaluates a random sample of this many test images. 0 evaluates all."),
+    "eval.subset": Key("", text, FREE, "A file that lists the test images, by name or by index."),
+    "eval.curve": Key((), several(number()), FREE, "Values of ε at which accuracy is plotted."),
+    "eval.save_adversarial": Key(False, boolean, FREE,
+        "Writes the adversarial images to adversarial.npz."),
+    "eval.step_size": Key(0.0, number(), FREE,
+        "Step size of PGD and CW. 0 uses attack.step_size if that is ε/8 to ε/2, or else ε/4."),
+    "eval.batch_size": Key(0, integer(), FREE, "Images to attack at a time, over all devices. A "
+        "CPU, or a device short of memory, takes fewer. 0 uses batch_size / accumulation."),
+    "eval.checkpoint": Key("auto", one_of("checkpoint", CHECKPOINT_CHOICES), FREE,
+        "Checkpoint to evaluate and export: best, last, or auto for best if images are held out."),
+}
+# fmt: on

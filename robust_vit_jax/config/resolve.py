@@ -1,0 +1,141 @@
+"""Makes a complete and checked config, from the defaults, a config file and overrides."""
+
+import inspect
+import os
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flax import traverse_util
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.checks import check_config
+from robust_vit_jax.config.keys import KEYS
+from robust_vit_jax.errors import UserError, first_line, unknown
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the configs inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def default_config() -> ConfigDict:
+    """Returns a new config with the default of every key, to be changed as needed.
+
+    The defaults are the paper's recipe for CIFAR-10, applied to DeiT-Ti and the built-in digits.
+
+    Returns:
+        The config, as an `ml_collections.ConfigDict`. docs/keys.md lists its keys.
+
+    Example:
+        >>> import robust_vit_jax as rv
+        >>> config = rv.default_config()
+        >>> config.method, config.attack.steps
+        ('at', 10)
+    """
+    return _nest({name: key.default for name, key in KEYS.items()})
+
+
+def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
+    """The values by dotted key."""
+    nested = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
+    return dict(traverse_util.flatten_dict(nested, sep="."))
+
+
+def resolve(
+    config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
+) -> ConfigDict:
+    """A checked copy with the overrides applied and every key present, in its proper type."""
+    given = {**flatten(config), **(overrides or {})}
+    values = {name: key.default for name, key in KEYS.items()}
+    values.update((name, _parse(name, value)) for name, value in given.items())
+    resolved = _nest(values)
+    check_config(resolved)
+    return resolved
+
+
+def _nest(values: Mapping[str, Any]) -> ConfigDict:
+    # Not type safe, so that "8/255" may stand for a float until `resolve` parses it.
+    config = ConfigDict(type_safe=False)
+    for name, value in values.items():
+        section, _, leaf = name.rpartition(".")
+        if section and section not in config:
+            config[section] = ConfigDict(type_safe=False)
+        (config[section] if section else config)[leaf] = value
+    return config
+
+
+def _parse(name: str, value: Any) -> Any:
+    if name not in KEYS:
+        # A key in the wrong section is a likelier slip than a distant spelling.
+        leaf = name.rpartition(".")[2]
+        same_leaf = [key for key in KEYS if key.rpartition(".")[2] == leaf]
+        if len(same_leaf) == 1:
+            raise UserError(f"Unknown config key {name!r}. Did you mean {same_leaf[0]!r}?")
+        raise UserError(f"{unknown('config key', name, KEYS)} --help lists the keys.")
+    parse = KEYS[name].parse
+    try:
+        return parse(value)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{name} is {value!r}, but must be {parse.__doc__}.") from error
+
+
+def load_config(path: str | os.PathLike[str]) -> ConfigDict:
+    """Runs a config file, and returns what its `get_config()` returns.
+
+    Args:
+        path: the file. `FILE.py:VARIANT` calls `get_config("VARIANT")`. A path such as
+            `configs/quickstart.py` that does not exist names a config that ships with the package.
+
+    Returns:
+        The config, as an `ml_collections.ConfigDict`.
+
+    Example:
+        >>> import robust_vit_jax as rv
+        >>> rv.load_config("configs/cifar_vitb.py:trades").method
+        'trades'
+    """
+    name, variant = _split(os.fspath(path))
+    file = _locate(name)
+    try:
+        get_config = runpy.run_path(str(file)).get("get_config")
+        if get_config is None:
+            raise UserError(f"{name} has no get_config(). Define one that returns the config.")
+        if variant and not inspect.signature(get_config).parameters:
+            raise UserError(f"{name} has no variants. Leave out ':{variant}'.")
+        config = get_config(variant) if variant else get_config()
+    except UserError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(file)]
+        raise UserError(
+            f"{name}{lines[-1] if lines else ''}: {type(error).__name__}: {first_line(error)}. "
+            "Correct the config file."
+        ) from error
+    if not isinstance(config, ConfigDict | Mapping):
+        raise UserError(f"get_config() in {name} returns {config!r}. End it with `return config`.")
+    return config if isinstance(config, ConfigDict) else ConfigDict(config)
+
+
+def default_workdir(path: str) -> Path:
+    name, variant = _split(path)
+    return Path("runs") / "_".join([Path(name).stem, *filter(None, variant.split(","))])
+
+
+def _split(path: str) -> tuple[str, str]:
+    name, found, variant = path.rpartition(".py:")
+    return (f"{name}.py", variant) if found else (path, "")
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = {f"configs/{file.name}": file for file in sorted(_SHIPPED.glob("[a-z]*.py"))}
+    if path.parent in (Path(), Path("configs")) and f"configs/{path.stem}.py" in shipped:
+        return shipped[f"configs/{path.stem}.py"]
+    raise unknown("config file", name, shipped)

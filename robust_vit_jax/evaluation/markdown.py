@@ -1,0 +1,130 @@
+"""The report, for people."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from robust_vit_jax.evaluation.attack_names import steps_of, title
+from robust_vit_jax.evaluation.report import CheckpointFacts, ClassResult, Report
+from robust_vit_jax.text import format_length, verbatim
+
+CURVE_FIGURE = "figures/accuracy_against_eps.png"
+EXAMPLES_FIGURE = "figures/examples.png"
+_CAPTIONS = {
+    CURVE_FIGURE: "Accuracy against ε",
+    EXAMPLES_FIGURE: "Clean images, magnified perturbations and adversarial images",
+}
+_MOST_CLASSES = 100
+
+
+def accuracy_table(report: Report) -> str:
+    """The accuracies, and below them their intervals, which the first reports did not have."""
+    accuracy, intervals = dict(report["accuracy"]), dict(report["intervals"])
+    if len(accuracy) > 2 and (worst := report.get("worst_case")):
+        accuracy["worst_case"], intervals["worst_case"] = worst["accuracy"], worst["interval"]
+    rows = [[f"{value:.2f}" for value in accuracy.values()]]
+    if intervals:
+        rows.append([f"{low:.1f}–{high:.1f}" for low, high in intervals.values()])
+    return _table([title(name) for name in accuracy], rows)
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(7, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = (header, ["-" * (width - 1) + ":" for width in widths], *rows)
+    return "\n".join(f"| {' | '.join(map(str.rjust, line, widths))} |" for line in lines)
+
+
+def describe_checkpoint(checkpoint: CheckpointFacts) -> str:
+    if checkpoint["kind"] == "pretrained":
+        return "the pretrained weights, without training"
+    text = f"{checkpoint['kind']}, after epoch {checkpoint['epoch']} (step {checkpoint['step']})"
+    if checkpoint["kind"] == "best":
+        text += ", chosen by PGD-10 accuracy on held-out training images"
+    return text
+
+
+def to_markdown(report: Report, figures: Sequence[str] = ()) -> str:
+    """`report.md`. `figures` are the files to show."""
+    meaning = (
+        "An image is robust only if it is classified correctly both clean and attacked; in the "
+        "worst case, under every attack. A stronger attack can only lower these figures."
+        if len(report["accuracy"]) > 1
+        else "No attack was run for this table, so it says nothing of robustness."
+    )
+    parts = [
+        "# Robustness report",
+        f"Accuracy in percent, over its 95% interval. {meaning}",
+        accuracy_table(report),
+        *(f"**Warning:** {warning}" for warning in report["warnings"]),
+    ]
+    if report.get("flags") == [] and len(report["accuracy"]) > 1:
+        parts.append("These attacks showed no sign of a masked gradient.")
+    parts.append("\n".join(f"- {name}: {fact}" for name, fact in _facts(report).items()))
+    for name, stages in report["stages"].items():
+        values = [f"{value:.2f}" for value in stages.values()]
+        parts += [f"## {title(name)}, after each stage", _table(list(map(title, stages)), [values])]
+    if curve := report["curve"]:
+        radii = [format_length(point["eps"]) for point in curve]
+        parts += [
+            "## Accuracy against ε",
+            "Under AutoAttack (fast), which is not comparable with published numbers.",
+            _table(radii, [[f"{point['accuracy']:.2f}" for point in curve]]),
+        ]
+    if figures:
+        parts += ["## Figures", *(f"![{_CAPTIONS[file]}]({file})" for file in figures)]
+    if classes := report["per_class"]:
+        parts += _by_class(classes)
+    return "\n\n".join(parts) + "\n"
+
+
+def _facts(report: Report) -> dict[str, Any]:
+    threat, facts, images = report["threat"], {}, f"{report['examples']:,}"
+    if "checkpoint" in report:  # It is of a run, not of a function.
+        model, data = report["model"], report["data"]
+        facts = {
+            "Checkpoint": describe_checkpoint(report["checkpoint"]),
+            "Model": f"{model['name']}, {model['parameters']:,} parameters",
+            "Pretrained weights": verbatim(model["pretrained"]) if model["pretrained"] else "none",
+            "Training method": report["method"] or "none",
+            "Data": " in ".join(verbatim(text) for text in (data["name"], data["dir"]) if text),
+            "Preprocessing": data.get("preprocessing", "bilinear resize to a square"),
+        }
+        if model.get("digest"):
+            facts["Model"] += f", digest {model['digest']}"
+        if (training := report["training"]) and training["precisions"]:
+            facts["Training precision"] = ", ".join(training["precisions"])
+        if data["extra_images"]:
+            facts["Data"] += ", with extra training images"
+        images += f" of {data['test_examples']:,}"
+        if data["subset"]:
+            images += f", listed in {verbatim(data['subset'])}"
+    facts["Test images"] = images
+    if len(report["accuracy"]) > 1:
+        facts["Threat"] = f"{threat['norm']}, ε = {format_length(threat['eps'])}"
+    if any(map(steps_of, report["accuracy"])):
+        facts["Step of PGD and CW"] = format_length(report["step_size"])
+    return {
+        **facts,
+        "Seed": report["seed"],
+        "Versions": ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
+    }
+
+
+def _by_class(classes: list[ClassResult]) -> list[str]:
+    parts = ["## By class"]
+    if len(classes) > _MOST_CLASSES:
+        parts.append(
+            f"The {_MOST_CLASSES} weakest of {len(classes):,}; `report.json` has them all."
+        )
+        classes = sorted(classes, key=lambda row: row["worst_case"])[:_MOST_CLASSES]
+    rows = [
+        [
+            # A table ends its cell at a bar, even inside a code span.
+            verbatim(row["class"]).replace("|", "\\|"),
+            f"{row['examples']:,}",
+            *(f"{value:.1f}" for value in (*row["accuracy"].values(), row["worst_case"])),
+        ]
+        for row in classes
+    ]
+    header = ["Class", "Images", *map(title, classes[0]["accuracy"]), "Worst case"]
+    shown = slice(None if len(classes[0]["accuracy"]) > 1 else -1)
+    return [*parts, _table(header[shown], [row[shown] for row in rows])]

@@ -1,0 +1,143 @@
+"""Builds a config's data: its splits, and the stream of augmented training batches."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import configured_colours, extra_rows, held_out_count
+from robust_vit_jax.data.dataset import Dataset, Split
+from robust_vit_jax.data.extra import Extra, load_extra
+from robust_vit_jax.data.in_memory import Arrays
+from robust_vit_jax.data.loader import Batches, Unreadable, count_workers, training_batches
+from robust_vit_jax.data.sources import load_dataset
+from robust_vit_jax.data.subset import read_subset, select
+from robust_vit_jax.data.transforms import Augmentation
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.classifier import Classifier
+from robust_vit_jax.runtime.devices import from_local_rows, local_rows, make_mesh
+from robust_vit_jax.threat import checked_threat
+
+
+@dataclasses.dataclass(frozen=True)
+class RunData:
+    """The images of a run. `test_subset` applies `eval.subset` and `eval.limit` to a split."""
+
+    dataset: Dataset
+    train: Split
+    holdout: Split
+    extra: Extra | None
+    batch_size: int
+    test_subset: Callable[[Split], Split]
+
+    @functools.cached_property
+    def test(self) -> Split:
+        return self.test_subset(self.dataset.test)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return len(self.train) // self.batch_size
+
+    @property
+    def in_bucket(self) -> bool:
+        return self.dataset.medium == "bucket"
+
+    @property
+    def extra_fingerprint(self) -> str | None:
+        return self.extra.fingerprint if self.extra else None
+
+    @property
+    def chance(self) -> float:
+        """The accuracy, in percent, of always answering the commonest class, if that is known."""
+        if self.train.labels is None:
+            return 100 / len(self.dataset.class_names)
+        counts = np.bincount(self.train.labels[self.train.indices])
+        return float(100 * counts.max() / len(self.train))
+
+
+def build_data(
+    config: ConfigDict, *, training: bool = True, arrays: Arrays | None = None
+) -> RunData:
+    """Opens the dataset. Unless it is for `training`, the training split may be left empty."""
+    data, seed, colours = config.data, config.data.split_seed, configured_colours(config)
+    listed = read_subset(config.eval.subset) if config.eval.subset else None
+    dataset = load_dataset(
+        data.name, data.dir, seed, training=training, arrays=arrays, colours=colours
+    )
+    values = dataset.channels * data.image_size**2
+    checked_threat(config.threat.norm, config.threat.eps, values, "threat.eps")
+    extra = None
+    if data.extra_images and training:
+        extra = load_extra(data.extra_images, dataset, data.dir, extra_rows(config), colours)
+
+    def test_subset(test: Split) -> Split:
+        test = select(test, listed, config.eval.subset) if listed else test
+        return test.limit(config.eval.limit, seed)
+
+    return RunData(dataset, *_hold_out(dataset, config), extra, config.batch_size, test_subset)
+
+
+def data_as_trained(config: ConfigDict, data: RunData, fingerprint: str) -> RunData | None:
+    """Returns the data with a checkpoint's training images, if the source has exactly those."""
+    dataset = data.dataset
+    if dataset.fingerprint == fingerprint:
+        return data
+    with contextlib.suppress(UserError):
+        if dataset.by_extension and (earlier := dataset.by_extension()).fingerprint == fingerprint:
+            train, holdout = _hold_out(earlier, config)
+            return dataclasses.replace(data, dataset=earlier, train=train, holdout=holdout)
+    return None
+
+
+def build_augmentation(config: ConfigDict, model: Classifier) -> Augmentation:
+    data = config.data
+    return Augmentation(
+        data.image_size,
+        model.preprocessing,
+        data.random_crop,
+        data.crop_padding,
+        data.min_crop_area,
+        data.flip,
+        data.randaugment_ops,
+        data.randaugment_magnitude,
+        data.color_jitter,
+        data.erase_prob,
+    )
+
+
+def data_workers(config: ConfigDict, data: RunData, model: Classifier) -> int:
+    """Returns the number of processes that prepare this host's batches."""
+    batch_bytes = len(local_rows(make_mesh(), config.batch_size)) * math.prod(model.input_shape)
+    medium = "memory" if data.extra and data.extra.in_memory else data.dataset.medium
+    return count_workers(config.data.workers, medium, batch_bytes)
+
+
+def build_batches(
+    config: ConfigDict, data: RunData, model: Classifier, steps: range, unreadable: Unreadable
+) -> Batches:
+    """Yields those steps' batches on the devices. Each host reads its own devices' rows."""
+    mesh = make_mesh()
+    return training_batches(
+        data.train,
+        build_augmentation(config, model),
+        batch_size=config.batch_size,
+        seed=config.seed,
+        steps=steps,
+        rows=local_rows(mesh, config.batch_size),
+        workers=data_workers(config, data, model),
+        in_bucket=data.in_bucket,
+        place=functools.partial(from_local_rows, mesh),
+        unreadable=unreadable,
+        extra=data.extra,
+    )
+
+
+def _hold_out(dataset: Dataset, config: ConfigDict) -> tuple[Split, Split]:
+    """The images to train on, and those that choose the best checkpoint."""
+    data = config.data
+    available = dataset.train.limit(data.train_limit, data.split_seed)
+    return available.divide(held_out_count(config, len(available)), data.split_seed)[::-1]

@@ -1,0 +1,76 @@
+"""Builds a config's evaluator, and the examples that it reads."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import evaluation_batch_size, evaluation_step
+from robust_vit_jax.data.dataset import Split
+from robust_vit_jax.data.loader import Batches, evaluation_batches
+from robust_vit_jax.evaluation.attack_names import parse_attacks
+from robust_vit_jax.evaluation.evaluator import Evaluator, Examples
+from robust_vit_jax.evaluation.outputs import evaluate_into
+from robust_vit_jax.evaluation.report import Report
+from robust_vit_jax.experiment.build_data import RunData
+from robust_vit_jax.models.classifier import Classifier
+from robust_vit_jax.runs.metrics import HOLDOUT_ATTACK
+from robust_vit_jax.runtime.devices import local_mesh
+from robust_vit_jax.threat import Threat
+
+
+def build_evaluator(config: ConfigDict) -> Evaluator:
+    return Evaluator(
+        Threat(config.threat.norm, config.threat.eps),
+        parse_attacks(config.eval.attacks),
+        evaluation_step(config, config.threat.eps),
+        config.seed,
+        local_mesh(),
+        -(-evaluation_batch_size(config) // jax.process_count()),
+        config.eval.curve,
+        config.eval.save_adversarial,
+    )
+
+
+def build_examples(
+    data: RunData, model: Classifier, split: Split, among: Split, labels: Sequence[int] = ()
+) -> Examples:
+    """Returns the images of `split`, a part of `among`, preprocessed for that model.
+
+    `labels` gives the model's label for each of the dataset's classes, where they differ.
+    """
+    ours = np.array(labels or range(len(data.dataset.class_names)), np.int32)
+    names = dict(enumerate(model.class_names))
+    names.update(zip(ours.tolist(), data.dataset.class_names, strict=True))
+
+    def read(places: np.ndarray, batch_size: int) -> Batches:
+        batches = evaluation_batches(
+            split.only(split.indices[places]),
+            batch_size=batch_size,
+            image_size=model.network.image_size,
+            preprocessing=model.preprocessing,
+            in_bucket=data.in_bucket,
+        )
+        with contextlib.closing(batches):
+            for pixels, theirs in batches:
+                yield pixels / np.float32(255), ours[theirs]
+
+    indices = np.searchsorted(among.indices, split.indices)
+    return Examples(read, indices, model.input_shape, list(names.values()))
+
+
+def measure_holdout(config: ConfigDict, data: RunData, model: Classifier) -> Report:
+    """Evaluates on the held-out images. It ignores `eval.*`, which a resumed run may change."""
+    evaluator = dataclasses.replace(
+        build_evaluator(config),
+        attacks=[HOLDOUT_ATTACK],
+        step_size=config.threat.eps / 4,
+        curve=(),
+        save_adversarial=False,
+        show_progress=False,
+    )
+    examples = build_examples(data, model, data.holdout, data.holdout)
+    return evaluate_into(None, evaluator, model, examples)

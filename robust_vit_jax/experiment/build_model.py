@@ -1,0 +1,176 @@
+"""Builds a model, new or pretrained, from its name or from a config."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import configured_colours, model_sizes
+from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
+from robust_vit_jax.models.catalog import make_network
+from robust_vit_jax.models.classifier import (
+    Classifier,
+    initial_variables,
+    make_classifier,
+    with_provenance,
+)
+from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
+from robust_vit_jax.models.preprocessing import Preprocessing
+from robust_vit_jax.runs.workdir import check_not_a_workdir
+from robust_vit_jax.runtime.console import warn
+from robust_vit_jax.weights.fit import Changes
+from robust_vit_jax.weights.pretrained import pretrained_model
+
+_CROP_SHARE = 0.875  # 224 of 256
+
+
+def create_model(
+    name: str,
+    *,
+    pretrained: str | os.PathLike[str] = "",
+    num_classes: int | None = None,
+    image_size: int | None = None,
+    patch_size: int | None = None,
+    channels: int | None = None,
+    width: int | None = None,
+    depth: int | None = None,
+    heads: int | None = None,
+    mlp_ratio: float | None = None,
+    stages: Sequence[int] | None = None,
+    window_size: int | None = None,
+    stem: str | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    precision: str = "float32",
+    key: jax.Array | None = None,
+) -> Classifier:
+    """Creates a model by its name, with new or pretrained weights.
+
+    A size that is left out comes from the pretrained weights, or else from the name.
+
+    Args:
+        name: such as `vit_base`, `deit_tiny`, `convit_tiny`, `swin_tiny` or `resnet50`.
+        pretrained: a Hugging Face Hub name, a folder or a file. The weights are fitted to the
+            image, patch and window sizes, the channels and the stem.
+        num_classes: the number of logits. If the weights have another number, they get a new head.
+        image_size: the side of the square input, in pixels.
+        patch_size: the side of a transformer's patches, in pixels.
+        channels: 3 for colour images, or 1 for greyscale.
+        width: the embedding width. In a Swin or a ResNet, it is that of the first stage.
+        depth: the number of blocks in a ViT or a ConViT.
+        heads: the number of attention heads. In a Swin, it is that of the first stage.
+        mlp_ratio: the MLP's hidden width over the embedding width.
+        stages: the number of blocks in each stage of a Swin or a ResNet.
+        window_size: the side of a Swin's attention window, in patches.
+        stem: a ResNet's first convolution, `imagenet` (7×7, stride 2) or `cifar` (3×3, stride 1);
+            or how a ViT embeds its patches, `patch` or `conv`.
+        mean: each channel's mean, which the model subtracts. By default the weights' own, or 0.5.
+        std: each channel's standard deviation. By default the weights' own, or 0.5.
+        precision: the precision of matrix products, `float32` or `bfloat16`.
+        key: the random key for weights that are not pretrained; `jax.random.key(0)` by default.
+
+    Returns:
+        The model, as a `Classifier`.
+
+    Example:
+        >>> import robust_vit_jax as rv
+        >>> model = rv.create_model("vit", image_size=8, patch_size=4, num_classes=3)
+        >>> model.input_shape, model.num_blocks
+        ((8, 8, 3), 3)
+    """
+    sizes = {
+        "num_classes": num_classes,
+        "image_size": image_size,
+        "patch_size": patch_size,
+        "channels": channels,
+        "width": width,
+        "depth": depth,
+        "heads": heads,
+        "mlp_ratio": mlp_ratio,
+        "stages": stages,
+        "window_size": window_size,
+        "stem": stem,
+    }
+    key = jax.random.key(0) if key is None else key
+    model, _ = named_model(name, os.fspath(pretrained or ""), sizes, mean, std, key)
+    warn(model.provenance.departures)
+    return model.with_precision(precision)
+
+
+def named_model(
+    name: str,
+    pretrained: str,
+    sizes: Mapping[str, Any],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+    key: jax.Array,
+) -> tuple[Classifier, Changes]:
+    """Does the work of `create_model`, and also returns how pretrained weights were changed."""
+    given = {size: value for size, value in sizes.items() if value is not None}
+    if not pretrained:
+        network = make_network(name, **given)
+        return make_classifier(name, network, initial_variables(network, key), mean, std), Changes()
+    check_not_a_workdir(Path(pretrained).expanduser())
+    return pretrained_model(name, pretrained, given, mean, std, key)
+
+
+def configured_model(
+    config: ConfigDict, channels: int | None = None, num_classes: int | None = None
+) -> tuple[Classifier, Changes]:
+    """The config's model. What is left out comes from the pretrained weights."""
+    model, changes = named_model(
+        config.model.name,
+        config.model.pretrained,
+        {**model_sizes(config), "channels": channels, "num_classes": num_classes},
+        config.data.mean or None,
+        config.data.std or None,
+        _weights_key(config),
+    )
+    configured, side = _with_preprocessing(model, config), config.data.image_size
+    own, used = (m.preprocessing.describe(side) for m in (model, configured))
+    if config.model.pretrained and model.preprocessing != Preprocessing() and own != used:
+        departure = f"The weights' own preprocessing is a {own}, and this one a {used}."
+        departures = (*model.provenance.departures, departure)
+        configured = with_provenance(configured, departures=departures)
+    return configured, changes
+
+
+def initial_model(
+    config: ConfigDict, dataset: Dataset, user_code: UserCode = NO_USER_CODE
+) -> Classifier:
+    """Returns the model that training starts from, with a head for the dataset's classes."""
+    sizes = dataset.channels, len(dataset.class_names)
+    if user_code.module is None:
+        model, _ = configured_model(config, *sizes)
+    else:
+        network = custom_network(user_code.module, config.data.image_size, *sizes)
+        if user_code.variables is None:
+            weights = initial_variables(network, _weights_key(config))
+        else:
+            weights = custom_variables(network, user_code.variables)
+        mean, std = config.data.mean or None, config.data.std or None
+        model = _with_preprocessing(make_classifier(CUSTOM, network, weights, mean, std), config)
+    model = model.replace(class_names=dataset.class_names)
+    return with_provenance(model, departures=(), names_classes=True)
+
+
+def _with_preprocessing(model: Classifier, config: ConfigDict) -> Classifier:
+    data, preprocessing = config.data, model.preprocessing
+    if data.resize == "square":
+        preprocessing = Preprocessing()
+    elif data.resize == "crop":
+        side = int(data.image_size / _CROP_SHARE)
+        preprocessing = Preprocessing("shorter_side", resized_size=side)
+    if data.interpolation != "auto":
+        preprocessing = dataclasses.replace(preprocessing, interpolation=data.interpolation)
+    colours = dataclasses.asdict(configured_colours(config))
+    return model.replace(preprocessing=dataclasses.replace(preprocessing, **colours))
+
+
+def _weights_key(config: ConfigDict) -> jax.Array:
+    return jax.random.split(jax.random.key(config.seed))[0]

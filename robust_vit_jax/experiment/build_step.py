@@ -1,0 +1,155 @@
+"""Builds the training step from a config: its settings, layout, precision and attention."""
+
+import dataclasses
+
+import jax
+import optax
+from jax.sharding import Mesh
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import (
+    configured_network,
+    loss_depends_on_micro_batches,
+    mask_patch_size,
+    rising_epochs,
+)
+from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.models.attention_guard import attention_fault
+from robust_vit_jax.models.classifier import Classifier
+from robust_vit_jax.models.custom import CUSTOM
+from robust_vit_jax.models.fused_attention import FusedAttention
+from robust_vit_jax.models.network import Network, Transformer
+from robust_vit_jax.runtime.chunks import chunk_count
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.runtime.devices import fastest_precision, platform_of
+from robust_vit_jax.runtime.hosts import gather
+from robust_vit_jax.threat import Threat
+from robust_vit_jax.training import optimizer as optimizers
+from robust_vit_jax.training.attacks import TRAINING_ATTACKS, TrainingAttack
+from robust_vit_jax.training.awp import WeightPerturbation
+from robust_vit_jax.training.mixing import Mixing
+from robust_vit_jax.training.objectives import OBJECTIVES, Objective, UserLoss, with_user_loss
+from robust_vit_jax.training.step import StepSettings
+from robust_vit_jax.training.warmup import Warmup
+
+
+def build_step_settings(
+    config: ConfigDict, steps_per_epoch: int, mesh: Mesh, loss: UserLoss | None = None
+) -> StepSettings:
+    warmup, eps, attack = config.warmup, config.threat.eps, TRAINING_ATTACKS[config.attack.name]
+    weakened = config.method != "natural" and (warmup.ard or warmup.prm)
+    micro_batch, network = config.batch_size // config.accumulation, configured_network(config)
+    chunks = config.accumulation * chunk_count(mesh, micro_batch, network.tokens)
+    settings = StepSettings(
+        key=jax.random.split(jax.random.key(config.seed))[1],
+        threat=Threat(config.threat.norm, attack.reach * eps),
+        step_size=config.attack.step_size if attack.takes_step_size else eps,
+        beta=config.beta,
+        attack_steps=config.attack.steps,
+        objective=_objective(config.method, attack, loss),
+        warmup=Warmup(
+            steps=round(warmup.epochs * steps_per_epoch) if weakened else 0,
+            ard=warmup.ard,
+            prm=warmup.prm,
+            grid=config.data.image_size // mask_patch_size(config),
+            draws=warmup.draws,
+        ),
+        mixing=Mixing(config.mix.prob, config.mix.mixup_alpha, config.mix.cutmix_alpha),
+        optimizer=_optimizer(config, steps_per_epoch),
+        attack=attack,
+        batch_size=config.batch_size,
+        shard_parameters=config.shard_parameters,
+        chunks=chunks,
+        accumulation=config.accumulation if loss_depends_on_micro_batches(config) else chunks,
+        eps_steps=round(warmup.eps_epochs * steps_per_epoch),
+        label_smoothing=config.label_smoothing,
+        awp=WeightPerturbation(config.awp.gamma, round(config.awp.after_epochs * steps_per_epoch)),
+        ema_decay=config.ema_decay,
+    )
+    if chosen_layout(config, mesh) == "cpu":
+        return settings
+    return settings.with_mixing_shares(config.epochs * steps_per_epoch)
+
+
+def _objective(method: str, attack: TrainingAttack, loss: UserLoss | None) -> Objective:
+    objective = OBJECTIVES[method]
+    # TRADES needs its faint noise, since its gradient at x itself is zero. MART has the same.
+    if objective.start is Threat.sample or (objective.start and attack.always_starts):
+        objective = dataclasses.replace(objective, start=attack.start)
+    return with_user_loss(objective, loss) if loss else objective
+
+
+def _optimizer(config: ConfigDict, steps_per_epoch: int) -> optax.GradientTransformation:
+    settings, schedule = config.optimizer, _schedule(config, steps_per_epoch)
+    decay_and_clip = settings.weight_decay, settings.clip_norm
+    if settings.name == "adamw":
+        betas = settings.momentum, settings.beta2
+        return optimizers.clipped_adamw(schedule, betas, *decay_and_clip)
+    return optimizers.clipped_sgd(schedule, settings.momentum, *decay_and_clip)
+
+
+def _schedule(config: ConfigDict, steps_per_epoch: int) -> optax.Schedule:
+    settings, rising = config.optimizer, round(rising_epochs(config) * steps_per_epoch)
+    if settings.schedule == "drops":
+        drops = [epoch * steps_per_epoch for epoch in settings.lr_drops]
+        return optimizers.with_warmup(optimizers.step_schedule(settings.lr, drops), rising)
+    falling = {"cosine": optimizers.cosine_schedule, "cyclic": optimizers.linear_schedule}
+    span = rising, config.epochs * steps_per_epoch
+    schedule = falling[settings.schedule](settings.lr, settings.final_lr, *span)
+    return optimizers.with_warmup(schedule, rising)
+
+
+def chosen_layout(config: ConfigDict, mesh: Mesh) -> str:
+    if config.layout != "auto":
+        return str(config.layout)
+    return "cpu" if platform_of(mesh) == "cpu" else "accelerator"
+
+
+def chosen_precision(config: ConfigDict, mesh: Mesh) -> str:
+    if config.model.name == CUSTOM:
+        return "float32"
+    if config.precision != "auto":
+        return str(config.precision)
+    # A CPU is given that layout to do as an accelerator would, however slowly.
+    if platform_of(mesh) == "cpu" and config.layout == "accelerator":
+        return "bfloat16"
+    return fastest_precision()
+
+
+def for_training(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:
+    """The model as the step on those devices runs it. They need not exist."""
+    arithmetic = Arithmetic(chosen_precision(config, mesh), chosen_layout(config, mesh))
+    if arithmetic.activations == "bfloat16":
+        fused = _fused_attention(model.network, mesh)
+        arithmetic = dataclasses.replace(arithmetic, fused_attention=fused)
+    return model.replace(network=model.network.clone(arithmetic=arithmetic, remat=config.remat))
+
+
+def with_verified_attention(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:
+    """Without its fused attention, and with a warning, unless that works in every process."""
+    network, fused = model.network, model.network.arithmetic.fused_attention
+    if not isinstance(fused, FusedAttention):
+        return model
+    on_one_device = dataclasses.replace(fused, mesh=None)
+    micro_batch = config.batch_size // config.accumulation // mesh.size
+    fault = next(filter(None, gather(attention_fault(network, on_one_device, micro_batch))), None)
+    if fault is None:
+        return model
+    log.warning(
+        "Fused attention is not used on this device, since %s. The plain attention takes its "
+        "place, which needs more time and memory.",
+        fault,
+    )
+    plain = dataclasses.replace(network.arithmetic, fused_attention=None)
+    return model.replace(network=network.clone(arithmetic=plain))
+
+
+def _fused_attention(network: Network, mesh: Mesh) -> FusedAttention | None:
+    if not isinstance(network, Transformer):
+        return None
+    if platform_of(mesh) == "cpu":
+        return FusedAttention("xla", mesh.abstract_mesh)
+    head_width = network.width // network.heads
+    if platform_of(mesh) == "gpu" and head_width % 8 == 0 and head_width <= 128:
+        return FusedAttention("cudnn", mesh.abstract_mesh)
+    return None

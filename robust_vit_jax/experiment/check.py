@@ -1,0 +1,158 @@
+"""`--mode=check`: what the data holds, and a picture of one batch."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from robust_vit_jax.data.loader import UNREADABLE_SHARE, too_many_unreadable, training_batches
+from robust_vit_jax.data.survey import decoding_warnings, in_both, survey
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.figures import draw_batch
+from robust_vit_jax.experiment.build_data import RunData, build_augmentation
+from robust_vit_jax.experiment.build_model import initial_model
+from robust_vit_jax.experiment.describe import config_warnings, describe_run
+from robust_vit_jax.experiment.out_of_memory import explain_training_oom
+from robust_vit_jax.experiment.resume import Config, checked_config, find_resume_point, open_data
+from robust_vit_jax.models.classifier import Classifier
+from robust_vit_jax.runs.workdir import BATCH_FIGURE, Workdir, open_workdir
+from robust_vit_jax.runtime.console import show, warn
+from robust_vit_jax.runtime.hosts import on_leader
+from robust_vit_jax.text import printable
+
+_CLASSES_SHOWN = 30
+
+
+def check_run(config: Config, workdir: str | os.PathLike[str]) -> str:
+    """Runs all the checks of `train`, reads every image, and returns a description of the run."""
+    config = checked_config(config, training=True)
+    with open_workdir(workdir) as folder, explain_training_oom(config):
+        data, resumed = find_resume_point(config, open_data(config, folder, training=True), folder)
+        model = resumed.model if resumed else initial_model(config, data.dataset)
+        run = describe_run(config, data, model, folder, resumed.checkpoint.step if resumed else 0)
+        warn(config_warnings(config, data, model))
+
+        def inspect() -> str:
+            images, problem = inspect_data(data)
+            if problem:
+                show(f"{run}\n\n{images}", sys.stdout)
+                raise problem
+            save_batch_figure(config, data, model, folder)
+            return f"{run}\n\n{images}\n\nThe first batch: {folder}/{BATCH_FIGURE}"
+
+        return on_leader(inspect)
+
+
+def inspect_data(data: RunData) -> tuple[str, UserError | None]:
+    """A description of the images that the run would use, and what in them would stop it."""
+    dataset = data.dataset
+    splits = {"train": data.train, "held out": data.holdout, "test": data.test}
+    if data.extra:
+        splits["extra"] = data.extra.split
+    found = {
+        name: survey(split, f"the {name} images", data.in_bucket)
+        for name, split in splits.items()
+        if len(split)
+    }
+    counts = {
+        name: np.bincount(part.labels, minlength=len(dataset.class_names))
+        for name, part in found.items()
+    }
+    unreadable = [f"{e.name} ({e.reason})" for part in found.values() for e in part.unreadable]
+
+    def name_of(split: str, index: int) -> str:
+        name = splits[split].name
+        return name(index) if name else f"image {index}"
+
+    def shared(first: str, second: str) -> list[str]:
+        pairs = in_both(found[first], found[second])
+        return [f"{name_of(second, ours)} = {name_of(first, theirs)}" for ours, theirs in pairs]
+
+    seen = [name for name in found if name != "test"]
+    parts = [
+        _class_table(dataset.class_names, counts),
+        _imbalance(dataset.class_names, counts["train"]),
+        _listed("Unreadable images", unreadable),
+        _listed(
+            "Test images that are training images too",
+            [pair for name in seen for pair in shared(name, "test")],
+        ),
+        _listed("Ignored files", dataset.ignored, most=20),
+    ]
+    if "extra" in found and "held out" in found:
+        twice = shared("extra", "held out")
+        parts.insert(-1, _listed("Held-out images that are extra images too", twice))
+    for title, kind in (("Transparent", "transparent"), ("Nearly black", "dark")):
+        if names := [name_of(s, i) for s in found for i in getattr(found[s], kind).tolist()]:
+            parts.append(_listed(f"{title} images", names, most=20))
+    parts += [
+        f"Warning: {warning}"
+        for name, part in found.items()
+        for warning in decoding_warnings(part, splits[name], name)
+    ]
+    evaluated = [found[name] for name in ("held out", "test") if name in found]
+    stopping = [reason for part in evaluated for reason in part.unreadable]
+    problem = None
+    if stopping:
+        problem = UserError(f"{stopping[0]} An evaluation needs every one of its images.")
+    elif any(too_many_unreadable(len(found[name].unreadable), len(splits[name])) for name in seen):
+        problem = UserError(
+            f"More than {UNREADABLE_SHARE:.0%} of the training images are unreadable. Repair or "
+            "remove them."
+        )
+    return "\n\n".join(parts), problem
+
+
+def save_batch_figure(
+    config: ConfigDict, data: RunData, model: Classifier, workdir: Workdir
+) -> None:
+    ((pixels, labels),) = training_batches(
+        data.train,
+        build_augmentation(config, model),
+        batch_size=config.batch_size,
+        seed=config.seed,
+        steps=range(1),
+        extra=data.extra,
+    )
+    workdir.local.mkdir(parents=True, exist_ok=True)
+    names = [data.dataset.class_names[label] for label in labels]
+    draw_batch(pixels, names, workdir / BATCH_FIGURE)
+
+
+def _class_table(names: Sequence[str], counts: dict[str, np.ndarray]) -> str:
+    shown = np.arange(len(names))
+    if len(names) > _CLASSES_SHOWN:
+        by_size = np.argsort(-counts["train"], kind="stable")
+        shown = np.concatenate([by_size[: _CLASSES_SHOWN // 2], by_size[-_CLASSES_SHOWN // 2 :]])
+
+    def row(label: object, cells: Sequence[str], name: str) -> str:
+        return f"{label:>5}" + "".join(f"{cell:>11}" for cell in cells) + f"  {printable(name)}"
+
+    lines = [row("Label", [split.capitalize() for split in counts], "Class")]
+    for label in shown.tolist():
+        lines.append(row(label, [f"{count[label]:,}" for count in counts.values()], names[label]))
+    if len(shown) < len(names):
+        lines.insert(1 + len(shown) // 2, f"      … {len(names) - len(shown):,} classes between")
+    totals = [f"{count.sum():,}" for count in counts.values()]
+    return "\n".join([*lines, row("All", totals, f"{len(names):,} classes")])
+
+
+def _imbalance(names: Sequence[str], counts: np.ndarray) -> str:
+    largest, smallest = (
+        printable(names[int(label)]) for label in (counts.argmax(), counts.argmin())
+    )
+    if not counts.min():
+        return f"Imbalance: {smallest} has no image to train on."
+    if counts.min() == counts.max():
+        return "Imbalance: none."
+    return (
+        f"Imbalance: {largest} has {counts.max() / counts.min():.2f} times the training images of "
+        f"{smallest}, and {counts.max() / counts.sum():.1%} of all."
+    )
+
+
+def _listed(title: str, items: Sequence[str], most: int | None = None) -> str:
+    lines = [f"{title}: {len(items):,}", *(f"  {printable(item)}" for item in items[:most])]
+    return "\n".join(lines + ["  …"] * (len(lines) <= len(items)))

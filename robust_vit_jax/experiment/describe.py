@@ -1,0 +1,151 @@
+"""What a run is about to do, in words."""
+
+import jax
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import rising_epochs
+from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.evaluation.diagnostics import shortfall, weaknesses
+from robust_vit_jax.experiment.build_data import RunData, build_augmentation, data_workers
+from robust_vit_jax.experiment.build_evaluator import build_evaluator
+from robust_vit_jax.experiment.build_step import chosen_layout, chosen_precision
+from robust_vit_jax.models.classifier import Classifier, parameter_count
+from robust_vit_jax.models.network import Transformer
+from robust_vit_jax.runs.workdir import Workdir
+from robust_vit_jax.runtime.devices import make_mesh
+from robust_vit_jax.text import format_length
+from robust_vit_jax.threat import Threat
+from robust_vit_jax.training.attacks import TRAINING_ATTACKS
+
+
+def describe_run(
+    config: ConfigDict,
+    data: RunData,
+    model: Classifier,
+    workdir: Workdir,
+    step: int,
+    start: str = "scratch",
+) -> str:
+    name, origin = config.model.module or model.name, config.model.pretrained or start
+    extra = data.extra
+    more = f", {len(extra.split):,} extra" if extra else ""
+    patches = _describe_patches(model)
+    lines = {
+        "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
+        "Data": f"{config.data.name}, {model.num_classes} classes: {len(data.train):,} to "
+        f"train on{more}, {len(data.holdout):,} held out, {len(data.test):,} to test",
+        "Images": model.preprocessing.describe(config.data.image_size),
+        "Augment": build_augmentation(config, model).describe(),
+        "Method": _describe_method(config, data),
+        "Steps": f"{config.epochs} epochs × {data.steps_per_epoch:,} steps × "
+        f"{config.batch_size} images" + (f", {extra.rows} of them extra" if extra else ""),
+        "Rate": _describe_rates(config, data),
+        "Devices": _describe_devices(config, data, model),
+        "Workdir": f"{workdir}" + (f", resuming after step {step}" if step else ""),
+    }
+    return "\n".join(f"{name:<8} {line}" for name, line in lines.items())
+
+
+def _describe_patches(model: Classifier) -> str:
+    network = model.network
+    if not isinstance(network, Transformer):
+        return ""
+    return f", {network.grid}×{network.grid} patches of {network.patch_size} pixels"
+
+
+def _describe_method(config: ConfigDict, data: RunData) -> str:
+    warmup, attacks = config.warmup, config.method != "natural"
+    kind = TRAINING_ATTACKS[config.attack.name]
+    attack = kind.title if kind.single_step else f"{kind.title}-{config.attack.steps}"
+    attack += f" with {config.threat.norm} ε = {format_length(config.threat.eps)}"
+    attack += f" and step {format_length(config.attack.step_size)}" * kind.takes_step_size
+    techniques = " and ".join(part.upper() for part in ("ard", "prm") if warmup[part])
+    weakened = f"{warmup.epochs:g} epochs ({round(warmup.epochs * data.steps_per_epoch):,} steps)"
+    parts = {
+        config.method: True,
+        f"the objective {config.objective}": config.objective,
+        attack: attacks,
+        f"{techniques} for {weakened}": attacks and techniques and warmup.epochs,
+        f"ε growing for {warmup.eps_epochs:g} epochs": warmup.eps_epochs,
+        f"AWP with γ = {config.awp.gamma:g}": config.awp.gamma,
+        f"label smoothing {config.label_smoothing:g}": config.label_smoothing,
+        f"a moving average of decay {config.ema_decay:g}": config.ema_decay,
+    }
+    return ", ".join(part for part, holds in parts.items() if holds)
+
+
+def _describe_devices(config: ConfigDict, data: RunData, model: Classifier) -> str:
+    mesh, workers = make_mesh(), data_workers(config, data, model)
+    parts = {
+        f"{mesh.size} × {mesh.devices.flat[0].device_kind}": True,
+        f"{jax.process_count()} processes": jax.process_count() > 1,
+        chosen_precision(config, mesh): True,
+        "the accelerator's layout": chosen_layout(config, mesh) == "accelerator",
+        "sharded parameters": config.shard_parameters,
+        f"each batch in {config.accumulation} micro-batches": config.accumulation > 1,
+        "rematerialised": config.remat,
+        f"{workers} data workers": workers,
+    }
+    return ", ".join(part for part, holds in parts.items() if holds)
+
+
+def _describe_rates(config: ConfigDict, data: RunData) -> str:
+    optimizer, epochs = config.optimizer, config.epochs
+    parts, rising = [f"{optimizer.lr:g}"], rising_epochs(config)
+    if rising:
+        parts = [f"rising to {optimizer.lr:g} over {rising:g} epochs"]
+    if optimizer.name == "adamw":
+        parts[0] = f"AdamW, {parts[0]}"
+    if optimizer.schedule != "drops":
+        shape = "a cosine" if optimizer.schedule == "cosine" else "a line"
+        return f"{parts[0]}, then down to {optimizer.final_lr:g} along {shape}"
+    for drop in sorted({drop for drop in optimizer.lr_drops if drop < epochs}):
+        rate = optimizer.lr * 0.1 ** sum(other <= drop for other in optimizer.lr_drops)
+        parts.append(f"{rate:g} after epoch {drop} (step {drop * data.steps_per_epoch:,})")
+    return ", then ".join(parts)
+
+
+def ignored_files(dataset: Dataset) -> list[str]:
+    """A warning, or none."""
+    if not dataset.ignored:
+        return []
+    return [
+        f"Files outside the class folders, or in a format that is not read, are ignored: "
+        f"{len(dataset.ignored):,} here. --mode=check lists them."
+    ]
+
+
+def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> list[str]:
+    """Settings that run, but probably not as their author meant."""
+    warnings = weaknesses(build_evaluator(config))
+    warnings += ignored_files(data.dataset)
+    network = model.network
+    # The patches of a tiny image may be few and yet small.
+    if isinstance(network, Transformer) and network.grid < 4 and network.patch_size > 4:
+        warnings.append(
+            f"Patches of {network.patch_size} pixels cut an image into only {network.grid**2} "
+            "tokens, too few to learn well. Lower model.patch_size, or raise data.image_size."
+        )
+    if config.optimizer.name == "adamw" and config.optimizer.lr > 0.01:
+        warnings.append(
+            f"optimizer.lr={config.optimizer.lr:g} suits SGD, and is large for AdamW. Try 0.001."
+        )
+    if config.optimizer.warmup_epochs > config.epochs:
+        warnings.append("The run ends before the rate's peak. Lower optimizer.warmup_epochs.")
+    if config.method == "natural":
+        return warnings
+    if config.warmup.eps_epochs > config.epochs:
+        warnings.append("The run ends before ε has grown to its size. Lower warmup.eps_epochs.")
+    if (config.warmup.ard or config.warmup.prm) and config.warmup.epochs > config.epochs:
+        warnings.append(
+            f"The run ends after {config.epochs} of the warm-up's {config.warmup.epochs:g} epochs, "
+            "before the attack is at full strength. Lower warmup.epochs."
+        )
+    reach = config.attack.steps * config.attack.step_size
+    needed = shortfall(reach, Threat(config.threat.norm, config.threat.eps))
+    if needed and TRAINING_ATTACKS[config.attack.name].takes_step_size:
+        warnings.append(
+            f"The training attack moves at most {format_length(reach)}, less than {needed}. Raise "
+            "attack.steps or attack.step_size."
+        )
+    return warnings

@@ -1,0 +1,158 @@
+"""`--mode=eval`, which also ends every training run: evaluates a work directory's model."""
+
+import dataclasses
+import os
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.data.labels import find_classes
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.outputs import evaluate_into
+from robust_vit_jax.evaluation.report import Origins, Report, TrainingFacts
+from robust_vit_jax.experiment.build_data import RunData, data_as_trained
+from robust_vit_jax.experiment.build_evaluator import build_evaluator, build_examples
+from robust_vit_jax.experiment.describe import ignored_files
+from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
+from robust_vit_jax.experiment.overlap import examine_test_images
+from robust_vit_jax.experiment.resume import Config, checked_config, open_data
+from robust_vit_jax.experiment.select_model import SelectedModel, select_model
+from robust_vit_jax.models.classifier import model_digest, parameter_count
+from robust_vit_jax.models.custom import computes_in_16_bits
+from robust_vit_jax.runs.workdir import Workdir, claim_workdir
+from robust_vit_jax.runtime.console import warn
+from robust_vit_jax.runtime.hosts import on_leader
+from robust_vit_jax.text import verbatim
+
+_GUESSED = "The labels are a guess: {}. If that is wrong, so is every figure."
+
+
+def evaluate_run(config: Config, workdir: str | os.PathLike[str]) -> Report:
+    """Evaluates the work directory's model or, where it has none, `model.pretrained`."""
+    config = checked_config(config, training=False)
+    with claim_workdir(workdir) as folder, explain_evaluation_oom(config):
+        return evaluate_selected_model(config, open_data(config, folder, training=False), folder)
+
+
+def evaluate_selected_model(
+    config: ConfigDict, data: RunData, workdir: Workdir, module: Any = None
+) -> Report:
+    selected = select_model(config, workdir, data.dataset.channels, module)
+    labels = find_labels(selected, config, workdir, data.dataset)
+    data = select_test_set(selected, config, data, workdir)
+    examples = build_examples(data, selected.model, data.test, data.dataset.test, labels)
+    model = selected.model.replace(network=selected.model.network.clone(remat=config.remat))
+    if computes_in_16_bits(model.network):
+        selected.warnings.append(
+            "The module computes in 16 bits, whose rounding can blunt an attack. To be sure, "
+            "evaluate its weights in a float32 module, with rv.evaluate."
+        )
+    overlap, doubts = examine_test_images(selected.model, selected.checkpoint, config, data)
+    if on_leader(lambda: workdir.never_started() or not workdir.saved_config()):
+        on_leader(lambda: workdir.write_config(config))
+    origins = _origins(selected, config, data, overlap)
+    warnings = selected.warnings + doubts + ignored_files(data.dataset)
+    report = evaluate_into(workdir, build_evaluator(config), model, examples, origins, warnings)
+    warn(report["warnings"])
+    return report
+
+
+def _origins(
+    selected: SelectedModel, config: ConfigDict, data: RunData, overlap: int | None
+) -> Origins:
+    model, trained = selected.model, selected.trained or config
+    stored = selected.checkpoint.metadata if selected.checkpoint else {}
+    method = trained.method + ", with an own objective" * bool(trained.objective)
+    training = TrainingFacts(
+        unfinished=selected.unfinished, precisions=stored.get("precisions", [])
+    )
+    return {
+        "checkpoint": selected.origin,
+        "method": method if stored else None,
+        "training": training if stored else None,
+        "tested_training_images": overlap,
+        "model": {
+            "name": model.name,
+            "parameters": parameter_count(model),
+            "pretrained": trained.model.pretrained,
+            "digest": model_digest(model),
+        },
+        "data": {
+            "name": config.data.name,
+            "dir": config.data.dir,
+            "subset": config.eval.subset,
+            "extra_images": bool(stored.get("extra_fingerprint")),
+            "test_examples": len(data.dataset.test),
+            "preprocessing": model.preprocessing.describe(config.data.image_size),
+        },
+    }
+
+
+def find_labels(
+    selected: SelectedModel, config: ConfigDict, workdir: Workdir, dataset: Dataset
+) -> list[int]:
+    """The model's label for each of the dataset's classes. A guess goes into the warnings."""
+    ours, theirs = selected.model.class_names, dataset.class_names
+    found, guess = find_classes(theirs, ours, named=selected.model.provenance.names_classes)
+    if None not in found:
+        if guess:
+            selected.warnings.append(_GUESSED.format(guess))
+        return [label for label in found if label is not None]
+    stranger = theirs[found.index(None)]
+    if selected.checkpoint:
+        raise UserError(
+            f"The model in {workdir} was trained on other classes than this dataset has: it does "
+            f"not know {stranger!r}. Set data.dir to images in class folders of the same names."
+        )
+    if len(ours) != len(theirs):
+        raise UserError(
+            f"{workdir} has no checkpoint, and {config.model.pretrained} tells {len(ours)} classes "
+            f"apart, none of them the dataset's {stranger!r}. Train first, or name each class "
+            "folder as the model does or, for an ImageNet-1K model, by its wnid."
+        )
+    # Other names for the same classes, it must be hoped. Those that match can refute that.
+    for place, label in enumerate(found):
+        if label not in (None, place):
+            raise UserError(
+                f"{config.model.pretrained} has {theirs[place]!r} in another place than the "
+                f"dataset, and does not know {stranger!r}. Name each class folder as it does."
+            )
+    guess = (
+        f"the model does not know {verbatim(stranger)}, so the classes are paired in their order"
+    )
+    selected.warnings.append(_GUESSED.format(guess))
+    return list(range(len(ours)))
+
+
+def select_test_set(
+    selected: SelectedModel, config: ConfigDict, data: RunData, workdir: Workdir
+) -> RunData:
+    """Of images that come with no test set, all are tested if they cannot be a training set."""
+    if not data.dataset.drawn_test:
+        return data
+    dataset = data.dataset
+    other_images = (
+        dataset.named_for_testing or len(dataset.class_names) < selected.model.num_classes
+    )
+    if selected.checkpoint is None:
+        if not (other_images or config.eval.subset) and len(dataset.test):
+            if config.data.name == "folder":
+                selected.warnings.append(
+                    "The test set is the fifth of the folder that training would hold out. To test "
+                    "every image, name the folder test."
+                )
+            return data
+    elif same := data_as_trained(config, data, selected.checkpoint.metadata["data_fingerprint"]):
+        return same
+    elif other_images and config.data.dir != (workdir.saved_config() or config).data.dir:
+        selected.warnings.append(
+            "Every image in the folder was tested. Any that the model was trained on flatter it."
+        )
+    else:
+        raise UserError(
+            f"These are not the files that {workdir} was trained on, so a test set drawn from "
+            "them may hold training images. Restore the files or, if these are all new to the "
+            "model, put them in another folder, named test."
+        )
+    return dataclasses.replace(data, dataset=dataset.all_for_testing())

@@ -1,0 +1,110 @@
+"""Exports a work directory's model, or one in memory."""
+
+import os
+from pathlib import Path
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.markdown import describe_checkpoint
+from robust_vit_jax.evaluation.report import Report
+from robust_vit_jax.experiment.select_model import SelectedModel, select_model
+from robust_vit_jax.exporting.card import History
+from robust_vit_jax.exporting.folder import write_export
+from robust_vit_jax.models.classifier import Classifier, model_digest
+from robust_vit_jax.models.custom import CUSTOM
+from robust_vit_jax.runs.workdir import EXPORT, Workdir, check_same_experiment, open_workdir
+from robust_vit_jax.runtime.console import log, warn
+from robust_vit_jax.runtime.hosts import on_leader
+from robust_vit_jax.storage.buckets import in_bucket
+from robust_vit_jax.weights.read import is_export
+
+
+def export(
+    source: Classifier | str | os.PathLike[str],
+    destination: str | os.PathLike[str] | None = None,
+    *,
+    checkpoint: str | None = None,
+) -> Path:
+    """Writes a model as a folder that timm, PyTorch and `load` can open.
+
+    Args:
+        source: a model, or a work directory, whose config and report go into the model card.
+        destination: the folder to write. For a work directory, it is `export/` there by default.
+        checkpoint: a work directory's `best` or `last`; by default the one that it evaluates.
+
+    Returns:
+        The folder that was written.
+
+    Example:
+        >>> import robust_vit_jax as rv
+        >>> model = rv.create_model("vit", image_size=8, patch_size=4, num_classes=3)
+        >>> sorted(file.name for file in rv.export(model, "exported").iterdir())
+        ['README.md', 'config.json', 'model.safetensors', 'robust_model.py']
+    """
+    if "://" in os.fspath(destination or ""):
+        raise UserError(f"{destination} is not local. Export to a folder, and upload that.")
+    folder = Path(destination).expanduser() if destination else None
+    if isinstance(source, Classifier):
+        if folder is None or checkpoint:
+            raise UserError("To export a model, give a destination folder and no checkpoint.")
+        _check_has_counterpart(source.name)
+        return write_export(source, None, folder)
+    with open_workdir(source) as workdir:
+        config = None if is_export(Path(source).expanduser()) else workdir.saved_config()
+        if config is None:
+            raise UserError(f"{source} is not a work directory. Give that of a run, or a model.")
+        if folder is None and in_bucket(source):
+            raise UserError(f"{source} is in a bucket. Give a local folder as the destination.")
+        config = resolve(config, {"eval.checkpoint": checkpoint} if checkpoint else {})
+        return export_run(config, workdir, folder)
+
+
+def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None) -> Path:
+    """Exports the work directory's model or, where it has none, `model.pretrained`."""
+    check_same_experiment(workdir, config, training=False)
+    _check_has_counterpart(config.model.name)
+    selected = select_model(config, workdir)
+    if selected.checkpoint is None and selected.warnings:
+        raise UserError(f"{workdir} has no checkpoint to export. {selected.warnings[0]}")
+    log.info("Checkpoint: %s.", describe_checkpoint(selected.origin))
+    warn(selected.warnings)
+    report, warnings = workdir.saved_report(), list(selected.warnings)
+    if not (report and _is_about(report, selected, config)):
+        log.warning("The model card has no figures. For those, run --mode=eval and export again.")
+        report = None
+    elif "digest" not in report["model"]:
+        warnings.append(
+            "The report does not identify its weights, and was only matched with these by its "
+            "checkpoint. To be sure, evaluate and export again."
+        )
+    precisions = selected.checkpoint.metadata.get("precisions", []) if selected.checkpoint else []
+    history = History(selected.trained or config, selected.origin, warnings, report, precisions)
+
+    def write() -> Path:
+        if folder is None:  # An earlier export is set aside, so it has to be at hand.
+            workdir.fetch(lambda name: name.startswith(EXPORT))
+        written = write_export(selected.model, history, folder or workdir / EXPORT)
+        workdir.upload()
+        return written
+
+    return on_leader(write)
+
+
+def _is_about(report: Report, selected: SelectedModel, config: ConfigDict) -> bool:
+    if "checkpoint" not in report:  # It is of a function.
+        return False
+    if report["checkpoint"].get("step") != selected.origin.get("step"):
+        return False
+    if "digest" in report["model"]:
+        return bool(report["model"]["digest"] == model_digest(selected.model))
+    return bool(report["model"]["pretrained"] == config.model.pretrained)
+
+
+def _check_has_counterpart(name: str) -> None:
+    if name == CUSTOM:
+        raise UserError(
+            "timm has no counterpart of a Flax module of your own, so it cannot be exported. Open "
+            "it with rv.load(workdir, module=...), and take its weights from model.params."
+        )

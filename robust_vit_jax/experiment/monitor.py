@@ -1,0 +1,89 @@
+"""Follows the steps from another thread, so that the loop never waits for the one it launched."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.runs.metrics import MetricsWriter
+from robust_vit_jax.runtime.console import Progress, log
+from robust_vit_jax.training.step import Metrics
+
+# Enough queued steps to keep the device busy, and few enough to stop soon after a signal.
+STEPS_AHEAD = 2
+_MOST_SKIPS_IN_A_ROW = 10
+
+
+class Monitor:
+    """Only the leader has a writer. `healthy` says that the last step looked at was not skipped."""
+
+    def __init__(
+        self, writer: MetricsWriter | None, steps: range, batch_size: int, log_every: int
+    ) -> None:
+        self._writer, self._last_step = writer, steps.stop
+        self._batch_size, self._log_every = batch_size, log_every
+        self._progress = Progress("Training", steps.stop, "steps", done=steps.start)
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: collections.deque[Future[None]] = collections.deque()
+        self._logged_step, self._logged_at, self._note = steps.start, time.perf_counter(), ""
+        self._skipped = 0
+        self.healthy = True
+
+    def follow(self, step: int, metrics: Metrics, *, checkpoint: bool) -> None:
+        """Takes the metrics of a step that may still be running. `step` counts from 1.
+
+        With `checkpoint`, waits for the step.
+        """
+        self._pending.append(self._thread.submit(self._record, step, metrics, checkpoint))
+        self.wait(0 if checkpoint else STEPS_AHEAD)
+
+    def wait(self, ahead: int = 0) -> None:
+        while len(self._pending) > ahead:
+            self._pending.popleft().result()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the time of this block out of `images_per_second`."""
+        started = time.perf_counter()
+        yield
+        self._logged_at += time.perf_counter() - started
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._progress.close()
+
+    def _record(self, step: int, metrics: Metrics, checkpoint: bool) -> None:
+        jax.block_until_ready(metrics)
+        logged = step % self._log_every == 0 or step == self._last_step
+        if logged or checkpoint:
+            values = {name: value.item() for name, value in jax.device_get(metrics).items()}
+            self._check_skips(step, values, values.pop("skips_in_a_row"))
+            self._note = f"loss {values['loss']:.3f}, p {values['warmup_p']:.2f}"
+        if logged and self._writer:
+            now, images = time.perf_counter(), (step - self._logged_step) * self._batch_size
+            self._writer.write(
+                step, {**values, "images_per_second": images / (now - self._logged_at)}
+            )
+            self._logged_step, self._logged_at = step, now
+        self._progress.advance(1, self._batch_size, self._note)
+
+    def _check_skips(self, step: int, values: dict[str, float], in_a_row: int) -> None:
+        ending = step == self._last_step
+        if in_a_row >= (2 if ending else _MOST_SKIPS_IN_A_ROW):
+            raise UserError(
+                f"Training diverged: the loss or the gradient was not finite in the {in_a_row} "
+                f"steps up to step {step}. Lower optimizer.lr or set optimizer.clip_norm, in a new "
+                "--workdir. Earlier checkpoints are intact."
+            )
+        self.healthy = ending or not in_a_row
+        if values["skipped_steps"] > self._skipped:
+            self._skipped = int(values["skipped_steps"])
+            log.warning(
+                "By step %d, %d were skipped for a loss or gradient that was not finite.",
+                step,
+                self._skipped,
+            )

@@ -1,0 +1,63 @@
+"""Which model a work directory stands for, when it is evaluated or exported."""
+
+import dataclasses
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.report import CheckpointFacts
+from robust_vit_jax.experiment.build_model import configured_model
+from robust_vit_jax.models.classifier import Classifier
+from robust_vit_jax.runs.checkpoints import Checkpoint, restore
+from robust_vit_jax.runs.workdir import Workdir, trained_config
+
+
+@dataclasses.dataclass(frozen=True)
+class SelectedModel:
+    """`origin` is the report's `checkpoint` field. Pretrained weights have no `checkpoint`.
+
+    `trained` is the config that made the checkpoint, whatever config.json says now.
+    """
+
+    model: Classifier
+    checkpoint: Checkpoint | None
+    origin: CheckpointFacts
+    warnings: list[str]
+    trained: ConfigDict | None = None
+    unfinished: bool = False
+
+
+def select_model(
+    config: ConfigDict, workdir: Workdir, channels: int | None = None, module: Any = None
+) -> SelectedModel:
+    """The work directory's model or, where it has none, `model.pretrained`."""
+    if restored := restore(workdir, config.eval.checkpoint, module=module):
+        kind, checkpoint = restored.kind, restored.checkpoint
+        origin = CheckpointFacts(
+            kind=kind, step=checkpoint.step, epoch=checkpoint.metadata["epoch"]
+        )
+        done = restored.found[-1].metadata["epoch"]
+        planned = (workdir.saved_config() or config).epochs
+        unfinished = f"Training is unfinished: {done} of {planned} epochs are complete."
+        warnings = [unfinished] if done < planned else []
+        trained, edited = trained_config(checkpoint.metadata, workdir)
+        warnings += [edited] if edited else []
+        return SelectedModel(restored.model, checkpoint, origin, warnings, trained, done < planned)
+    if not config.model.pretrained:
+        raise UserError(
+            f"{workdir} has no checkpoint. Train first, choose another --workdir, or set "
+            "model.pretrained."
+        )
+    model, changes = configured_model(config, channels)
+    if changes.new:
+        raise UserError(
+            f"{workdir} has no checkpoint, and part of the pretrained model would be random "
+            f"({min(changes.new)}). Train first, or set model.stem=auto."
+        )
+    warnings = [
+        f"The weights were not trained at these sizes ({reason}). Set data.image_size and "
+        "model.patch_size to their own."
+        for reason in changes.adapted
+    ]
+    return SelectedModel(model, None, {"kind": "pretrained"}, warnings)

@@ -1,0 +1,275 @@
+"""A network with its weights and normalisation: a function from images in [0, 1] to logits."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from PIL import Image
+
+from robust_vit_jax.arrays import check_floats, check_shape
+from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic
+from robust_vit_jax.models.catalog import network_fields, network_from_fields
+from robust_vit_jax.models.custom import Custom
+from robust_vit_jax.models.naming import digest
+from robust_vit_jax.models.network import Network, initialize, unstacked
+from robust_vit_jax.models.preprocessing import HALVES, Preprocessing
+from robust_vit_jax.models.provenance import Provenance, stored_provenance
+
+initial_variables = jax.jit(initialize, static_argnums=0)
+
+
+class Classifier(struct.PyTreeNode):
+    """A model with its weights: a function from images in [0, 1] to logits.
+
+    Get one from `create_model` or `load`. It is a pytree whose leaves are the weights, so it passes
+    through `jax.jit` and `jax.grad`. The layout of `params`, `batch_stats`, `network`,
+    `preprocessing` and `provenance` is internal.
+
+    Attributes:
+        name: the name of the architecture.
+        mean: each channel's mean, which the model subtracts from its input.
+        std: each channel's standard deviation, by which the model then divides.
+        class_names: the name of each logit's class.
+    """
+
+    params: Any = struct.field(repr=False)
+    network: Network = struct.field(pytree_node=False, repr=False)
+    name: str = struct.field(pytree_node=False)
+    mean: tuple[float, ...] = struct.field(pytree_node=False)
+    std: tuple[float, ...] = struct.field(pytree_node=False)
+    class_names: tuple[str, ...] = struct.field(pytree_node=False, repr=False)
+    batch_stats: Any = struct.field(repr=False, default_factory=dict)
+    preprocessing: Preprocessing = struct.field(pytree_node=False, default=Preprocessing())
+    provenance: Provenance = struct.field(pytree_node=False, repr=False, default=Provenance())
+
+    @property
+    def num_blocks(self) -> int:
+        """The number of blocks that have attention. It is 0 in a ResNet."""
+        return self.network.num_blocks
+
+    @property
+    def num_classes(self) -> int:
+        """The number of logits."""
+        return self.network.num_classes
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """The height, width and channels of one image."""
+        return self.network.image_size, self.network.image_size, self.network.channels
+
+    def __call__(self, images: jax.typing.ArrayLike, skip: Any = None) -> jax.Array:
+        """Computes the logits in evaluation mode: with no batch statistics or stochastic depth.
+
+        Args:
+            images: float[batch, *input_shape] in [0, 1].
+            skip: ARD's bool[num_blocks]. True stops the gradient through that block's attention.
+
+        Returns:
+            The logits, as float32[batch, num_classes].
+
+        Example:
+            >>> import numpy as np, robust_vit_jax as rv
+            >>> model = rv.create_model("vit", image_size=8, patch_size=4, num_classes=3)
+            >>> model(np.zeros((5, 8, 8, 3))).shape
+            (5, 3)
+        """
+        images = jnp.asarray(images)
+        check_shape(
+            images,
+            (None, *self.input_shape),
+            f"The model takes NHWC images of shape (batch, {str(self.input_shape)[1:]}, not "
+            f"{images.shape}. Resize them, and put the channels last.",
+        )
+        check_floats(images)
+        if skip is not None:
+            if not self.num_blocks:
+                raise UserError(f"{self.name} has no attention for ARD to drop. Leave out skip.")
+            skip = jnp.asarray(skip, bool)
+            cure = f"Give one flag for each of the {self.num_blocks} blocks."
+            check_shape(skip, (self.num_blocks,), f"skip has shape {skip.shape}. {cure}")
+        return _logits(self, images.astype(jnp.float32), skip)
+
+    def preprocess(self, image: Image.Image) -> np.ndarray:
+        """Resizes and crops an image as this model's test images were.
+
+        Args:
+            image: a Pillow image of any size and mode.
+
+        Returns:
+            The model's input, as float32[*input_shape] in [0, 1].
+
+        Example:
+            >>> import PIL.Image, robust_vit_jax as rv
+            >>> model = rv.create_model("vit", image_size=8, patch_size=4, num_classes=3)
+            >>> model.preprocess(PIL.Image.new("RGB", (640, 480))).shape
+            (8, 8, 3)
+        """
+        if not isinstance(image, Image.Image):
+            raise UserError(
+                f"preprocess takes one Pillow image, not a {type(image).__name__}. Make one with "
+                "PIL.Image.open or PIL.Image.fromarray."
+            )
+        size, _, channels = self.input_shape
+        image = self.preprocessing.colours.upright_rgb(image).convert(
+            "L" if channels == 1 else "RGB"
+        )
+        return self.preprocessing.apply(np.atleast_3d(np.asarray(image)), size) / np.float32(255)
+
+    def with_precision(self, precision: str) -> Self:
+        """Returns the same model with its matrix products in another precision.
+
+        Args:
+            precision: `float32` or `bfloat16`. The weights and the logits stay float32.
+
+        Returns:
+            A `Classifier` that shares this one's weights.
+
+        Example:
+            >>> import numpy as np, robust_vit_jax as rv
+            >>> model = rv.create_model("vit", image_size=8, patch_size=4, num_classes=3)
+            >>> model.with_precision("bfloat16")(np.zeros((1, 8, 8, 3))).dtype
+            dtype('float32')
+        """
+        if precision not in PRECISIONS:
+            raise unknown("precision", precision, PRECISIONS)
+        if precision != "float32" and isinstance(self.network, Custom):
+            raise UserError("A module of your own chooses its precision. Set its layers' dtype.")
+        return dataclasses.replace(
+            self, network=self.network.clone(arithmetic=Arithmetic(precision))
+        )
+
+
+def with_provenance(model: Classifier, **facts: Any) -> Classifier:
+    return model.replace(provenance=dataclasses.replace(model.provenance, **facts))
+
+
+def variables(model: Classifier) -> dict[str, Any]:
+    return {"params": model.params, "batch_stats": model.batch_stats}
+
+
+def parameter_count(model: Classifier) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(model.params))
+
+
+def _normalized(model: Classifier, images: jax.Array) -> jax.Array:
+    return (images - jnp.array(model.mean)) / jnp.array(model.std)
+
+
+@jax.jit
+def _logits(model: Classifier, images: jax.Array, skip: jax.Array | None) -> jax.Array:
+    return jnp.asarray(model.network.apply(variables(model), _normalized(model, images), skip))
+
+
+class TrainingMode:
+    """The model with batch statistics and stochastic depth, for use within one trace.
+
+    As in PyTorch, each call draws anew and moves the running statistics, which `model` keeps.
+    `rows` are the images' places in the whole batch, on which their draws depend.
+    """
+
+    def __init__(self, model: Classifier, key: jax.Array, rows: jax.Array | None = None) -> None:
+        self.model, self._key, self._rows = model, key, rows
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        self._key, key = jax.random.split(self._key)
+        rows = jnp.arange(len(images)) if self._rows is None else self._rows
+        if len(rows) != len(images):  # A user's objective has made a batch of its own.
+            rows = rows[0] * len(images) + jnp.arange(len(images))
+        logits, updated = self.model.network.apply(
+            {**variables(self.model), "batch": {"rows": rows}},
+            _normalized(self.model, images),
+            train=True,
+            # The parts of a batch share a key, so a user's dropout gets one for each part.
+            rngs={"drop_path": key, "dropout": jax.random.fold_in(key, rows[0])},
+            mutable="batch_stats",
+        )
+        self.model = self.model.replace(batch_stats=updated.get("batch_stats", {}))
+        return jnp.asarray(logits)
+
+
+def with_rounded_kernels(model: Classifier) -> Classifier:
+    """The same function, with the rounding and unstacking that each call would repeat done once.
+
+    For attacks only: gradients of the rounded kernels would be bfloat16.
+    """
+    arithmetic = model.network.arithmetic
+    if isinstance(model.network, Custom):
+        return model
+
+    def is_layer(node: Any) -> bool:
+        return isinstance(node, Mapping) and "kernel" in node
+
+    def rounded(path: tuple[Any, ...], node: Any) -> Any:
+        if not is_layer(node) or path[0].key.startswith("head"):
+            return node
+        layer = {**node, "kernel": node["kernel"].astype(arithmetic.precision)}
+        if "bias" in node and "scale" not in node:  # Beside a scale, it is a norm's.
+            layer["bias"] = node["bias"].astype(arithmetic.activations)
+        return layer
+
+    params = unstacked(model.params) if arithmetic.for_accelerator else model.params
+    return model.replace(params=jax.tree.map_with_path(rounded, params, is_leaf=is_layer))
+
+
+def describe_model(model: Classifier) -> dict[str, Any]:
+    """All but the weights, as checkpoints and exports store it."""
+    return {
+        "model": {
+            "name": model.name,
+            "family": model.network.family,
+            "network": network_fields(model.network),
+            "mean": list(model.mean),
+            "std": list(model.std),
+            "class_names": list(model.class_names),
+        },
+        "preprocessing": model.preprocessing.to_dict(),
+        "provenance": model.provenance.to_dict(),
+    }
+
+
+def model_digest(model: Classifier) -> str:
+    """Identifies the function from an image to its logits, and so what a report is about."""
+    function = {k: v for k, v in describe_model(model).items() if k != "provenance"}
+    return digest([json.dumps(function, sort_keys=True).encode(), variables(model)])
+
+
+def without_weights(description: Mapping[str, Any], module: Any = None) -> Classifier:
+    """The model that `describe_model` described. `replace` gives it its weights."""
+    saved = description["model"]
+    network = network_from_fields(saved["family"], saved["network"], module)
+    mean, std, class_names = (tuple(saved[field]) for field in ("mean", "std", "class_names"))
+    rest = Preprocessing(**description["preprocessing"]), stored_provenance(description)
+    return Classifier(None, network, saved["name"], mean, std, class_names, {}, *rest)
+
+
+def make_classifier(
+    name: str,
+    network: Network,
+    variables: Mapping[str, Any],
+    mean: Sequence[float] | None,
+    std: Sequence[float] | None,
+) -> Classifier:
+    """Returns a classifier with numbers for class names. `mean` and `std` default to 0.5."""
+    mean = per_channel("mean", HALVES[0] if mean is None else mean, network.channels)
+    std = per_channel("std", HALVES[1] if std is None else std, network.channels)
+    if min(std) <= 0:
+        raise UserError(f"std={std} must be positive in every channel.")
+    names = tuple(str(index) for index in range(network.num_classes))
+    return Classifier(
+        network=network, name=name, mean=mean, std=std, class_names=names, **variables
+    )
+
+
+def per_channel(name: str, values: Sequence[float], channels: int) -> tuple[float, ...]:
+    array = np.atleast_1d(np.asarray(values, float))
+    if channels == 1:
+        array = array.mean(keepdims=True)
+    if len(array) not in (1, channels):
+        raise UserError(f"{name} has {len(array)} values for {channels} channels. Give 1 or all.")
+    return tuple(np.broadcast_to(array, channels).tolist())

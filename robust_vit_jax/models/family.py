@@ -1,0 +1,119 @@
+"""The record that describes a model family, and helpers for writing one.
+
+Weights are imported and exported through timm's names and layout, so a family says how its network
+corresponds to timm's. CONTRIBUTING.md shows how to add one.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.network import Network, Transformer
+
+Tensors = dict[str, np.ndarray]
+Sizes = dict[str, Any]
+# Regular-expression substitutions, applied one after another.
+Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
+# The `supported_settings` that timm's and transformers' transformers have in common.
+TRANSFORMER_SETTINGS = {
+    "hidden_act": "gelu",
+    "act_layer": "gelu",
+    "norm_layer": "layernorm",
+    "global_pool": "token",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    """A checkpoint's tensors in timm's layout, and what the JSON files beside them say."""
+
+    source: str
+    tensors: Tensors
+    config: dict[str, Any]
+    preprocessor: dict[str, Any]
+    origin: str  # `authors`, `export`, `transformers`, or empty
+    guesses: tuple[str, ...] = ()
+    training_images: np.ndarray | None = None  # See Provenance.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    """All that the package needs to know of a family besides its network.
+
+    Attributes:
+        title: the family's name in messages.
+        networks: the network for each value of `model.name`. All are of one class.
+        markers: names of tensors that all its checkpoints have. Of several families whose markers
+            a checkpoint has, the one with the most markers is chosen.
+        read_sizes: returns the network's fields as far as a checkpoint and its settings show them.
+            The import finds `num_classes` by itself.
+        timm_names: a pattern of the names, in timm, of the architectures that the network computes.
+        supported_settings: for each setting of timm or transformers that can change the function
+            without changing the tensors, a pattern of the values that the network computes.
+        name_rules: returns the substitutions that turn a parameter's path, such as
+            `embed/kernel`, into timm's name. The shared rules in `weights/names.py` follow them.
+        head: timm's name for the classification layer.
+        first_conv: timm's name for the layer that reads the pixels.
+        timm_model: from the model's name and its network, returns the architecture and the
+            arguments for `timm.create_model`, apart from `in_chans` and `num_classes`.
+        stems: the values of `model.stem` that the network takes.
+        adopted_fields: fields that are taken from a checkpoint. Other sizes must match the model's,
+            unless the weights can be resized.
+        check_import: takes the checkpoint, the model's name, its network, the checkpoint's sizes
+            and the user's. It raises a UserError if the import would compute another function, and
+            returns a sentence for each guess.
+        with_timm_constants: from the network and its parameters, returns an equivalent pair that
+            timm's arguments can describe.
+    """
+
+    title: str
+    networks: Mapping[str, Network]
+    markers: tuple[str, ...]
+    read_sizes: Callable[[Pretrained, dict[str, Any]], Sizes]
+    timm_names: str
+    supported_settings: Mapping[str, str]
+    name_rules: Callable[[Any], Rules]
+    head: str
+    first_conv: str
+    timm_model: Callable[[str, Any], tuple[str, Sizes]]
+    stems: tuple[str, ...] = ()
+    adopted_fields: tuple[str, ...] = ()
+    check_import: Callable[[Pretrained, str, Any, Sizes, Sizes], list[str]] = lambda *_: []
+    with_timm_constants: Callable[[Any, Any], tuple[Network, Any]] = lambda *pair: pair
+
+
+def count_numbered(names: Iterable[str], prefix: str) -> int:
+    """Counts the different numbers that follow that pattern at the start of tensor names."""
+    return len({match[1] for name in names if (match := re.match(rf"{prefix}(\d+)\.", name))})
+
+
+def patch_embedding_sizes(tensors: Tensors) -> Sizes:
+    width, channels, patch_size, _ = tensors["patch_embed.proj.weight"].shape
+    return {"width": width, "channels": channels, "patch_size": patch_size}
+
+
+def image_size_of(weights: Pretrained, patch_size: int, extra_tokens: int) -> int:
+    """Returns the side of the images that the checkpoint's position embeddings are for."""
+    patches = weights.tensors["pos_embed"].shape[1] - extra_tokens
+    if math.isqrt(patches) ** 2 != patches:
+        raise UserError(
+            f"{weights.source} is not a ViT with one class token and a square grid of patches. "
+            "Choose a plain ViT, DeiT or ConViT."
+        )
+    return patch_size * math.isqrt(patches)
+
+
+def transformer_arguments(network: Transformer) -> Sizes:
+    """Returns the arguments that all of timm's transformers take."""
+    return {
+        "img_size": network.image_size,
+        "patch_size": network.patch_size,
+        "embed_dim": network.width,
+        "num_heads": network.heads,
+        "mlp_ratio": network.mlp_ratio,
+    }

@@ -1,0 +1,156 @@
+"""Turns an image of any mode and size into the pixels that a model takes."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+# Means and deviations by channel, of pixels in [0, 1].
+Normalization = tuple[tuple[float, ...], tuple[float, ...]]
+HALVES: Normalization = (0.5,), (0.5,)
+IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+CIFAR10: Normalization = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
+Resize = Callable[[np.ndarray, int, int, str], np.ndarray]
+_STRIP = 100  # An image this many times as long as it is wide takes another route to its size.
+
+
+@dataclasses.dataclass(frozen=True)
+class Colours:
+    """How transparent pixels and 16-bit pixels are read.
+
+    Attributes:
+        background: the colour that shows through, such as `#ffffff`. Without one the alpha channel
+            is dropped, as torchvision drops it.
+        bit_depth: how many of the bits of a 16-bit grey file its data uses.
+    """
+
+    background: str = ""
+    bit_depth: int = 16
+
+    def upright_rgb(self, opened: Image.Image, rotate: bool = True) -> Image.Image:
+        """If `rotate`, it is turned as its EXIF tag says."""
+        opened.load()  # This turns a TIFF, and takes its tag away.
+        turned = rotate and opened.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        image = ImageOps.exif_transpose(opened) if turned else opened
+        if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
+            raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
+        if image.mode.startswith("I"):
+            values, clear = np.asarray(image), image.info.get("transparency")
+            image = self._in_8_bits(values)
+            if clear is not None:
+                image.putalpha(Image.fromarray(values != clear))
+        if self.background and image.has_transparency_data:
+            ground = Image.new("RGBA", image.size, self.background)
+            image = Image.alpha_composite(ground, image.convert("RGBA"))
+        if image.mode == "RGB":
+            return image
+        # Through RGBA, so that a palette with transparency converts without a warning.
+        return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+
+    def loses_transparency(self, image: Image.Image) -> bool:
+        """Whether more than a fringe of the image is transparent, with nothing put behind it."""
+        if self.background or not image.has_transparency_data:
+            return False
+        counts = image.convert("RGBA").getchannel("A").histogram()
+        return sum(counts[:128]) > sum(counts) / 100
+
+    def _in_8_bits(self, values: np.ndarray) -> Image.Image:
+        """Pillow would clip the values at 255 rather than scale them."""
+        white = 2**self.bit_depth - 1
+        if self.bit_depth < 16 and values.max() > white:
+            raise ValueError(f"it has values of more than data.bit_depth={self.bit_depth} bits")
+        table = np.round(np.arange(white + 1) * 255 / white).astype(np.uint8)
+        return Image.fromarray(table[values.clip(0, white)])
+
+
+def to_pillow(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def pillow_resize(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
+    resized = to_pillow(pixels).resize((width, height), Image.Resampling[interpolation.upper()])
+    return np.atleast_3d(np.asarray(resized))
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """A resize and a centre crop. The defaults are the paper's: a bilinear resize to a square.
+
+    Attributes:
+        resize: `square`, or `shorter_side`, which keeps the proportions.
+        interpolation: one of Pillow's filters, in lower case.
+        resized_size: the side before the crop; 0 for the model's own size.
+        crop_rounding: of an odd margin. It is `even` in torchvision and `down` in transformers.
+        background: see `Colours`.
+        bit_depth: see `Colours`.
+    """
+
+    resize: str = "square"
+    interpolation: str = "bilinear"
+    resized_size: int = 0
+    crop_rounding: str = "even"
+    background: str = ""
+    bit_depth: int = 16
+
+    @property
+    def colours(self) -> Colours:
+        return Colours(self.background, self.bit_depth)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the colours unless they are set, so that earlier releases can read it."""
+        unset = () if self.colours != Colours() else ("background", "bit_depth")
+        return {key: value for key, value in vars(self).items() if key not in unset}
+
+    def apply(self, pixels: np.ndarray, size: int, resize: Resize = pillow_resize) -> np.ndarray:
+        """From uint8[height, width, channels] to uint8[size, size, channels]."""
+        side = self.resized_size or size
+        width = height = side
+        if self.resize == "shorter_side":
+            height, width = (side * length // min(pixels.shape[:2]) for length in pixels.shape[:2])
+        rounded = round if self.crop_rounding == "even" else int
+        top, left = (rounded((length - size) / 2) for length in (height, width))
+        if max(height, width) > _STRIP * side:
+            return _resized_part(pixels, (top, left), size, (height, width), self.interpolation)
+        if len(pixels) > _STRIP * max(pixels.shape[1], side) and pixels.shape[1] < width:
+            # Both resizers would first widen every row.
+            pixels = resize(pixels, height, pixels.shape[1], self.interpolation)
+        if pixels.shape[:2] != (height, width):
+            pixels = resize(pixels, height, width, self.interpolation)
+        return pixels if height == width == size else pixels[top : top + size, left : left + size]
+
+    def describe(self, size: int) -> str:
+        side = self.resized_size or size
+        if self.resize == "square":
+            text = f"{self.interpolation} resize to {side}×{side}"
+        else:
+            text = f"{self.interpolation} resize of the shorter side to {side}"
+        whole = self.resize == "square" and side == size
+        text += "" if whole else f", then the central {size}×{size}"
+        text += f", on a background of {self.background}" * bool(self.background)
+        return text + f", with {self.bit_depth}-bit data" * (self.bit_depth != 16)
+
+
+def _resized_part(
+    pixels: np.ndarray,
+    corner: tuple[int, int],
+    size: int,
+    resized: tuple[int, int],
+    interpolation: str,
+) -> np.ndarray:
+    """A square of the resized image, without making the rest of that."""
+    parts, starts, ends = [], [], []
+    for first, old, new in zip(corner, pixels.shape[:2], resized, strict=True):
+        start, end, reach = first * old / new, (first + size) * old / new, 4 * math.ceil(old / new)
+        # Pillow holds the box in float32, which is too coarse far along a strip.
+        offset = max(0, int(start) - reach)
+        parts.append(slice(offset, int(end) + 1 + reach))
+        starts.append(start - offset)
+        ends.append(end - offset)
+    box = starts[1], starts[0], ends[1], ends[0]
+    kind = Image.Resampling[interpolation.upper()]
+    return np.atleast_3d(
+        np.asarray(to_pillow(pixels[tuple(parts)]).resize((size, size), kind, box))
+    )

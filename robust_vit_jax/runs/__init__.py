@@ -1,0 +1,1 @@
+"""The only code that knows a work directory's files: its config, checkpoints and metrics."""

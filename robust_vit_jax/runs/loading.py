@@ -1,0 +1,58 @@
+"""Opens a model that this package saved."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.models.classifier import Classifier, with_provenance, without_weights
+from robust_vit_jax.runs.checkpoints import restore
+from robust_vit_jax.runs.workdir import open_workdir
+from robust_vit_jax.weights.fit import fit_weights
+from robust_vit_jax.weights.read import EXPORT_SECTION, is_export, read_pretrained
+
+
+def load(
+    path: str | os.PathLike[str], *, checkpoint: str = "auto", module: Any = None
+) -> Classifier:
+    """Loads the model of a work directory or of an export.
+
+    Args:
+        path: the folder. A work directory may be a `gs://` path.
+        checkpoint: a work directory's `best` or `last`. `auto` is the best if images were held out.
+        module: the Flax module of your own that `train` was given, if any.
+
+    Returns:
+        The model, as a `Classifier` that computes in float32.
+
+    Example:
+        >>> import robust_vit_jax as rv
+        >>> model = rv.create_model("vit", image_size=8, patch_size=4, num_classes=3)
+        >>> rv.load(rv.export(model, "exported")).num_classes
+        3
+    """
+    folder = Path(path).expanduser()
+    if not folder.is_file():
+        with open_workdir(path) as workdir:
+            if restored := restore(workdir, checkpoint, module=module):
+                return restored.model
+    if not is_export(folder):
+        raise UserError(
+            f"{path} has no checkpoint. Give the work directory of a training run, or an export; "
+            "create_model takes other weights."
+        )
+    if checkpoint != "auto":
+        raise UserError(f"{path} is an export, which holds one model. Leave out checkpoint.")
+    weights = read_pretrained(str(folder))
+    try:
+        model = without_weights(weights.config[EXPORT_SECTION], module)
+    except (KeyError, TypeError) as error:
+        raise UserError(
+            f"The config.json in {path} is damaged ({first_line(error)}). Export the model again."
+        ) from error
+    variables, changes = fit_weights(weights, model.network, keep_head=True, key=jax.random.key(0))
+    if changes.adapted or changes.new:
+        raise UserError(f"The weights in {path} are not those of its config.json. Export again.")
+    return with_provenance(model.replace(**variables), training_images=weights.training_images)

@@ -1,0 +1,101 @@
+"""`metrics.jsonl` and the TensorBoard events."""
+
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from robust_vit_jax.runs.workdir import EVENTS, METRICS, Workdir
+
+HOLDOUT_ATTACK = "pgd10"
+HOLDOUT_NATURAL, HOLDOUT_ROBUST = "holdout_natural", f"holdout_{HOLDOUT_ATTACK}"
+# For each field of metrics.jsonl, its value at each step. A value that was not finite is NaN.
+Curves = dict[str, dict[int, float]]
+
+
+class MetricsWriter:
+    """Appends after `step`. Lines past that step, from an interrupted run, are dropped.
+
+    So is that step's held-out line if it is `unscored`, and about to be measured again.
+    """
+
+    def __init__(self, workdir: Workdir, step: int, unscored: bool = False) -> None:
+        # TensorBoard is imported here, since readers of the metrics do not need it.
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._make_event = Event
+        self._workdir, path = workdir, workdir / METRICS
+        self.lines = _truncate(path, step, unscored) if path.exists() else []
+        self._file = path.open("a")
+        # TensorBoard's own file writer would import TensorFlow wherever that is installed.
+        self._events = RecordWriter((workdir / f"{EVENTS}.{time.time_ns()}").open("wb"))
+        self._event(file_version="brain.Event:2")
+        # This tells TensorBoard to forget the same steps.
+        self._event(step=step + 1, session_log={"status": "START"})
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        # JSON has no NaN.
+        line = {"step": step, **{k: v if math.isfinite(v) else None for k, v in values.items()}}
+        self.lines.append(line)
+        self._file.write(json.dumps(line) + "\n")
+        self._file.flush()
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        self._event(step=step, summary={"value": scalars})
+        self._workdir.upload(only_if_due=True)
+
+    def store(self) -> None:
+        """Comes before a checkpoint, from which a run resumes without writing these again."""
+        os.fsync(self._file.fileno())
+        self._workdir.upload()
+
+    def close(self) -> None:
+        self._file.close()
+        self._events.close()
+
+    def _event(self, **fields: object) -> None:
+        self._events.write(self._make_event(wall_time=time.time(), **fields).SerializeToString())
+        self._events.flush()
+
+
+def _truncate(path: Path, step: int, unscored: bool) -> list[dict[str, Any]]:
+    """Returns the lines that stay."""
+    length, kept = 0, []
+    for text in path.read_bytes().splitlines(keepends=True):
+        if not text.endswith(b"\n"):
+            break
+        try:
+            line = json.loads(text)
+            if line["step"] + (unscored and HOLDOUT_NATURAL in line) > step:
+                break
+            kept.append(line)
+        except (ValueError, KeyError, TypeError):
+            pass  # Not ours to judge: keep it.
+        length += len(text)
+    os.truncate(path, length)
+    return kept
+
+
+def read_curves(workdir: Workdir) -> tuple[Curves, int]:
+    """Returns the run's metrics, and the number of lines that could not be read."""
+    workdir.fetch(METRICS.__eq__)
+    file = workdir / METRICS
+    curves: Curves = {}
+    unreadable = 0
+    for text in file.read_bytes().splitlines(keepends=True) if file.exists() else ():
+        try:
+            line = json.loads(text)
+            step = int(line["step"])
+        except (ValueError, KeyError, TypeError, OverflowError):
+            # A last line without its end is still being written, or was when the run was killed.
+            unreadable += bool(text.strip()) and text.endswith(b"\n")
+            continue
+        for field in line.keys() - {"step"}:
+            curves.setdefault(field, {})[step] = _finite(line[field])
+    return curves, unreadable
+
+
+def _finite(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan

@@ -1,0 +1,263 @@
+"""The work directory: the names of its files, and which experiment they say that it holds.
+
+docs/workdir.md describes the files. Evaluation and export name the files within their own output.
+"""
+
+import contextlib
+import io
+import json
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from etils import epath
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.keys import changeable_keys
+from robust_vit_jax.config.resolve import flatten, resolve
+from robust_vit_jax.errors import InUse, UserError, first_line
+from robust_vit_jax.evaluation.journal import JOURNAL
+from robust_vit_jax.evaluation.report import REPORT_JSON, REPORT_MARKDOWN, Report, parse_report
+from robust_vit_jax.models.provenance import TRAINING_IMAGES, read_training_images
+from robust_vit_jax.runtime.hosts import is_leader, on_each, on_leader
+from robust_vit_jax.storage.buckets import explain_bucket_errors, in_bucket
+from robust_vit_jax.storage.files import (
+    Folder,
+    as_workdir,
+    read_json,
+    to_json,
+    wait_for_file,
+    write_whole,
+)
+from robust_vit_jax.storage.locks import Busy, locked
+from robust_vit_jax.storage.replacing import set_aside
+from robust_vit_jax.text import verbatim
+from robust_vit_jax.weights.hub import WEIGHT_FILES
+
+CONFIG, METRICS, EVENTS = "config.json", "metrics.jsonl", "events.out.tfevents"
+EXPORT, BATCH_FIGURE, STEP_PROGRAM = "export", "figures/batch.png", "plan/train_step.hlo"
+_CHECKPOINTS, _DAMAGED, _LOCK = "checkpoints", "damaged_checkpoints", ".lock"
+_KEYS_OF_ANY_CONFIG = {"method", "model", "threat"}
+# From a bucket, a reader fetches the first files, and a run fetches all but the second.
+_FOR_READERS = (CONFIG, REPORT_JSON, TRAINING_IMAGES)
+_NOT_FETCHED = (f"{_CHECKPOINTS}/", f"{_DAMAGED}/", EVENTS, EXPORT, _LOCK)
+
+
+class Workdir(Folder):
+    """The folder of one run. In a bucket, Orbax reads and writes the checkpoints directly."""
+
+    uploaded_last = REPORT_JSON
+
+    def fetch(self, wanted: Callable[[str], bool]) -> list[str]:
+        names = super().fetch(wanted)
+        if any(name == CONFIG or name.startswith(f"{_CHECKPOINTS}/") for name in names):
+            (self / _CHECKPOINTS).mkdir(exist_ok=True)  # Its presence is a sign of a run.
+        return names
+
+    def write(self, name: str, contents: str | bytes) -> None:
+        (self / name).parent.mkdir(parents=True, exist_ok=True)
+        write_whole(self / name, contents)
+
+    def saved_config(self, cure: str = "Choose another --workdir.") -> ConfigDict | None:
+        """Returns the config of the experiment that the directory holds, if it holds one."""
+        if not (self / CONFIG).exists():
+            for name in (_CHECKPOINTS, METRICS, REPORT_JSON, REPORT_MARKDOWN):
+                if (self / name).exists():
+                    raise UserError(
+                        f"{self} has {name} but no {CONFIG}, so it holds an unknown experiment. "
+                        f"{cure}"
+                    )
+            return None
+        try:
+            saved = json.loads((self / CONFIG).read_bytes())
+            if not set(saved) >= _KEYS_OF_ANY_CONFIG:
+                raise ValueError("it lacks the keys of a config")
+            return resolve(saved)
+        except (ValueError, TypeError) as error:
+            reason = str(error).rstrip(".")
+            raise UserError(
+                f"{self}/{CONFIG} is not from a run of this release ({reason}). {cure}"
+            ) from error
+
+    def write_config(self, config: ConfigDict) -> None:
+        self.write(CONFIG, to_json(config.to_dict()))
+        self.upload()
+
+    def saved_report(self) -> Report | None:
+        file = self / REPORT_JSON
+        try:
+            return parse_report(file.read_bytes()) if file.exists() else None
+        except ValueError as error:
+            raise self.report_error(first_line(error)) from error
+
+    def report_error(self, reason: str) -> UserError:
+        return UserError(
+            f"{self}/{REPORT_JSON} is not a report of this run and release ({reason}). Restore it, "
+            "or evaluate the run again with --mode=eval."
+        )
+
+    def training_images(self) -> np.ndarray | None:
+        """Returns the digests of the images that the run was trained on, if they are on record."""
+        return read_training_images(self / TRAINING_IMAGES)
+
+    def write_training_images(self, digests: Any) -> None:
+        np.save(contents := io.BytesIO(), digests)
+        self.write(TRAINING_IMAGES, contents.getvalue())
+
+    @property
+    def checkpoint_folder(self) -> epath.Path:
+        folder = f"{self}/{_CHECKPOINTS}"
+        return epath.Path(folder if in_bucket(folder) else os.path.realpath(folder))
+
+    def checkpoint_paths(self) -> list[epath.Path]:
+        """Lists the checkpoints whose saving has finished, the oldest first."""
+        folder = self.checkpoint_folder
+        with explain_bucket_errors(folder):
+            paths = [p for p in folder.iterdir() if p.name.isdecimal()] if folder.is_dir() else []
+            # Orbax ends a save on a disk by renaming its folder, and in a bucket with this file.
+            paths = [p for p in paths if not in_bucket(p) or (p / "commit_success.txt").exists()]
+        return sorted(paths, key=lambda path: int(path.name))
+
+    def set_aside_damaged(self, checkpoints: Iterable[epath.Path]) -> None:
+        """Moves them away. They would count as the newest, and block their steps' next saves."""
+        for path in checkpoints:
+            set_aside({path: ""}, f"{self.checkpoint_folder.parent}/{_DAMAGED}/{path.name}.")
+
+    def never_started(self) -> bool:
+        """Tells whether a run wrote its config here, and then neither took a step nor evaluated."""
+        try:
+            ours = read_json(self / CONFIG).keys() >= _KEYS_OF_ANY_CONFIG
+        except UserError:
+            return False
+        results = (REPORT_JSON, REPORT_MARKDOWN, JOURNAL, _DAMAGED, EXPORT)
+        has_results = self._has_metrics() or any((self / name).exists() for name in results)
+        return ours and not has_results and not self.checkpoint_paths()
+
+    def check_never_trained(self) -> None:
+        """Refuses to start at step 0 over the results of a run whose checkpoints were removed."""
+        if not self._has_metrics():
+            return
+        # A run that stopped before its first checkpoint has that folder, and no report of its own.
+        report = self.saved_report()
+        reported = report and report.get("checkpoint") != {"kind": "pretrained"}
+        if reported or not (self / _CHECKPOINTS).exists():
+            raise UserError(
+                f"{self} has the results of a run, but not its checkpoints. Put them back, or "
+                "choose another --workdir."
+            )
+
+    def _has_metrics(self) -> bool:
+        return (self / METRICS).exists() and (self / METRICS).stat().st_size > 0
+
+
+def check_not_a_workdir(folder: Path) -> None:
+    """Refuses a work directory that is given as pretrained weights."""
+    if (
+        (folder / _CHECKPOINTS).is_dir()
+        and (folder / CONFIG).exists()
+        and not any((folder / name).exists() for name in WEIGHT_FILES)
+    ):
+        raise UserError(
+            f"{folder} is a work directory. Run --mode=export on it, and give {folder / EXPORT}."
+        )
+
+
+@contextlib.contextmanager
+def open_workdir(path: str | os.PathLike[str]) -> Iterator[Workdir]:
+    """For reading what it holds. A file that is added goes to the bucket at the end."""
+    if not in_bucket(path):
+        folder = as_workdir(path, "a folder on this machine, or gs://BUCKET/FOLDER", writable=False)
+        yield Workdir(str(folder), folder)
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        workdir = Workdir(os.fspath(path).rstrip("/"), Path(temporary))
+        workdir.fetch(_FOR_READERS.__contains__)
+        yield workdir
+        workdir.upload()
+
+
+@contextlib.contextmanager
+def claim_workdir(path: str | os.PathLike[str]) -> Iterator[Workdir]:
+    """For one run alone, whose leader writes. Folders that stay empty are taken away again."""
+    with contextlib.ExitStack() as stack:
+        workdir = stack.enter_context(open_workdir(path))
+        on_leader(lambda: _claim(workdir, stack))
+        if not in_bucket(path):
+            on_each(lambda: _check_shared(workdir))
+        yield workdir
+        on_leader(workdir.upload)  # The others must not leave before it is done.
+
+
+def _claim(workdir: Workdir, stack: contextlib.ExitStack) -> None:
+    if not in_bucket(str(workdir)):
+        as_workdir(workdir.local)
+        folders = (workdir.local, *workdir.local.absolute().parents)
+        stack.callback(_remove_if_empty, [folder for folder in folders if not folder.exists()])
+    try:
+        with explain_bucket_errors(str(workdir)):
+            workdir.still_held = stack.enter_context(locked(f"{workdir}/{_LOCK}"))
+    except Busy as error:
+        raise InUse(
+            f"Another run is using {workdir}. Wait for it, stop it, or choose another --workdir."
+        ) from error
+    workdir.fetch(lambda name: not name.startswith(_NOT_FETCHED))
+    stack.callback(workdir.upload)  # Whatever ends the run, and before the lock goes.
+
+
+def _check_shared(workdir: Workdir) -> None:
+    if not (is_leader() or wait_for_file(workdir / _LOCK)):
+        raise UserError(
+            f"{workdir} is not the same folder on every host. Choose one that they share, or "
+            "gs://BUCKET/FOLDER."
+        )
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        for folder in folders:
+            folder.rmdir()
+
+
+def check_same_experiment(workdir: Workdir, config: ConfigDict, *, training: bool) -> None:
+    if workdir.never_started() or (saved := workdir.saved_config()) is None:
+        return
+    changes = _changes(saved, config, training)
+    if changes:
+        if changes[0].startswith("epochs"):
+            changes[0] += f", on which a {saved.optimizer.schedule} schedule depends"
+        more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
+        raise UserError(
+            f"{workdir} holds a different experiment: {'; '.join(changes[:4])}{more}. Choose "
+            "another --workdir, or go on with that one: "
+            f"robust-vit --workdir={shlex.quote(str(workdir))}"
+        )
+
+
+def _changes(saved: ConfigDict, config: ConfigDict, training: bool) -> list[str]:
+    old, new = flatten(saved), flatten(config)
+    free = changeable_keys(saved, training=training)
+    return [
+        f"{key} is {old[key]!r} there and {new[key]!r} here"
+        for key in new
+        if old[key] != new[key] and key not in free
+    ]
+
+
+def trained_config(
+    metadata: Mapping[str, Any], workdir: Workdir
+) -> tuple[ConfigDict | None, str | None]:
+    """The config that made the checkpoint, and a sentence if config.json has since been edited."""
+    saved, stored = workdir.saved_config(), metadata.get("config")
+    if stored is None:  # Early checkpoints know their threat model alone.
+        stored = saved and saved.to_dict() | {"threat": metadata["threat"]}
+    if stored is None:
+        return None, None
+    trained = resolve(stored)
+    if not (changes := _changes(trained, saved or trained, training=True)):
+        return trained, None
+    listed = verbatim("; ".join(changes[:4]))
+    return trained, f"config.json is not the config that the checkpoint was trained with: {listed}."

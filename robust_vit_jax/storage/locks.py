@@ -1,0 +1,119 @@
+"""Locks that end with the process that holds them, on a disk or in a bucket."""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.storage.buckets import in_bucket
+
+# A lock in a bucket is an object that its holder keeps rewriting. It lapses when that stops.
+RENEW_SECONDS = 10.0
+LAPSE_SECONDS = 120.0
+
+
+class Busy(Exception):
+    """Another process holds the lock."""
+
+
+@contextlib.contextmanager
+def locked(path: str, *, wait_message: str | None = None) -> Iterator[Callable[[], bool]]:
+    """Raises Busy, or with a message waits. Gives a function that says if it is still held."""
+    with contextlib.ExitStack() as stack:
+        told = False
+        while True:
+            try:
+                held = stack.enter_context(_lease(path) if in_bucket(path) else _file_lock(path))
+                break
+            except Busy:
+                if wait_message is None:
+                    raise
+                if not told:
+                    log.info("%s", wait_message)
+                told = True
+                time.sleep(1)
+        yield held
+
+
+@contextlib.contextmanager
+def _file_lock(path: str) -> Iterator[Callable[[], bool]]:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with open(path, "a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # A holder removes the file before it lets go, and then this is a lock on nothing.
+            if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                raise Busy
+        except (BlockingIOError, FileNotFoundError) as error:
+            raise Busy from error
+        except OSError as error:
+            log.warning("Cannot lock %s (%s). Start no second run there.", path, error.strerror)
+        try:
+            yield lambda: True
+        finally:
+            Path(path).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _lease(path: str) -> Iterator[Callable[[], bool]]:
+    from google.api_core import exceptions
+    from google.cloud import storage
+
+    bucket_name, _, name = path.removeprefix("gs://").partition("/")
+    bucket = storage.Client(project=None).bucket(bucket_name)
+    lease, done, lost = bucket.blob(name), threading.Event(), threading.Event()
+    token = uuid.uuid4().hex.encode()
+
+    def write(generation: int) -> bool:
+        try:
+            lease.upload_from_string(token, if_generation_match=generation)
+        except exceptions.PreconditionFailed:
+            # A write whose answer was lost is sent again, and then fails against itself.
+            current = bucket.get_blob(name)
+            if current is None or current.download_as_bytes() != token:
+                return False
+            lease.upload_from_string(token, if_generation_match=current.generation)
+        return True
+
+    def renew() -> None:
+        while not done.wait(RENEW_SECONDS):
+            try:
+                if not write(lease.generation):
+                    return lost.set()
+            except Exception as error:  # An outage: the next try may pass.
+                log.debug("Could not renew %s: %s", path, error)
+
+    if not write(_lapsed_generation(bucket, name, path)):
+        raise Busy
+    thread = threading.Thread(target=renew, daemon=True)
+    thread.start()
+    try:
+        yield lambda: not lost.is_set()
+    finally:
+        done.set()
+        thread.join()
+        with contextlib.suppress(exceptions.GoogleAPIError, OSError):  # Then it lapses.
+            lease.delete(if_generation_match=lease.generation)
+
+
+def _lapsed_generation(bucket: Any, name: str, path: str) -> int:
+    """That of a lease which nobody renews, or 0 for none. Watching it needs no common clock."""
+    first = bucket.get_blob(name)
+    if first is None:
+        return 0
+    log.info("Watching %s for up to %.0f s, to see if its holder is alive.", path, LAPSE_SECONDS)
+    deadline = time.monotonic() + LAPSE_SECONDS
+    while time.monotonic() < deadline:
+        time.sleep(RENEW_SECONDS / 4)
+        now = bucket.get_blob(name)
+        if now is None:
+            return 0
+        if now.generation != first.generation:
+            raise Busy
+    return int(first.generation)

@@ -1,0 +1,31 @@
+"""Formats users' text and perturbation sizes for messages and reports."""
+
+import math
+import re
+from fractions import Fraction
+
+
+def printable(text: str) -> str:
+    """Returns the text on one line, with an escape for each character that does not print."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def verbatim(text: str) -> str:
+    """Returns a Markdown code span that the text cannot break out of."""
+    text = printable(text)
+    longest = max((len(run) for run in re.findall("`+", text)), default=0)
+    fence, space = "`" * (longest + 1), " " if longest else ""
+    return f"{fence}{space}{text}{space}{fence}"
+
+
+def format_length(length: float) -> str:
+    """Writes a radius or a step size as 8/255 if it is a whole number of grey levels."""
+    levels = length * 255
+    is_whole = 0.5 < levels < 50 and abs(levels - round(levels)) < 1e-6
+    return f"{round(levels)}/255" if is_whole else f"{length:.4g}"
+
+
+def exact_length(length: float) -> str:
+    """Writes a length as `format_length` does, but with every digit that matters in float32."""
+    short = format_length(length)
+    return short if math.isclose(Fraction(short), length, rel_tol=1e-7) else f"{length:.7g}"

@@ -1,0 +1,62 @@
+"""The threat model: a norm, and a radius ε around images in [0, 1]."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from robust_vit_jax.arrays import is_traced
+from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.threat.l2 import L2
+from robust_vit_jax.threat.linf import Linf
+from robust_vit_jax.threat.norm import Norm, Radius, pixel_axes
+
+NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2()}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Threat:
+    """The perturbations δ with ‖δ‖ ≤ eps and x + δ in [0, 1]. `Norm` describes the methods."""
+
+    norm: str = dataclasses.field(metadata={"static": True})
+    eps: Radius
+
+    @property
+    def geometry(self) -> Norm:
+        return NORMS[self.norm]
+
+    def sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return self.geometry.sample(key, shape, self.eps)
+
+    def sample_surface(self, keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return self.geometry.sample_surface(keys, shape, self.eps)
+
+    def step(self, delta: jax.Array, gradient: jax.Array, size: float | jax.Array) -> jax.Array:
+        """Moves δ by `size` in the direction of steepest ascent."""
+        return delta + size * self.geometry.steepest_ascent(gradient)
+
+    def project(self, delta: jax.Array, images: jax.Array) -> jax.Array:
+        return self.geometry.project(delta, images, self.eps)
+
+    def contains(self, adversarial: jax.Array, images: jax.Array) -> jax.Array:
+        """Returns bool[batch]: whether each image is finite, in [0, 1] and in the ε-ball."""
+        in_range = jnp.all((adversarial >= 0) & (adversarial <= 1), pixel_axes(images))
+        return in_range & self.geometry.contains(adversarial - images, self.eps)
+
+
+def checked_threat(norm: str, eps: float, values: int, name: str = "eps") -> Threat:
+    """Returns the threat for images of that many values. Refuses a radius that covers any image."""
+    if norm not in NORMS:
+        raise unknown("norm", norm, NORMS)
+    if is_traced(eps):
+        return Threat(norm, eps)
+    if isinstance(eps, str | None) or not 0 <= eps < math.inf:
+        raise UserError(f"{name}={eps!r} is not a radius. Give a number from 0 up, such as 8/255.")
+    if eps >= NORMS[norm].diameter(values):
+        raise UserError(
+            f"{name}={eps:g} lets the attack turn any image into any other, because pixels run "
+            f"from 0 to 1. For {eps:g} levels out of 255, write {name}={eps:g}/255."
+        )
+    return Threat(norm, float(eps))

@@ -1,0 +1,114 @@
+"""The attacks that training can use: PGD, APGD and N-FGSM. `TRAINING_ATTACKS` lists them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from robust_vit_jax.attacks._apgd import Apgd, Memory
+from robust_vit_jax.attacks.protocol import where
+from robust_vit_jax.threat import Threat
+
+# Takes δ and one iteration's random samples for ARD and PRM. Returns δ as PRM leaves it, each
+# image's loss there, and the gradient of that loss under ARD.
+LossAndGradient = Callable[[jax.Array, Any], tuple[jax.Array, jax.Array, jax.Array]]
+Start = Callable[[Threat, jax.Array, tuple[int, ...]], jax.Array]
+
+
+class AttackInputs(NamedTuple):
+    """What a training attack is given. Each array in `samples` has one row for each iteration."""
+
+    loss_and_gradient: LossAndGradient
+    start: jax.Array  # The first δ.
+    x: jax.Array
+    threat: Threat
+    steps: int
+    step_size: float
+    samples: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingAttack:
+    """One value of `attack.name`.
+
+    Attributes:
+        title: its name in messages.
+        run: returns the perturbation δ to train on.
+        start: samples the first δ, in place of the uniform noise of standard adversarial training.
+        takes_step_size: whether `attack.step_size` applies. If not, `run` gets ε as its step size.
+        cure_for_overfitting: what to tell a user whose model has learnt to fool this attack alone.
+        always_starts: whether `start` also replaces the faint noise of TRADES and MART.
+        reach: the radius of the ball that δ is projected into, as a multiple of ε.
+        single_step: whether `attack.steps` must be 1.
+        per_pixel_only: whether it needs a norm that bounds each pixel, as L∞ does.
+    """
+
+    title: str
+    run: Callable[[AttackInputs], jax.Array]
+    start: Start
+    takes_step_size: bool
+    cure_for_overfitting: str
+    always_starts: bool = False
+    reach: float = 1
+    single_step: bool = False
+    per_pixel_only: bool = False
+
+
+def _pgd(given: AttackInputs) -> jax.Array:
+    """Projected gradient ascent (Madry et al., 2018, arXiv 1706.06083)."""
+    threat = given.threat
+
+    def iterate(delta: jax.Array, samples: Any) -> tuple[jax.Array, None]:
+        delta, _, gradient = given.loss_and_gradient(delta, samples)
+        return threat.project(threat.step(delta, gradient, given.step_size), given.x), None
+
+    return jax.lax.scan(iterate, given.start, given.samples, given.steps)[0]
+
+
+def _apgd(given: AttackInputs) -> jax.Array:
+    """Returns each image's δ of the highest loss, as in Singh et al., 2023, arXiv 2303.01870."""
+    rule, threat, x = Apgd(given.steps, loss=0), given.threat, given.x
+
+    def iterate(memory: Memory, inputs: tuple[jax.Array, Any]) -> tuple[Memory, None]:
+        delta, loss, gradient = given.loss_and_gradient(memory.delta, inputs[1])
+        iteration = jnp.full(len(x), inputs[0])
+        return rule.move(memory._replace(delta=delta), loss, gradient, iteration, threat, x), None
+
+    first = rule.first_memory(given.start, threat)
+    memory, _ = jax.lax.scan(iterate, first, (jnp.arange(given.steps), given.samples))
+    # The compiler drops this gradient, which nothing uses.
+    _, loss, _ = given.loss_and_gradient(memory.delta, (None, None))
+    return where(loss > memory.best.loss, memory.delta, memory.best.delta)
+
+
+TRAINING_ATTACKS = {
+    "pgd": TrainingAttack(
+        title="PGD",
+        run=_pgd,
+        start=Threat.sample,
+        takes_step_size=True,
+        cure_for_overfitting="Raise attack.steps, or lower attack.step_size.",
+    ),
+    "apgd": TrainingAttack(
+        title="APGD",
+        run=_apgd,
+        start=lambda threat, key, shape: jnp.zeros(shape),
+        takes_step_size=False,
+        cure_for_overfitting="Raise attack.steps.",
+    ),
+    # N-FGSM (de Jorge et al., 2022, arXiv 2202.01181) adds a step of ε to noise of up to 2ε, and
+    # does not project. That is one step of PGD in a ball of 3ε, which it cannot leave.
+    "nfgsm": TrainingAttack(
+        title="N-FGSM",
+        run=_pgd,
+        start=lambda threat, key, shape: 2 / 3 * threat.sample(key, shape),
+        takes_step_size=False,
+        cure_for_overfitting="Set attack.name=pgd, with several steps.",
+        always_starts=True,
+        reach=3,
+        single_step=True,
+        per_pixel_only=True,
+    ),
+}
