@@ -1,4 +1,4 @@
-"""The model card: an export's README.md."""
+"""Writes the model card, which is an export's README.md."""
 
 import dataclasses
 import re
@@ -48,7 +48,7 @@ _STEMS = {
 
 @dataclasses.dataclass(frozen=True)
 class History:
-    """How a work directory's model came to be. `report` is None unless it is of that model."""
+    """How a work directory's model was trained. `report` is None unless it is about that model."""
 
     config: ConfigDict
     origin: CheckpointFacts
@@ -58,6 +58,7 @@ class History:
 
 
 def model_card(model: Classifier, history: History | None) -> str:
+    """Returns the model card as Markdown. `history` is None if the training is not on record."""
     size, _, channels = model.input_shape
     parts = [
         _HEADER,

@@ -25,6 +25,7 @@ _FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER, TRAINING_IM
 
 
 def write_export(model: Classifier, history: History | None, folder: Path) -> Path:
+    """Writes an export into `folder`, and returns it. Only an earlier export is replaced."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder for the export.")
     earlier = [name for name in _FILES if (folder / name).exists()]
@@ -33,16 +34,16 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
             f"{folder} is not an export, and its {earlier[0]} would be replaced. Move that away, "
             "or choose another folder."
         )
-    model = with_timms_constants(model)
+    model = _with_timm_constants(model)
     texts = {
-        "config.json": to_json(timm_config(model)),
+        "config.json": to_json(_timm_config(model)),
         "README.md": model_card(model, history),
         _WRAPPER: resources.files(__package__).joinpath(_WRAPPER).read_text("utf-8"),
     }
     endings, prefix = {name: f"/{name}" for name in sorted(_FILES)}, f"{folder.absolute()}.earlier/"
     with replacing_files(folder, endings, prefix, main="model.safetensors") as new:
-        # Not save_file, which leaves the file readable by its owner alone.
-        weights = safetensors.numpy.save(state_dict(model), metadata=EXPORT_METADATA)
+        # safetensors' save_file would leave the file readable only by its owner.
+        weights = safetensors.numpy.save(_state_dict(model), metadata=EXPORT_METADATA)
         (new / "model.safetensors").write_bytes(weights)
         for name, text in texts.items():
             (new / name).write_bytes(text.encode())
@@ -51,33 +52,34 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
     return folder
 
 
-def with_timms_constants(model: Classifier) -> Classifier:
+def _with_timm_constants(model: Classifier) -> Classifier:
     """Returns the same function, from a network that timm's arguments can describe."""
-    network, params = FAMILIES[model.network.family].with_timm_constants(
-        model.network, model.params
-    )
+    family = FAMILIES[model.network.family]
+    network, params = family.with_timm_constants(model.network, model.params)
     return model.replace(network=network, params=params)
 
 
-def state_dict(model: Classifier) -> Tensors:
+def _state_dict(model: Classifier) -> Tensors:
+    """Returns timm's state dict, with the counters that PyTorch's BatchNorm expects."""
     tensors = to_timm(model.network, variables(model))
     layers = [name.removesuffix("running_var") for name in tensors if name.endswith("running_var")]
     return tensors | {f"{layer}num_batches_tracked": np.zeros((), np.int64) for layer in layers}
 
 
-def timm_config(model: Classifier) -> dict[str, Any]:
+def _timm_config(model: Classifier) -> dict[str, Any]:
+    """Returns an export's config.json: timm's settings, and this package's section."""
     network, preprocessing = model.network, model.preprocessing
     size = network.image_size
     resized = preprocessing.resized_size or size
-    # timm resizes to ⌊size / crop_pct⌋, which rounding must not take one lower.
+    # timm resizes to ⌊size / crop_pct⌋, and a rounding error must not make that one pixel less.
     crop = size / (resized if size / (size / resized) >= resized else resized + 1e-6)
     family, distilled = FAMILIES[network.family], getattr(network, "distilled", False)
     architecture, arguments = family.timm_model(model.name, network)
+    sizes = {"in_chans": network.channels, "num_classes": network.num_classes}
     return {
         "architecture": architecture,
         "num_classes": network.num_classes,
-        "model_args": {"in_chans": network.channels, "num_classes": network.num_classes}
-        | arguments,
+        "model_args": sizes | arguments,
         "pretrained_cfg": {
             "input_size": [network.channels, size, size],
             "fixed_input_size": isinstance(network, Transformer),

@@ -1,1 +1,1 @@
-"""Networks, from normalised images to logits."""
+"""The `Classifier`, and the networks that map normalised images to logits."""

@@ -1,4 +1,4 @@
-"""Attention Random Dropping: a layer's value as ever, and no gradient through it."""
+"""Attention Random Dropping (ARD), which keeps a layer's output and drops its gradient."""
 
 from typing import Any
 
@@ -9,14 +9,15 @@ from robust_vit_jax.models.attention import Attention
 
 
 def call_with_ard(layer: Attention, drop: jax.Array | None, *inputs: Any) -> jax.Array:
-    """`layer(*inputs)`, with no gradient where `drop` is true. A CPU does not even compute it.
+    """Returns `layer(*inputs)`, with no gradient through the layer if `drop` is true.
 
-    Only the backward pass branches: a branch that JAX differentiated would copy the weights. In an
-    attack, `jax.jit` removes the weights' gradient, and all that is stored for it.
+    The CPU layout does not even compute a dropped gradient. Only the backward pass branches,
+    because a branch that JAX differentiated would copy the weights. In an attack, `jax.jit` removes
+    the weights' gradient and everything that is stored for it.
     """
     if drop is None:
         return jnp.asarray(layer(*inputs))
-    if layer.arithmetic.for_accelerator:  # At a branch, a GPU would wait for its host.
+    if layer.arithmetic.for_accelerator:  # A branch would make a GPU wait for its host.
         value = layer(*inputs)
         return jnp.where(drop, jax.lax.stop_gradient(value), value)
     unbound, variables = layer.unbind()
@@ -30,10 +31,10 @@ def call_with_ard(layer: Attention, drop: jax.Array | None, *inputs: Any) -> jax
     return jnp.asarray(call(drop, variables, *inputs))
 
 
-def _backward(kept: Any, cotangent: jax.Array) -> tuple[Any, ...]:
-    drop, pull_back = kept
+def _backward(residuals: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+    drop, pull_back = residuals
 
-    def nothing(cotangent: jax.Array) -> Any:
+    def zero_gradient(cotangent: jax.Array) -> Any:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(pull_back, cotangent))
 
-    return None, *jax.lax.cond(drop, nothing, pull_back, cotangent)
+    return None, *jax.lax.cond(drop, zero_gradient, pull_back, cotangent)

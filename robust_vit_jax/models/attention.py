@@ -14,7 +14,7 @@ from robust_vit_jax.models.layers import Dense
 
 @jax.custom_jvp
 def softmax(x: jax.Array) -> jax.Array:
-    """Softmax over the last axis, whose derivative needs its output alone."""
+    """Returns the softmax over the last axis, with a derivative that stores only the output."""
     return jax.nn.softmax(x)
 
 
@@ -24,30 +24,39 @@ softmax.defjvps(lambda dx, y, _: y * (dx - jnp.sum(y * dx, axis=-1, keepdims=Tru
 class Attention(nn.Module):
     """Multi-head attention of queries[batch, q, ..., width] over tokens[batch, k, ..., width].
 
-    An axis before the last holds windows, each of which attends alone, as if it had its own heads.
+    An extra axis before the last holds windows. Each window attends only to itself, as if it had
+    separate heads.
+
+    Attributes:
+        fusable: whether a fused kernel can compute it. It cannot if `weigh` is more than a softmax.
+        scale: the factor on q·k. The default is one over the square root of a head's width.
+        length: the number of real tokens. Later ones are padding for the fused attention.
     """
 
-    fusable: ClassVar[bool] = True  # False if `weigh` is more than a softmax
+    fusable: ClassVar[bool] = True
     heads: int
     arithmetic: Arithmetic
     qkv_bias: bool = True
-    scale: float | None = None  # of q·k; by default one over the root of a head's width
+    scale: float | None = None
     value_init: nn.initializers.Initializer = Dense.kernel_init
-    length: int | None = None  # Tokens from here on are padding, for fused attention.
+    length: int | None = None
 
     @nn.compact
     def __call__(
         self, queries: jax.Array, tokens: jax.Array, mask: jax.Array | None = None
     ) -> jax.Array:
-        """`mask` is float[windows, q, k], which is added to the scores."""
+        """Returns an output for each query.
+
+        `mask` is float[windows, q, k], which a subclass's `score_bias` adds to the scores.
+        """
         count, width = queries.shape[1], tokens.shape[-1]
         scale, bias = self.scale or (width // self.heads) ** -0.5, self.score_bias(count, mask)
-        # The few queries of a last block have no scores worth the kernel.
-        whole = self.fusable and count == tokens.shape[1]
-        fused = self.arithmetic.fused_attention if whole else None
+        # A last block has too few queries to be worth the fused kernel.
+        can_fuse = self.fusable and count == tokens.shape[1]
+        fused = self.arithmetic.fused_attention if can_fuse else None
         if fused:
             queries = pad_to_even(queries)
-            # The barrier has XLA sum the three input gradients within their matmuls.
+            # The barrier makes XLA sum the three input gradients within their matmuls.
             tokens = jax.lax.optimization_barrier(pad_to_even(tokens))
 
         def project(name: str, x: jax.Array, init: nn.initializers.Initializer) -> jax.Array:
@@ -63,11 +72,11 @@ class Attention(nn.Module):
         return Dense(width, self.arithmetic, name="out")(mixed.reshape(queries.shape))[:, :count]
 
     def score_bias(self, tokens: int, mask: jax.Array | None) -> jax.Array | None:
-        """float[windows · heads, q, k] to add to the scores, if there is any."""
+        """Returns the float[windows · heads, q, k] to add to the scores, or None."""
         return None
 
     def weigh(self, scores: jax.Array) -> jax.Array:
-        """From scores[batch, heads, q, k] to weights that sum to 1 over k."""
+        """Turns scores[batch, heads, q, k] into attention weights that sum to 1 over k."""
         return softmax(scores)
 
 
@@ -80,7 +89,7 @@ def plain_attention(
     arithmetic: Arithmetic,
     weigh: Callable[[jax.Array], jax.Array] = softmax,
 ) -> jax.Array:
-    """Of arrays of [batch, tokens, heads, a head's width], with the scores in float32."""
+    """Computes unfused attention, with float32 scores, on [batch, tokens, heads, head width]."""
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
     q = (q.astype(jnp.float32) * scale).astype(q.dtype)
     scores = matmul("bhqd,bhkd->bhqk", q, k, Arithmetic(arithmetic.precision))

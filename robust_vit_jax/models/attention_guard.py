@@ -1,4 +1,4 @@
-"""Tries a network's fused attention on the device at hand, before anything is trained with it."""
+"""Checks a network's fused attention on the current device, before it is used in training."""
 
 import dataclasses
 import functools
@@ -14,24 +14,26 @@ from robust_vit_jax.models.attention import plain_attention
 from robust_vit_jax.models.fused_attention import Attend
 from robust_vit_jax.models.network import Network, variable_shapes
 
-# Of each array's length. Rounding to bfloat16 explains less than a hundredth.
+# This limits each array's relative L2 error. Rounding to bfloat16 explains less than 0.01.
 TOLERANCE = 0.03
 _RESULTS = ("output", "gradient of q", "gradient of k", "gradient of v", "gradient of the bias")
 
 
 class _Call(NamedTuple):
-    shape: tuple[int, ...]  # of q, k and v
+    """The static arguments of one call to a fused attention. q, k and v all have `shape`."""
+
+    shape: tuple[int, ...]
     bias_shape: tuple[int, ...] | None
     scale: float
     length: int
 
 
 def attention_fault(network: Network, attend: Attend, batch_size: int) -> str | None:
-    """Why `attend` must not be used for that network and batch, or None if it may be."""
+    """Returns why `attend` is unsafe for that network and batch size, or None if it is safe."""
     for call in _calls(network, batch_size):
         try:
             errors = jax.device_get(_errors(attend, call))
-        except Exception as error:  # From JAX, XLA or cuDNN: they share no class.
+        except Exception as error:  # The errors of JAX, XLA and cuDNN share no base class.
             return f"it fails for inputs of {call.shape} ({first_line(error)[:200]})"
         for name, found in zip(_RESULTS, errors, strict=False):
             if not found < TOLERANCE:
@@ -41,34 +43,37 @@ def attention_fault(network: Network, attend: Attend, batch_size: int) -> str | 
 
 
 def _calls(network: Network, batch_size: int) -> list[_Call]:
-    """The different calls that the network makes of a fused attention."""
+    """Returns the distinct calls that the network makes to a fused attention."""
     calls: dict[_Call, None] = {}
 
-    def note(q: jax.Array, k: Any, v: Any, bias: Any, *, scale: float, length: int) -> jax.Array:
+    def spy(q: jax.Array, k: Any, v: Any, bias: Any, *, scale: float, length: int) -> jax.Array:
         calls[_Call(q.shape, None if bias is None else bias.shape, scale, length)] = None
         return q
 
-    noting = network.clone(arithmetic=dataclasses.replace(network.arithmetic, fused_attention=note))
+    traced = network.clone(arithmetic=dataclasses.replace(network.arithmetic, fused_attention=spy))
     side = network.image_size
     images = jax.ShapeDtypeStruct((batch_size, side, side, network.channels), jnp.float32)
-    jax.eval_shape(noting.apply, variable_shapes(network.clone(arithmetic=Arithmetic())), images)
+    jax.eval_shape(traced.apply, variable_shapes(network.clone(arithmetic=Arithmetic())), images)
     return list(calls)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _errors(attend: Attend, call: _Call) -> list[jax.Array]:
-    """Against plain attention in float32, on random inputs, for each of `_RESULTS`."""
+    """Returns the relative error of each of `_RESULTS` on random inputs.
+
+    The reference is plain attention in float32.
+    """
     keys = jax.random.split(jax.random.key(0), 6)
-    # Two images are compared, since the plain scores of a whole batch might not fit.
+    # Only two images are compared, since a whole batch's plain scores might not fit in memory.
     real = np.array([0, call.shape[0] - 1]), slice(call.length)
     q, k, v, cotangent = (jax.random.normal(key, call.shape, jnp.bfloat16) for key in keys[:4])
-    # Large, so that attending to padding would show even beside many real tokens.
+    # The padding is made large, so that attending to it shows even beside many real tokens.
     v = v.at[:, call.length :].multiply(call.length)
     bias = None
     if call.bias_shape:
-        apart = jax.random.bernoulli(keys[4], 0.3, call.bias_shape)  # As across a Swin's seam.
-        apart &= ~jnp.eye(call.length, dtype=bool)
-        bias = jnp.where(apart, -100.0, jax.random.normal(keys[5], call.bias_shape))
+        masked = jax.random.bernoulli(keys[4], 0.3, call.bias_shape)  # Swin masks like this.
+        masked &= ~jnp.eye(call.length, dtype=bool)
+        bias = jnp.where(masked, -100.0, jax.random.normal(keys[5], call.bias_shape))
 
     def fused(*inputs: Any) -> jax.Array:
         return attend(*inputs, scale=call.scale, length=call.length)[real]

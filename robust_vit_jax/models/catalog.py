@@ -17,14 +17,14 @@ NETWORKS = {name: network for record in _RECORDS for name, network in record.net
 
 
 def make_network(name: str, **sizes: Any) -> Network:
-    """The named network with each of `sizes` that is not None in place of its own."""
+    """Returns the named network, with each of `sizes` that is not None replacing its default."""
     if name not in NETWORKS:
         raise unknown("model name", name, NETWORKS)
     named = NETWORKS[name]
     given = {size: value for size, value in sizes.items() if value is not None}
     for size in given.keys() - network_fields(named):
-        twin = {"depth": "stages", "stages": "depth"}.get(size, "")
-        cure = f"Set {twin} instead" if hasattr(named, twin) else "Leave it out"
+        similar = {"depth": "stages", "stages": "depth"}.get(size, "")
+        cure = f"Set {similar} instead" if hasattr(named, similar) else "Leave it out"
         raise UserError(f"{name} has no {size}. {cure}.")
     network = named.clone(**{size: _checked(size, value) for size, value in given.items()})
     network.check_sizes()
@@ -32,7 +32,7 @@ def make_network(name: str, **sizes: Any) -> Network:
 
 
 def network_fields(network: Network) -> dict[str, Any]:
-    """What `network_from_fields` needs besides the family."""
+    """Returns the values that `network_from_fields` needs, besides the family, to rebuild it."""
     if isinstance(network, Custom):
         return custom_fields(network)
     return {
@@ -43,19 +43,20 @@ def network_fields(network: Network) -> dict[str, Any]:
 
 
 def network_from_fields(family: str, fields: Mapping[str, Any], module: Any = None) -> Network:
-    """`module` is the user's own, which a custom network needs."""
+    """Rebuilds a network from its stored fields. A custom network needs the user's `module`."""
     if family == CUSTOM:
         return custom_from_fields(fields, module)
     if module is not None:
-        raise UserError("This model is one of the package's own. Leave out module.")
+        raise UserError("This model is built in, so it needs no Flax module. Leave out module.")
     if family not in FAMILIES:
         raise UserError(f"This release has no model family {family!r}. Upgrade robust_vit_jax.")
-    # JSON has turned tuples into lists, which a network could not be hashed with.
+    # JSON has turned tuples into lists, which would make the network unhashable.
     values: Any = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
     return type(next(iter(FAMILIES[family].networks.values())))(**values)
 
 
 def _checked(size: str, value: Any) -> Any:
+    """Checks the value of one size, and returns it in the type of the network's field."""
     if size == "stages":
         if isinstance(value, str | Real) or not len(value):
             raise UserError(f"stages is {value!r}. Give each stage's blocks, as in (2, 2, 6, 2).")

@@ -1,4 +1,4 @@
-"""A network with its weights and normalisation: a function from images in [0, 1] to logits."""
+"""The `Classifier`: a network with its weights and its input normalisation."""
 
 import dataclasses
 import json
@@ -116,9 +116,8 @@ class Classifier(struct.PyTreeNode):
                 "PIL.Image.open or PIL.Image.fromarray."
             )
         size, _, channels = self.input_shape
-        image = self.preprocessing.colours.upright_rgb(image).convert(
-            "L" if channels == 1 else "RGB"
-        )
+        image = self.preprocessing.colours.upright_rgb(image)
+        image = image.convert("L" if channels == 1 else "RGB")
         return self.preprocessing.apply(np.atleast_3d(np.asarray(image)), size) / np.float32(255)
 
     def with_precision(self, precision: str) -> Self:
@@ -140,16 +139,17 @@ class Classifier(struct.PyTreeNode):
             raise unknown("precision", precision, PRECISIONS)
         if precision != "float32" and isinstance(self.network, Custom):
             raise UserError("A module of your own chooses its precision. Set its layers' dtype.")
-        return dataclasses.replace(
-            self, network=self.network.clone(arithmetic=Arithmetic(precision))
-        )
+        network = self.network.clone(arithmetic=Arithmetic(precision))
+        return dataclasses.replace(self, network=network)
 
 
 def with_provenance(model: Classifier, **facts: Any) -> Classifier:
+    """Returns the model with those fields of its `Provenance` replaced."""
     return model.replace(provenance=dataclasses.replace(model.provenance, **facts))
 
 
 def variables(model: Classifier) -> dict[str, Any]:
+    """Returns the model's weights as the collections that Flax's `apply` takes."""
     return {"params": model.params, "batch_stats": model.batch_stats}
 
 
@@ -167,10 +167,11 @@ def _logits(model: Classifier, images: jax.Array, skip: jax.Array | None) -> jax
 
 
 class TrainingMode:
-    """The model with batch statistics and stochastic depth, for use within one trace.
+    """Calls a model with batch statistics and stochastic depth, within one trace.
 
-    As in PyTorch, each call draws anew and moves the running statistics, which `model` keeps.
-    `rows` are the images' places in the whole batch, on which their draws depend.
+    As in PyTorch, each call takes new random samples and updates the running statistics, which the
+    attribute `model` holds. `rows` are the images' indices in the whole batch, on which their
+    random samples depend.
     """
 
     def __init__(self, model: Classifier, key: jax.Array, rows: jax.Array | None = None) -> None:
@@ -179,13 +180,13 @@ class TrainingMode:
     def __call__(self, images: jax.Array) -> jax.Array:
         self._key, key = jax.random.split(self._key)
         rows = jnp.arange(len(images)) if self._rows is None else self._rows
-        if len(rows) != len(images):  # A user's objective has made a batch of its own.
+        if len(rows) != len(images):  # A user's objective has built a different batch.
             rows = rows[0] * len(images) + jnp.arange(len(images))
         logits, updated = self.model.network.apply(
             {**variables(self.model), "batch": {"rows": rows}},
             _normalized(self.model, images),
             train=True,
-            # The parts of a batch share a key, so a user's dropout gets one for each part.
+            # Micro-batches share a key, so a user's dropout needs a separate one for each.
             rngs={"drop_path": key, "dropout": jax.random.fold_in(key, rows[0])},
             mutable="batch_stats",
         )
@@ -194,9 +195,9 @@ class TrainingMode:
 
 
 def with_rounded_kernels(model: Classifier) -> Classifier:
-    """The same function, with the rounding and unstacking that each call would repeat done once.
+    """Returns the same function, with its kernels rounded and unstacked once and not per call.
 
-    For attacks only: gradients of the rounded kernels would be bfloat16.
+    Use it for attacks only, because the gradients of rounded kernels would be bfloat16.
     """
     arithmetic = model.network.arithmetic
     if isinstance(model.network, Custom):
@@ -209,7 +210,7 @@ def with_rounded_kernels(model: Classifier) -> Classifier:
         if not is_layer(node) or path[0].key.startswith("head"):
             return node
         layer = {**node, "kernel": node["kernel"].astype(arithmetic.precision)}
-        if "bias" in node and "scale" not in node:  # Beside a scale, it is a norm's.
+        if "bias" in node and "scale" not in node:  # A bias beside a scale belongs to a norm.
             layer["bias"] = node["bias"].astype(arithmetic.activations)
         return layer
 
@@ -218,7 +219,7 @@ def with_rounded_kernels(model: Classifier) -> Classifier:
 
 
 def describe_model(model: Classifier) -> dict[str, Any]:
-    """All but the weights, as checkpoints and exports store it."""
+    """Returns everything about a model but its weights, as checkpoints and exports store it."""
     return {
         "model": {
             "name": model.name,
@@ -234,13 +235,13 @@ def describe_model(model: Classifier) -> dict[str, Any]:
 
 
 def model_digest(model: Classifier) -> str:
-    """Identifies the function from an image to its logits, and so what a report is about."""
+    """Returns a hash of the function from images to logits, which ties a report to its model."""
     function = {k: v for k, v in describe_model(model).items() if k != "provenance"}
     return digest([json.dumps(function, sort_keys=True).encode(), variables(model)])
 
 
 def without_weights(description: Mapping[str, Any], module: Any = None) -> Classifier:
-    """The model that `describe_model` described. `replace` gives it its weights."""
+    """Rebuilds the model that `describe_model` described. Give it weights with `replace`."""
     saved = description["model"]
     network = network_from_fields(saved["family"], saved["network"], module)
     mean, std, class_names = (tuple(saved[field]) for field in ("mean", "std", "class_names"))
@@ -267,6 +268,10 @@ def make_classifier(
 
 
 def per_channel(name: str, values: Sequence[float], channels: int) -> tuple[float, ...]:
+    """Returns a mean or standard deviation with one value for each channel.
+
+    A single value is repeated. For one channel, several values are averaged.
+    """
     array = np.atleast_1d(np.asarray(values, float))
     if channels == 1:
         array = array.mean(keepdims=True)

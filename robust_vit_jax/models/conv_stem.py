@@ -9,11 +9,12 @@ from robust_vit_jax.models.arithmetic import Arithmetic, convolve
 from robust_vit_jax.models.layers import LayerNorm, gelu
 from robust_vit_jax.runtime.devices import with_whole_kernel
 
-CONV_STEM = "patch_embed.proj.stem"  # Its tensors' prefix in the checkpoints of Singh et al.
+CONV_STEM = "patch_embed.proj.stem"  # The checkpoints of Singh et al. use this prefix.
 _FIRST_WIDTH = 48
 
 
 def halvings(patch_size: int) -> int:
+    """Returns the number of stride-2 convolutions that make patches of that size."""
     return patch_size.bit_length() - 1
 
 
@@ -32,9 +33,10 @@ class _Halve(nn.Module):
 
 
 class ConvStem(nn.Module):
-    """Halves the image, and doubles its channels, until each position stands for a patch.
+    """Halves the image and doubles its channels until each position stands for one patch.
 
-    The paper has patches of 16, and so four convolutions. Returns float[batch, patches, channels].
+    The paper has patches of 16 pixels a side, and so four convolutions. The output is float[batch,
+    patches, channels].
     """
 
     patch_size: int

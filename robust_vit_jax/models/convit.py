@@ -11,16 +11,7 @@ import numpy as np
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.attention import Attention, softmax
-from robust_vit_jax.models.family import (
-    TRANSFORMER_SETTINGS,
-    Family,
-    Pretrained,
-    Sizes,
-    count_numbered,
-    image_size_of,
-    patch_embedding_sizes,
-    transformer_arguments,
-)
+from robust_vit_jax.models.family import TRANSFORMER_SETTINGS, Family, Pretrained, Sizes
 from robust_vit_jax.models.layers import Dense, LayerNorm, head, small_normal
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.models.vit import Block, prepend
@@ -33,14 +24,14 @@ def _identity(key: jax.Array, shape: Any, *_: Any) -> jax.Array:
 
 
 def _like_a_convolution(key: jax.Array, heads: int) -> jax.Array:
-    """Weights of (δx, δy, δ²) under which each head looks at one tap of a square kernel."""
+    """Returns weights on (δx, δy, δ²) that point each head at one position of a square kernel."""
     side = math.ceil(heads**0.5)
     x, y = np.array(np.divmod(np.arange(heads), side)) - (side - 1) / 2
     return jnp.array([2 * x, 2 * y, -np.ones(heads)], jnp.float32)
 
 
 class GatedPositionalAttention(Attention):
-    """Each head blends attention by content with attention by relative position."""
+    """Attention in which each head blends scores by content with scores by relative position."""
 
     fusable = False
 
@@ -56,7 +47,7 @@ class GatedPositionalAttention(Attention):
 
 
 class ConViT(Transformer):
-    """Gated blocks, stacked; then the class token joins, for two blocks of plain attention."""
+    """A stack of gated blocks, then two blocks of plain attention that the class token joins."""
 
     family = "convit"
     masks_own_patches = True
@@ -97,17 +88,17 @@ class ConViT(Transformer):
 
 
 def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
-    tensors, sizes = weights.tensors, patch_embedding_sizes(weights.tensors)
+    sizes = weights.patch_embedding_sizes()
     return {
-        "depth": count_numbered(tensors, r"blocks\."),
+        "depth": weights.count_numbered(r"blocks\."),
         **sizes,
-        "heads": len(tensors[_GATE]),
-        "image_size": image_size_of(weights, sizes["patch_size"], extra_tokens=0),
+        "heads": len(weights.tensors[_GATE]),
+        "image_size": weights.image_size(sizes["patch_size"], extra_tokens=0),
     }
 
 
 def _timm_model(name: str, network: ConViT) -> tuple[str, Sizes]:
-    return name, transformer_arguments(network) | {
+    return name, network.timm_arguments | {
         "embed_dim": network.width // network.heads,  # In timm's ConViT, this is a head's width.
         "depth": network.depth,
         "local_up_to_layer": network.depth - 2,

@@ -1,4 +1,4 @@
-"""A user's own Flax module, as a network."""
+"""Wraps a user's Flax module as a `Network`."""
 
 import hashlib
 import inspect
@@ -18,8 +18,11 @@ _SIZES = ("image_size", "channels", "num_classes")
 
 
 class Custom(Network):
-    """`module` gets `train` and `skip` if it has arguments of those names. It sets its own
-    precision and rematerialisation."""
+    """A network that calls a user's module.
+
+    The module gets `train` and `skip` if it has arguments of those names. It chooses its precision
+    and rematerialisation itself.
+    """
 
     family = CUSTOM
     sees_the_batch = True
@@ -31,7 +34,7 @@ class Custom(Network):
 
     @property
     def tokens(self) -> int:
-        return max(1, self.image_size**2 // 16)  # A guess, for the size of a CPU's chunks.
+        return max(1, self.image_size**2 // 16)  # This guess sizes a CPU's micro-batches.
 
     def __call__(
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
@@ -48,23 +51,24 @@ def _takes(module: Any, argument: str) -> bool:
 
 
 def describe_module(module: Any) -> str:
-    """Its class and attributes, the same in every process."""
+    """Checks a user's module, and returns its class and attributes as text.
+
+    The text is the same in every process.
+    """
     if not isinstance(module, nn.Module):
         raise UserError(f"module is {module!r}. Give an instance of a flax.linen.Module.")
     title = stable_name(module)
     try:
         hash(module)
     except TypeError as error:
-        raise UserError(f"JAX cannot hash {title}. Make its lists tuples.") from error
+        raise UserError(f"JAX cannot hash {title}. Replace its lists with tuples.") from error
     return title
 
 
 def custom_network(module: Any, image_size: int, channels: int, num_classes: int) -> Custom:
-    """Refuses a module that does not map such images to logits of that many classes."""
-    network, title = (
-        Custom(image_size, channels, num_classes, module=module),
-        describe_module(module),
-    )
+    """Wraps a user's module, after checking that it maps such images to that many logits."""
+    network = Custom(image_size, channels, num_classes, module=module)
+    title = describe_module(module)
     images = jax.ShapeDtypeStruct((2, image_size, image_size, channels), jnp.float32)
 
     def in_training(variables: Any, images: jax.Array) -> Any:
@@ -78,8 +82,8 @@ def custom_network(module: Any, image_size: int, channels: int, num_classes: int
     except Exception as error:
         raise UserError(
             f"{title} fails on images of shape {images.shape} ({type(error).__name__}: "
-            f"{first_line(error)}). It must take NHWC images, and no other required argument than "
-            "train or skip. It may draw from the stream dropout alone, and only if train is true."
+            f"{first_line(error)}). It must take NHWC images, and require no other argument but "
+            "train or skip. Its only random stream may be dropout, and only when train is true."
         ) from error
     if logits.shape != (2, num_classes):
         raise UserError(
@@ -91,17 +95,20 @@ def custom_network(module: Any, image_size: int, channels: int, num_classes: int
         raise UserError(
             f"{title} would never be in training mode. Give its __call__ an argument named train."
         )
-    kinds = {str(leaf.dtype) for leaf in jax.tree.leaves(shapes)}
-    if set(shapes) != {"params", "batch_stats"} or kinds != {"float32"}:
+    dtypes = {str(leaf.dtype) for leaf in jax.tree.leaves(shapes)}
+    if set(shapes) != {"params", "batch_stats"} or dtypes != {"float32"}:
         raise UserError(
-            f"{title} has the variables {', '.join(sorted(shapes))} in {', '.join(sorted(kinds))}. "
-            "Training takes float32 params and batch_stats alone."
+            f"{title} has the variables {', '.join(sorted(shapes))} in "
+            f"{', '.join(sorted(dtypes))}. Training supports only float32 params and batch_stats."
         )
     return network
 
 
 def computes_in_16_bits(network: Network) -> bool:
-    """Whether it is a user's module that does. Ours are evaluated in float32."""
+    """Returns whether it is a user's module that computes in float16 or bfloat16.
+
+    Built-in networks are evaluated in float32.
+    """
     if not isinstance(network, Custom):
         return False
     side = network.image_size
@@ -110,13 +117,13 @@ def computes_in_16_bits(network: Network) -> bool:
 
 
 def custom_variables(network: Custom, given: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of the module's own variables, as the network holds them."""
+    """Checks the variables of a user's module, and returns a copy nested as in the network."""
     found: dict[str, Any] = {"batch_stats": {}}
     for collection, expected in variable_shapes(network).items():
         if not expected:
             continue
         tree = given.get(collection) if isinstance(given, Mapping) else None
-        ours, theirs = _layout(expected["module"]), _layout(tree)
+        ours, theirs = _shapes_by_path(expected["module"]), _shapes_by_path(tree)
         if wrong := sorted({name for name, _ in ours.items() ^ theirs.items()}):
             raise UserError(
                 f"variables[{collection!r}]{wrong[0]} is {theirs.get(wrong[0], 'missing')}, and "
@@ -128,14 +135,14 @@ def custom_variables(network: Custom, given: Mapping[str, Any]) -> dict[str, Any
     return found
 
 
-def _layout(tree: Any) -> dict[str, tuple[int, ...]]:
+def _shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
     leaves = jax.tree.leaves_with_path(tree)
     return {jax.tree_util.keystr(path): tuple(leaf.shape) for path, leaf in leaves}
 
 
 def custom_fields(network: Custom) -> dict[str, Any]:
-    """A checkpoint holds no code: just enough to know the module again."""
-    layout = repr(sorted(_layout(variable_shapes(network)).items()))
+    """Returns enough to recognise the module again, since a checkpoint holds no code."""
+    layout = repr(sorted(_shapes_by_path(variable_shapes(network)).items()))
     return {
         **{size: getattr(network, size) for size in _SIZES},
         "module": describe_module(network.module),
@@ -144,6 +151,7 @@ def custom_fields(network: Custom) -> dict[str, Any]:
 
 
 def custom_from_fields(fields: Mapping[str, Any], module: Any) -> Custom:
+    """Rebuilds a custom network, after checking that `module` is the one that was trained."""
     if module is None:
         raise UserError(
             f"This run trained a Flax module of your own, {fields['module']}, whose code a "

@@ -7,19 +7,19 @@ corresponds to timm's. CONTRIBUTING.md shows how to add one.
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.network import Network, Transformer
+from robust_vit_jax.models.network import Network
 
 Tensors = dict[str, np.ndarray]
 Sizes = dict[str, Any]
-# Regular-expression substitutions, applied one after another.
+# Rules are regular-expression substitutions, applied one after another.
 Rules = Sequence[tuple[str, str | Callable[[re.Match[str]], str]]]
-# The `supported_settings` that timm's and transformers' transformers have in common.
+# The transformer families have these `supported_settings` in common.
 TRANSFORMER_SETTINGS = {
     "hidden_act": "gelu",
     "act_layer": "gelu",
@@ -30,15 +30,44 @@ TRANSFORMER_SETTINGS = {
 
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
-    """A checkpoint's tensors in timm's layout, and what the JSON files beside them say."""
+    """A checkpoint's tensors in timm's layout, and what the JSON files beside them say.
+
+    Attributes:
+        source: the path or Hub name that the user gave.
+        config: the contents of config.json, and any settings that are saved with the tensors.
+        preprocessor: the contents of transformers' preprocessor_config.json.
+        origin: who wrote the file: `authors` (Mo et al.), `export`, `transformers`, or empty.
+        guesses: a sentence for each assumption that was made in reading it.
+        training_images: see `Provenance`.
+    """
 
     source: str
     tensors: Tensors
     config: dict[str, Any]
     preprocessor: dict[str, Any]
-    origin: str  # `authors`, `export`, `transformers`, or empty
+    origin: str
     guesses: tuple[str, ...] = ()
-    training_images: np.ndarray | None = None  # See Provenance.
+    training_images: np.ndarray | None = None
+
+    def count_numbered(self, prefix: str) -> int:
+        """Counts the distinct numbers that follow the pattern `prefix` in the tensors' names."""
+        matches = (re.match(rf"{prefix}(\d+)\.", name) for name in self.tensors)
+        return len({match[1] for match in matches if match})
+
+    def patch_embedding_sizes(self) -> Sizes:
+        """Returns the network's fields that the patch embedding's kernel shows."""
+        width, channels, patch_size, _ = self.tensors["patch_embed.proj.weight"].shape
+        return {"width": width, "channels": channels, "patch_size": patch_size}
+
+    def image_size(self, patch_size: int, extra_tokens: int) -> int:
+        """Returns the side of the images that the position embeddings are for."""
+        patches = self.tensors["pos_embed"].shape[1] - extra_tokens
+        if math.isqrt(patches) ** 2 != patches:
+            raise UserError(
+                f"{self.source} is not a ViT with one class token and a square grid of patches. "
+                "Choose a plain ViT, DeiT or ConViT."
+            )
+        return patch_size * math.isqrt(patches)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,35 +114,3 @@ class Family:
     adopted_fields: tuple[str, ...] = ()
     check_import: Callable[[Pretrained, str, Any, Sizes, Sizes], list[str]] = lambda *_: []
     with_timm_constants: Callable[[Any, Any], tuple[Network, Any]] = lambda *pair: pair
-
-
-def count_numbered(names: Iterable[str], prefix: str) -> int:
-    """Counts the different numbers that follow that pattern at the start of tensor names."""
-    return len({match[1] for name in names if (match := re.match(rf"{prefix}(\d+)\.", name))})
-
-
-def patch_embedding_sizes(tensors: Tensors) -> Sizes:
-    width, channels, patch_size, _ = tensors["patch_embed.proj.weight"].shape
-    return {"width": width, "channels": channels, "patch_size": patch_size}
-
-
-def image_size_of(weights: Pretrained, patch_size: int, extra_tokens: int) -> int:
-    """Returns the side of the images that the checkpoint's position embeddings are for."""
-    patches = weights.tensors["pos_embed"].shape[1] - extra_tokens
-    if math.isqrt(patches) ** 2 != patches:
-        raise UserError(
-            f"{weights.source} is not a ViT with one class token and a square grid of patches. "
-            "Choose a plain ViT, DeiT or ConViT."
-        )
-    return patch_size * math.isqrt(patches)
-
-
-def transformer_arguments(network: Transformer) -> Sizes:
-    """Returns the arguments that all of timm's transformers take."""
-    return {
-        "img_size": network.image_size,
-        "patch_size": network.patch_size,
-        "embed_dim": network.width,
-        "num_heads": network.heads,
-        "mlp_ratio": network.mlp_ratio,
-    }

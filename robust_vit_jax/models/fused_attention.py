@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
-_NO_WEIGHT = -30_000.0  # As a score, its exponential is zero.
+_NO_WEIGHT = -30_000.0  # The softmax gives this score a weight of zero.
 
-
-# Takes (q, k, v, bias, *, scale, length), as `FusedAttention` does.
+# Such a function takes (q, k, v, bias, *, scale, length), as `FusedAttention` does.
 Attend = Callable[..., jax.Array]
 
 
 def pad_to_even(x: jax.Array) -> jax.Array:
-    """x[batch, tokens, ...]. Under a gradient, JAX refuses cuDNN an odd number of tokens."""
+    """Pads x[batch, tokens, ...] to an even number of tokens.
+
+    JAX refuses to differentiate cuDNN's attention over an odd number.
+    """
     return jnp.pad(x, [(0, 0), (0, x.shape[1] % 2)] + [(0, 0)] * (x.ndim - 2))
 
 
@@ -29,7 +31,7 @@ class FusedAttention:
     is float[heads, length, length].
 
     Attributes:
-        implementation: `xla` is not fused, but takes the same padding and masks on any device.
+        implementation: `cudnn`, or `xla`, which is not fused but runs the same masks on any device.
         mesh: the devices over which the batch is split.
     """
 
@@ -46,48 +48,36 @@ class FusedAttention:
         scale: float,
         length: int,
     ) -> jax.Array:
-        attend = functools.partial(self._on_one_device, scale=scale, length=length)
+        kernel = functools.partial(jax.nn.dot_product_attention, implementation=self.implementation)
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None) -> jax.Array:
+            padding, lengths = k.shape[1] - length, None
+            if bias is not None:
+                bias = jnp.pad(bias, ((0, 0), (0, 0), (0, padding)), constant_values=_NO_WEIGHT)
+                bias = jnp.pad(bias, ((0, 0), (0, padding), (0, 0)))[None].astype(q.dtype)
+            elif padding:
+                lengths = jnp.full(len(k), length, jnp.int32)
+                k, v = (_without_gradient_from(length, x) for x in (k, v))
+            return kernel(q, k, v, bias, scale=scale, key_value_seq_lengths=lengths)
+
         if self.mesh is None or self.mesh.size == 1 or len(q) % self.mesh.size:
             return attend(q, k, v, bias)
-        # Said outright, since the compiler cannot see that the kernel treats each image alone.
+        # The split is explicit, since the compiler cannot see that the images are independent.
         split = PartitionSpec("data")
         inputs = split, split, split, PartitionSpec()
-        each = jax.shard_map(
+        per_device = jax.shard_map(
             attend, mesh=self.mesh, in_specs=inputs, out_specs=split, check_vma=False
         )
-        return each(q, k, v, bias)
-
-    def _on_one_device(
-        self,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        bias: jax.Array | None,
-        *,
-        scale: float,
-        length: int,
-    ) -> jax.Array:
-        padding, lengths = k.shape[1] - length, None
-        if bias is not None:
-            bias = jnp.pad(bias, ((0, 0), (0, 0), (0, padding)), constant_values=_NO_WEIGHT)
-            bias = jnp.pad(bias, ((0, 0), (0, padding), (0, 0)))[None].astype(q.dtype)
-        elif padding:
-            lengths = jnp.full(len(k), length, jnp.int32)
-            k, v = (_without_gradient_from(length, x) for x in (k, v))
-        return jax.nn.dot_product_attention(
-            q,
-            k,
-            v,
-            bias,
-            scale=scale,
-            key_value_seq_lengths=lengths,
-            implementation=self.implementation,
-        )
+        return per_device(q, k, v, bias)
 
 
-# A kernel need not write the rows that it was told to ignore, and the weights' gradient sums all.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _without_gradient_from(token: int, x: jax.Array) -> jax.Array:
+    """Returns x, and zeroes its gradient from that token on.
+
+    A fused kernel may leave the rows of padding unwritten, and the weights' gradient sums over all
+    rows.
+    """
     return x
 
 

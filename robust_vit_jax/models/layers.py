@@ -1,4 +1,4 @@
-"""Transformer layers. Parameters, norms and GELU are float32 in every layout."""
+"""The layers that the networks share. Parameters, norms and GELU are float32 in every layout."""
 
 import functools
 
@@ -12,11 +12,13 @@ from robust_vit_jax.runtime.devices import with_whole_kernel
 small_normal = nn.initializers.normal(0.02)
 
 
-# Recomputing this in the backward pass costs less than storing its intermediates.
 @in_float32
 @functools.partial(jax.checkpoint, prevent_cse=False)
 def gelu(x: jax.Array) -> jax.Array:
-    """The exact GELU, x·Φ(x), that pretrained ViTs use."""
+    """Returns the exact GELU, x·Φ(x), which pretrained ViTs use.
+
+    The backward pass recomputes it, which costs less than storing its intermediates.
+    """
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 
@@ -30,11 +32,14 @@ def _standardize(eps: float, x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(_mean(x * x) + eps)
 
 
-# The closed form stores one activation and takes two means; the automatic one needs more of both.
 @_standardize.defjvp
 def _standardize_jvp(
     eps: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
+    """Computes the derivative in closed form, which stores one activation and takes two means.
+
+    The automatic derivative needs more of both.
+    """
     x, dx = primals[0] - _mean(primals[0]), tangents[0]
     scale = jax.lax.rsqrt(_mean(x * x) + eps)
     y = x * scale
@@ -52,6 +57,8 @@ class LayerNorm(nn.Module):
 
 
 class Dense(nn.Module):
+    """A linear layer over the last axis, which computes as `arithmetic` says."""
+
     features: int
     arithmetic: Arithmetic
     kernel_init: nn.initializers.Initializer = nn.initializers.xavier_uniform()
@@ -71,11 +78,16 @@ class Dense(nn.Module):
 
 
 def head(num_classes: int, name: str = "head") -> Dense:
-    # In float32: it costs nothing, and TRADES compares logits that differ very little.
+    """Returns the classification layer, which always computes in float32.
+
+    That costs nothing, and TRADES compares logits that differ very little.
+    """
     return Dense(num_classes, Arithmetic(), small_normal, name=name)
 
 
 class Mlp(nn.Module):
+    """A transformer's feed-forward layer, with `hidden` units and GELU."""
+
     hidden: int
     arithmetic: Arithmetic
 

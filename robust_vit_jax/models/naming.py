@@ -11,15 +11,19 @@ import numpy as np
 
 
 def stable_name(value: Any) -> str:
-    """Like `repr`, with functions by name, arrays by their contents, and no addresses."""
+    """Returns a `repr` with functions by name, arrays by their contents, and no addresses."""
     if isinstance(value, functools.partial):
-        return _call(stable_name(value.func), value.args, dict(sorted(value.keywords.items())))
+        return _format_call(
+            stable_name(value.func), value.args, dict(sorted(value.keywords.items()))
+        )
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Flax adds these two to every module.
         names = (f.name for f in dataclasses.fields(value) if f.name not in ("parent", "name"))
-        return _call(type(value).__name__, (), {name: getattr(value, name) for name in names})
+        return _format_call(
+            type(value).__name__, (), {name: getattr(value, name) for name in names}
+        )
     if isinstance(value, tuple | list):
-        return _call("", value, {})
+        return _format_call("", value, {})
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return repr(value.item()) if value.ndim == 0 else f"array {digest(value)}"
     if callable(value):
@@ -28,12 +32,13 @@ def stable_name(value: Any) -> str:
 
 
 def digest(tree: Any) -> str:
+    """Returns a short hash of the bytes of a pytree's leaves."""
     total = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         total.update(np.asarray(leaf).tobytes())
     return total.hexdigest()[:12]
 
 
-def _call(name: str, arguments: Any, keywords: dict[str, Any]) -> str:
+def _format_call(name: str, arguments: Any, keywords: dict[str, Any]) -> str:
     parts = [*map(stable_name, arguments), *(f"{k}={stable_name(v)}" for k, v in keywords.items())]
     return f"{name}({', '.join(parts)})"

@@ -1,4 +1,4 @@
-"""What every family of networks has in common."""
+"""The base classes of all networks, and helpers for their parameters."""
 
 import functools
 import re
@@ -11,16 +11,19 @@ import jax.numpy as jnp
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.arithmetic import Arithmetic
 
-STACKED = re.compile(r"blocks|stage\d+")  # The scopes that hold their blocks along axis 0.
+STACKED = re.compile(r"blocks|stage\d+")  # These scopes stack their blocks along axis 0.
 
 
 def is_kernel(path: tuple[Any, ...]) -> bool:
-    """Whether that leaf of a tree is the matrix of a dense layer or a convolution."""
+    """Returns whether that pytree path leads to a dense layer's or a convolution's kernel."""
     return bool(path) and getattr(path[-1], "key", None) == "kernel"
 
 
 def unstacked(params: dict[str, Any]) -> dict[str, Any]:
-    """With a tuple of blocks in each stacked scope. The accelerator's layout takes either form."""
+    """Splits each stacked scope into a tuple of blocks.
+
+    The accelerator layout takes the parameters in either form.
+    """
     return {
         scope: _unstack(tree) if STACKED.fullmatch(scope) else tree
         for scope, tree in params.items()
@@ -36,16 +39,22 @@ def _unstack(blocks: Any) -> tuple[Any, ...]:
 
 
 class Network(nn.Module):
-    """Maps normalised float[batch, size, size, channels] to logits.
+    """The base class of modules that map normalised float[batch, size, size, channels] to logits.
 
-    `skip` is ARD's bool[num_blocks]. With `train`, a network may update the collection
-    `batch_stats` and draw from the stream `drop_path`, for the rows in the collection `batch`.
-    With `remat`, the backward pass recomputes each block rather than store its activations.
+    A call's `skip` is ARD's bool[num_blocks]. With `train`, a network may update the collection
+    `batch_stats`, and sample from the random stream `drop_path` for the images whose indices are in
+    the collection `batch`.
+
+    Attributes:
+        family: the family's name, as checkpoints store it.
+        sees_the_batch: whether, in training, one image's logits may depend on the other images.
+        masks_own_patches: whether PRM's patches are by default the network's patches.
+        remat: whether the backward pass recomputes each block rather than store its activations.
     """
 
     family: ClassVar[str]
-    sees_the_batch: ClassVar[bool] = False  # In training, one image's logits may depend on others.
-    masks_own_patches: ClassVar[bool] = False  # By default, PRM's patches are the network's own.
+    sees_the_batch: ClassVar[bool] = False
+    masks_own_patches: ClassVar[bool] = False
     image_size: int = 224
     channels: int = 3
     num_classes: int = 1000
@@ -54,12 +63,12 @@ class Network(nn.Module):
 
     @property
     def num_blocks(self) -> int:
-        """The blocks that have attention."""
+        """The number of blocks that have attention."""
         raise NotImplementedError
 
     @property
     def tokens(self) -> int:
-        """Positions per image in the layers that take most of the time."""
+        """The number of positions per image in the layers that take most of the time."""
         raise NotImplementedError
 
     @nn.nowrap
@@ -68,16 +77,16 @@ class Network(nn.Module):
 
     @nn.nowrap
     def block(self, kind: Any, **options: Any) -> Any:
-        """That class of block, as this network runs it. The options are those of `nn.remat`."""
+        """Returns the block class `kind`, wrapped in `nn.remat(**options)` if `remat` is set."""
         return nn.remat(kind, **options) if self.remat else kind
 
     @nn.nowrap
     def through_blocks(
         self, name: str, kind: Any, fields: tuple[Any, ...], depth: int, x: jax.Array, *each: Any
     ) -> jax.Array:
-        """x after `depth` blocks of `kind(*fields)`, whose parameters are stacked under `name`.
+        """Passes x through `depth` blocks of `kind(*fields)`, with parameters stacked in `name`.
 
-        Block i is called with x, and with row i of those arrays in `each` that are not None.
+        Block i is called with x and with row i of each array in `each`. A None is passed as None.
         """
         if self.is_initializing() or not self.arithmetic.for_accelerator:
             # A scan compiles one block in place of all, but copies every activation into a stack.
@@ -110,8 +119,19 @@ class Transformer(Network):
 
     @property
     def grid(self) -> int:
-        """Patches along one side of the image."""
+        """The number of patches along one side of the image."""
         return self.image_size // self.patch_size
+
+    @property
+    def timm_arguments(self) -> dict[str, Any]:
+        """The sizes, as the arguments that all of timm's transformers take."""
+        return {
+            "img_size": self.image_size,
+            "patch_size": self.patch_size,
+            "embed_dim": self.width,
+            "num_heads": self.heads,
+            "mlp_ratio": self.mlp_ratio,
+        }
 
     @nn.nowrap
     def check_sizes(self) -> None:
@@ -129,18 +149,19 @@ class Transformer(Network):
 
     @nn.nowrap
     def patches(self, images: jax.Array) -> jax.Array:
-        """float[batch, grid², patch_size² · channels], row by row."""
+        """Cuts images into float[batch, grid², patch_size² · channels], row by row."""
         batch, grid, patch = len(images), self.grid, self.patch_size
         patches = images.reshape(batch, grid, patch, grid, patch, self.channels).swapaxes(2, 3)
         return patches.reshape(batch, grid**2, -1)
 
 
 def initialize(network: Network, key: jax.Array) -> dict[str, Any]:
-    """New `params` and `batch_stats`. Under jit, only those that are used are drawn."""
+    """Returns new `params` and `batch_stats`. Under jit, only those that are used are sampled."""
     images = jnp.zeros((1, network.image_size, network.image_size, network.channels))
     return {"batch_stats": {}, **network.init(key, images)}
 
 
 @functools.lru_cache(maxsize=16)
 def variable_shapes(network: Network) -> dict[str, Any]:
+    """Returns the shapes and types of the network's variables, without computing them."""
     return jax.eval_shape(lambda: initialize(network, jax.random.key(0)))

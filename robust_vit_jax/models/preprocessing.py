@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-# Means and deviations by channel, of pixels in [0, 1].
+# A normalisation is each channel's mean and standard deviation, for pixels in [0, 1].
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]
 HALVES: Normalization = (0.5,), (0.5,)
 IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CIFAR10: Normalization = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
 Resize = Callable[[np.ndarray, int, int, str], np.ndarray]
-_STRIP = 100  # An image this many times as long as it is wide takes another route to its size.
+_STRIP = 100  # Beyond this aspect ratio, an image is resized in a way that needs less memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,41 +24,41 @@ class Colours:
     Attributes:
         background: the colour that shows through, such as `#ffffff`. Without one the alpha channel
             is dropped, as torchvision drops it.
-        bit_depth: how many of the bits of a 16-bit grey file its data uses.
+        bit_depth: the number of bits that the data in a 16-bit greyscale file uses.
     """
 
     background: str = ""
     bit_depth: int = 16
 
     def upright_rgb(self, opened: Image.Image, rotate: bool = True) -> Image.Image:
-        """If `rotate`, it is turned as its EXIF tag says."""
-        opened.load()  # This turns a TIFF, and takes its tag away.
-        turned = rotate and opened.getexif().get(ExifTags.Base.Orientation, 1) != 1
-        image = ImageOps.exif_transpose(opened) if turned else opened
+        """Converts an image to 8-bit RGB. If `rotate`, it also applies the EXIF orientation."""
+        opened.load()  # Loading rotates a TIFF, and removes its orientation tag.
+        needs_rotation = rotate and opened.getexif().get(ExifTags.Base.Orientation, 1) != 1
+        image = ImageOps.exif_transpose(opened) if needs_rotation else opened
         if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
             raise ValueError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
         if image.mode.startswith("I"):
-            values, clear = np.asarray(image), image.info.get("transparency")
+            values, transparent = np.asarray(image), image.info.get("transparency")
             image = self._in_8_bits(values)
-            if clear is not None:
-                image.putalpha(Image.fromarray(values != clear))
+            if transparent is not None:
+                image.putalpha(Image.fromarray(values != transparent))
         if self.background and image.has_transparency_data:
-            ground = Image.new("RGBA", image.size, self.background)
-            image = Image.alpha_composite(ground, image.convert("RGBA"))
+            canvas = Image.new("RGBA", image.size, self.background)
+            image = Image.alpha_composite(canvas, image.convert("RGBA"))
         if image.mode == "RGB":
             return image
-        # Through RGBA, so that a palette with transparency converts without a warning.
+        # A palette with transparency converts without a warning only by way of RGBA.
         return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
 
     def loses_transparency(self, image: Image.Image) -> bool:
-        """Whether more than a fringe of the image is transparent, with nothing put behind it."""
+        """Returns whether over 1% of the image is transparent, with no background set."""
         if self.background or not image.has_transparency_data:
             return False
         counts = image.convert("RGBA").getchannel("A").histogram()
         return sum(counts[:128]) > sum(counts) / 100
 
     def _in_8_bits(self, values: np.ndarray) -> Image.Image:
-        """Pillow would clip the values at 255 rather than scale them."""
+        """Scales 16-bit values to 8 bits. Pillow would clip them at 255 instead."""
         white = 2**self.bit_depth - 1
         if self.bit_depth < 16 and values.max() > white:
             raise ValueError(f"it has values of more than data.bit_depth={self.bit_depth} bits")
@@ -67,6 +67,7 @@ class Colours:
 
 
 def to_pillow(pixels: np.ndarray) -> Image.Image:
+    """Converts uint8[height, width, channels] to a Pillow image."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
 
 
@@ -82,8 +83,9 @@ class Preprocessing:
     Attributes:
         resize: `square`, or `shorter_side`, which keeps the proportions.
         interpolation: one of Pillow's filters, in lower case.
-        resized_size: the side before the crop; 0 for the model's own size.
-        crop_rounding: of an odd margin. It is `even` in torchvision and `down` in transformers.
+        resized_size: the side before the crop. 0 uses the model's image size.
+        crop_rounding: how half an odd margin is rounded: `even` in torchvision, and `down` in
+            transformers.
         background: see `Colours`.
         bit_depth: see `Colours`.
     """
@@ -100,12 +102,12 @@ class Preprocessing:
         return Colours(self.background, self.bit_depth)
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the colours unless they are set, so that earlier releases can read it."""
+        """Returns the fields, without unset colour settings, so that earlier releases read it."""
         unset = () if self.colours != Colours() else ("background", "bit_depth")
         return {key: value for key, value in vars(self).items() if key not in unset}
 
     def apply(self, pixels: np.ndarray, size: int, resize: Resize = pillow_resize) -> np.ndarray:
-        """From uint8[height, width, channels] to uint8[size, size, channels]."""
+        """Resizes and crops uint8[height, width, channels] to uint8[size, size, channels]."""
         side = self.resized_size or size
         width = height = side
         if self.resize == "shorter_side":
@@ -113,15 +115,16 @@ class Preprocessing:
         rounded = round if self.crop_rounding == "even" else int
         top, left = (rounded((length - size) / 2) for length in (height, width))
         if max(height, width) > _STRIP * side:
-            return _resized_part(pixels, (top, left), size, (height, width), self.interpolation)
+            return self._resized_crop(pixels, (top, left), size, (height, width))
         if len(pixels) > _STRIP * max(pixels.shape[1], side) and pixels.shape[1] < width:
-            # Both resizers would first widen every row.
+            # The height shrinks first, because both resizers would start by widening every row.
             pixels = resize(pixels, height, pixels.shape[1], self.interpolation)
         if pixels.shape[:2] != (height, width):
             pixels = resize(pixels, height, width, self.interpolation)
         return pixels if height == width == size else pixels[top : top + size, left : left + size]
 
     def describe(self, size: int) -> str:
+        """Returns the preprocessing in words, for a model of that image size."""
         side = self.resized_size or size
         if self.resize == "square":
             text = f"{self.interpolation} resize to {side}×{side}"
@@ -132,25 +135,20 @@ class Preprocessing:
         text += f", on a background of {self.background}" * bool(self.background)
         return text + f", with {self.bit_depth}-bit data" * (self.bit_depth != 16)
 
-
-def _resized_part(
-    pixels: np.ndarray,
-    corner: tuple[int, int],
-    size: int,
-    resized: tuple[int, int],
-    interpolation: str,
-) -> np.ndarray:
-    """A square of the resized image, without making the rest of that."""
-    parts, starts, ends = [], [], []
-    for first, old, new in zip(corner, pixels.shape[:2], resized, strict=True):
-        start, end, reach = first * old / new, (first + size) * old / new, 4 * math.ceil(old / new)
-        # Pillow holds the box in float32, which is too coarse far along a strip.
-        offset = max(0, int(start) - reach)
-        parts.append(slice(offset, int(end) + 1 + reach))
-        starts.append(start - offset)
-        ends.append(end - offset)
-    box = starts[1], starts[0], ends[1], ends[0]
-    kind = Image.Resampling[interpolation.upper()]
-    return np.atleast_3d(
-        np.asarray(to_pillow(pixels[tuple(parts)]).resize((size, size), kind, box))
-    )
+    def _resized_crop(
+        self, pixels: np.ndarray, corner: tuple[int, int], size: int, resized: tuple[int, int]
+    ) -> np.ndarray:
+        """Returns a square crop of the resized image, without computing the rest of that image."""
+        spans, starts, ends = [], [], []
+        for first, old, new in zip(corner, pixels.shape[:2], resized, strict=True):
+            start, end = first * old / new, (first + size) * old / new
+            reach = 4 * math.ceil(old / new)
+            # Pillow holds the box in float32, which is too coarse far along a very long image.
+            offset = max(0, int(start) - reach)
+            spans.append(slice(offset, int(end) + 1 + reach))
+            starts.append(start - offset)
+            ends.append(end - offset)
+        box = starts[1], starts[0], ends[1], ends[0]
+        resampling = Image.Resampling[self.interpolation.upper()]
+        crop = to_pillow(pixels[tuple(spans)]).resize((size, size), resampling, box)
+        return np.atleast_3d(np.asarray(crop))

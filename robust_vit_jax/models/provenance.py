@@ -1,4 +1,4 @@
-"""What is known of where a model's weights come from, and bears on the figures measured of it."""
+"""Records where a model's weights come from, as far as that affects its evaluation."""
 
 import dataclasses
 import hashlib
@@ -15,16 +15,18 @@ TRAINING_IMAGES = "training_images.npy"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Provenance:
-    """It changes nothing that a model computes, so to JAX all are equal.
+    """The facts about a model's origin that a report must mention.
 
-    Models can then be averaged by `jax.tree.map` whatever their origins. The price is that a jitted
-    function which returns its model gives it the provenance of the first that it was called with.
+    They change nothing that a model computes, so all instances compare equal, and `jax.tree.map`
+    can average models of different origins. The price is that a jitted function which returns its
+    model gives it the provenance of the first model that it was called with.
 
     Attributes:
         guesses: what the import of the weights had to assume, in sentences for the report.
-        departures: where the model was told to differ from its weights. Training voids these.
-        names_classes: False where the class names are only the numbers of the logits.
-        training_images: the sorted `image_digest` of every image that is known to have shaped it.
+        departures: how the model was told to differ from its checkpoint. Training clears these.
+        names_classes: False if the class names are only the indices of the logits.
+        training_images: the sorted `image_digest` of every image that is known to have been used to
+            train or select the model.
     """
 
     guesses: tuple[str, ...] = ()
@@ -43,11 +45,11 @@ class Provenance:
         return [*self.guesses, *self.departures]
 
     def to_dict(self) -> dict[str, Any]:
-        """For a checkpoint or an export, beside which the training images have their own file."""
+        """Returns what a checkpoint or an export stores. Training images get a separate file."""
         return {"guesses": self.warnings, "names_classes": self.names_classes}
 
     def trained_on(self, digests: Iterable[int]) -> np.ndarray:
-        """bool: for each of those images, whether it is among the training images."""
+        """Returns, for each image digest, whether it is among the training images."""
         wanted, known = np.fromiter(digests, np.uint64), self.training_images
         if known is None or not len(known):
             return np.zeros(len(wanted), bool)
@@ -55,13 +57,13 @@ class Provenance:
 
 
 def stored_provenance(description: Any) -> Provenance:
-    """From what `describe_model` gave, in any release."""
+    """Reads the provenance from the output of `describe_model`, as any release wrote it."""
     stored = description.get("provenance", {})
     return Provenance(tuple(stored.get("guesses", ())), (), stored.get("names_classes", True))
 
 
 def image_digest(pixels: np.ndarray) -> int:
-    """64 bits that identify uint8[height, width, channels]. Grey in RGB is the same as grey."""
+    """Returns a 64-bit hash of uint8[height, width, channels]. Grey hashes as its RGB copy."""
     if pixels.shape[2] == 1:
         pixels = pixels.repeat(3, axis=2)
     digest = hashlib.sha256(repr(pixels.shape).encode())
@@ -70,7 +72,7 @@ def image_digest(pixels: np.ndarray) -> int:
 
 
 def read_training_images(file: Path) -> np.ndarray | None:
-    """The record in a work directory or an export, if it has one."""
+    """Reads the training images' digests from a work directory or an export, if it has them."""
     try:
         return np.load(file) if file.exists() else None
     except (ValueError, EOFError) as error:
@@ -81,6 +83,7 @@ def read_training_images(file: Path) -> np.ndarray | None:
 
 
 def overlap_warning(count: int, total: int, example: str) -> str:
+    """Returns the warning that some test images were used to train or select the model."""
     return (
         f"{count:,} of the {total:,} test images, such as {example}, are images that the model was "
         "trained on or chosen by, so these figures flatter it. Test on other images."

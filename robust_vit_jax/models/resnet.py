@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.models.arithmetic import Arithmetic, convolve, in_float32
-from robust_vit_jax.models.family import Family, Pretrained, Sizes, count_numbered
+from robust_vit_jax.models.family import Family, Pretrained, Sizes
 from robust_vit_jax.models.layers import head
 from robust_vit_jax.models.network import Network
 from robust_vit_jax.runtime.devices import with_whole_kernel
 
-# The size and the stride of the first convolution. Max pooling follows either.
+# Each stem gives the size and the stride of the first convolution. Max pooling follows either.
 STEMS = {"imagenet": (7, 2), "cifar": (3, 1)}
 _he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 
@@ -47,7 +47,7 @@ class ConvNorm(nn.Module):
         x = with_whole_kernel(layer, x, kernel)
         mean, var = running_mean.value, running_var.value
         if train:
-            # Under jit these span the global batch, however it is split over devices.
+            # Under jit, the statistics span the global batch, however it is split over devices.
             wide, count = x.astype(jnp.float32), x[..., 0].size
             mean, var = wide.mean(axis=(0, 1, 2)), wide.var(axis=(0, 1, 2))
             running_mean.value += 0.1 * (mean - running_mean.value)
@@ -56,7 +56,9 @@ class ConvNorm(nn.Module):
 
 
 class Block(nn.Module):
-    layers: tuple[tuple[int, int, int], ...]  # the features, size and stride of each
+    """A residual block. `layers` has the features, kernel size and stride of each convolution."""
+
+    layers: tuple[tuple[int, int, int], ...]
     arithmetic: Arithmetic
 
     @nn.compact
@@ -74,7 +76,11 @@ class Block(nn.Module):
 
 
 class ResNet(Network):
-    """`width` is the first stage's, and doubles at each. `widen` widens a bottleneck's inside."""
+    """A ResNet with four stages of basic or bottleneck blocks.
+
+    `width` is that of the first stage, and doubles at each later one. `widen` multiplies a
+    bottleneck's inner width.
+    """
 
     family = "resnet"
     sees_the_batch = True
@@ -110,11 +116,9 @@ class ResNet(Network):
             inside = width * self.widen
             for index in range(depth):
                 stride = 2 if stage and not index else 1
-                layers = (
-                    ((inside, 1, 1), (inside, 3, stride), (4 * width, 1, 1))
-                    if self.bottleneck
-                    else ((width, 3, stride), (width, 3, 1))
-                )
+                basic = ((width, 3, stride), (width, 3, 1))
+                bottleneck = ((inside, 1, 1), (inside, 3, stride), (4 * width, 1, 1))
+                layers = bottleneck if self.bottleneck else basic
                 block = self.block(Block, static_argnums=2)
                 x = block(layers, self.arithmetic, name=f"block{stage + 1}_{index}")(x, train)
         return head(self.num_classes)(x.mean(axis=(1, 2), dtype=jnp.float32))
@@ -128,7 +132,7 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     return {
         "channels": channels,
         "stem": {kernel: stem for stem, (kernel, _) in STEMS.items()}[size],
-        "stages": tuple(count_numbered(tensors, rf"layer{stage}\.") for stage in (1, 2, 3, 4)),
+        "stages": tuple(weights.count_numbered(rf"layer{stage}\.") for stage in (1, 2, 3, 4)),
         "width": width,
         "bottleneck": outside is not None,
         "widen": inside // width,
@@ -138,9 +142,9 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
 def _check_stem(weights: Pretrained, name: str, _: ResNet, found: Sizes, given: Sizes) -> list[str]:
     if found["stem"] == "cifar" and weights.origin != "export" and "stem" not in given:
         raise UserError(
-            f"{weights.source} starts with a 3×3 convolution. Ours follows that with max pooling, "
-            "as the paper does and most CIFAR ResNets do not. If these weights had it too, set "
-            "stem=cifar."
+            f"{weights.source} starts with a 3×3 convolution. Our ResNet follows that with max "
+            "pooling, as the paper does, but most CIFAR ResNets do not. If these weights were "
+            "trained with max pooling, set stem=cifar."
         )
     return []
 

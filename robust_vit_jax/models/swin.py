@@ -1,7 +1,7 @@
 """The Swin Transformer (Liu et al., 2021, arXiv 2103.14030).
 
-Any image size works: a window shrinks to a grid that is smaller, and a grid that windows or
-merging do not divide is padded with zeros, as in timm.
+Any image size works. As in timm, a window shrinks to fit a smaller grid, and a grid is padded with
+zeros if windows or patch merging do not divide it.
 """
 
 import math
@@ -16,15 +16,7 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.ard import call_with_ard
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention import Attention
-from robust_vit_jax.models.family import (
-    TRANSFORMER_SETTINGS,
-    Family,
-    Pretrained,
-    Sizes,
-    count_numbered,
-    patch_embedding_sizes,
-    transformer_arguments,
-)
+from robust_vit_jax.models.family import TRANSFORMER_SETTINGS, Family, Pretrained, Sizes
 from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, small_normal
 from robust_vit_jax.models.network import Transformer
 
@@ -38,7 +30,7 @@ def _pad_to_multiple(x: jax.Array, multiple: int) -> jax.Array:
 
 
 def _to_windows(x: jax.Array, window: int) -> jax.Array:
-    """[batch, side, side, width] to [batch, window², windows, width]."""
+    """Rearranges [batch, side, side, width] into [batch, window², windows, width]."""
     count, width = x.shape[1] // window, x.shape[-1]
     x = x.reshape(-1, count, window, count, window, width).transpose(0, 2, 4, 1, 3, 5)
     return x.reshape(-1, window**2, count**2, width)
@@ -51,14 +43,14 @@ def _from_windows(x: jax.Array, window: int, side: int) -> jax.Array:
 
 
 def _seam_mask(side: int, window: int, shift: jax.Array) -> jax.Array:
-    """float[windows, window², window²]: keeps apart the tokens that only the roll joined."""
+    """Returns a float[windows, window², window²] mask between tokens that only the roll joined."""
     wrapped = jnp.arange(side) >= side - shift
     regions = _to_windows((2 * wrapped[:, None] + wrapped)[None, ..., None], window)[0, ..., 0].T
     return jnp.where(regions[:, :, None] == regions[:, None], 0.0, -100.0)
 
 
 class WindowAttention(Attention):
-    """Adds to each score a learned bias for the offset between the two tokens."""
+    """Attention that adds to each score a learned bias for the offset between the two tokens."""
 
     def score_bias(self, tokens: int, mask: jax.Array | None) -> jax.Array:
         window = math.isqrt(tokens)
@@ -79,7 +71,7 @@ class Block(nn.Module):
     def __call__(
         self, x: jax.Array, shift: jax.Array | None, kept: jax.Array | None, skip: jax.Array | None
     ) -> tuple[jax.Array, None]:
-        """x is float[batch, side, side, width], and `kept` a block's part of `_draw_paths`."""
+        """Transforms x[batch, side, side, width]. `kept` is one row of `_sample_drop_path`."""
         attended = self._attend(LayerNorm(NORM_EPS, name="norm1")(x), shift, skip)
         x += attended if kept is None else (attended * kept[0]).astype(x.dtype)
         hidden = Mlp(self.hidden, self.arithmetic, name="mlp")(LayerNorm(NORM_EPS, name="norm2")(x))
@@ -110,13 +102,17 @@ class PatchMerging(nn.Module):
 
 
 class Swin(Transformer):
-    """`width` and `heads` are the first stage's, and double at each. Each stage is stacked."""
+    """A Swin Transformer, with the blocks of each stage stacked.
+
+    `width` and `heads` are those of the first stage, and double at each later one. `drop_path` is
+    the probability of stochastic depth in the last block, to which it rises from 0 in the first.
+    """
 
     family = "swin"
     patch_size: int = 4
     stages: tuple[int, ...] = (2, 2, 6, 2)
     window_size: int = 7
-    drop_path: float = 0.1  # in the last block; it rises from 0 in the first
+    drop_path: float = 0.1
 
     @property
     def num_blocks(self) -> int:
@@ -124,10 +120,11 @@ class Swin(Transformer):
 
     @property
     def tokens(self) -> int:
-        return math.ceil(self.grid**2 / 8)  # Between the second stage's and the third's.
+        return math.ceil(self.grid**2 / 8)  # This lies between the second and third stages.
 
     @property
     def pads_shifted_windows(self) -> bool:
+        """Whether any stage has shifted windows that do not tile its grid."""
         sides = (-(-self.grid // 2**stage) for stage in range(len(self.stages)))
         return any(
             depth > 1 and side > self.window_size and side % self.window_size
@@ -140,7 +137,7 @@ class Swin(Transformer):
     ) -> jax.Array:
         x = Dense(self.width, self.arithmetic, name="embed")(self.patches(images))
         x = LayerNorm(NORM_EPS, name="embed_norm")(x).reshape(len(x), self.grid, self.grid, -1)
-        kept = self._draw_paths() if train else None
+        kept = self._sample_drop_path() if train else None
 
         for stage, depth in enumerate(self.stages):
             if stage:
@@ -149,47 +146,48 @@ class Swin(Transformer):
             window = min(self.window_size, side)
             # Every second block shifts its windows, unless one window covers the image.
             shifts = np.arange(depth) % 2 * (window // 2) if window < side else None
-            own = [
-                None if per_block is None else per_block[first:][:depth]
-                for per_block in (kept, skip)
-            ]
+            per_block = [None if rows is None else rows[first:][:depth] for rows in (kept, skip)]
             sizes = (self.heads * 2**stage, int(x.shape[-1] * self.mlp_ratio), window)
             fields = (*sizes, self.arithmetic)
-            x = self.through_blocks(f"stage{stage}", Block, fields, depth, x, shifts, *own)
+            x = self.through_blocks(f"stage{stage}", Block, fields, depth, x, shifts, *per_block)
 
         x = LayerNorm(NORM_EPS, name="norm")(x)
         return head(self.num_classes)(x.mean(axis=(1, 2), dtype=jnp.float32))
 
-    def _draw_paths(self) -> jax.Array:
-        """Stochastic depth's factor on each branch: float[blocks, 2, batch, 1, 1, 1]."""
+    def _sample_drop_path(self) -> jax.Array:
+        """Returns stochastic depth's factor on each branch: float[blocks, 2, batch, 1, 1, 1]."""
         key, keep = self.make_rng("drop_path"), 1 - jnp.linspace(0, self.drop_path, self.num_blocks)
 
-        def draw(row: jax.Array) -> jax.Array:
+        def sample(row: jax.Array) -> jax.Array:
             kept = jax.random.bernoulli(jax.random.fold_in(key, row), keep, (2, len(keep)))
             return (kept / keep).T
 
-        factors = jax.vmap(draw, out_axes=2)(self.get_variable("batch", "rows"))
+        factors = jax.vmap(sample, out_axes=2)(self.get_variable("batch", "rows"))
         return factors[..., None, None, None]
 
 
 def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     tensors = weights.tensors
-    stages = range(count_numbered(tensors, r"layers\."))
+    stages = range(weights.count_numbered(r"layers\."))
     return {
-        "stages": tuple(count_numbered(tensors, rf"layers\.{i}\.blocks\.") for i in stages),
-        **patch_embedding_sizes(tensors),
+        "stages": tuple(weights.count_numbered(rf"layers\.{i}\.blocks\.") for i in stages),
+        **weights.patch_embedding_sizes(),
         "heads": tensors[_TABLE].shape[1],
         "window_size": (math.isqrt(len(tensors[_TABLE])) + 1) // 2,
     }
 
 
 def _check_padding(weights: Pretrained, name: str, swin: Swin, found: Sizes, _: Sizes) -> list[str]:
-    """transformers pads the tokens before it shifts them. timm and we pad them afterwards."""
+    """Checks that weights from transformers do not depend on where the windows are padded.
+
+    transformers pads the tokens before it shifts them, whereas timm and this network pad
+    afterwards.
+    """
     if not (weights.origin == "transformers" and swin.pads_shifted_windows):
         return []
     cause = (
         f"At {swin.image_size} pixels a side, windows of {swin.window_size} need padding, "
-        "which transformers places otherwise than we do"
+        "which transformers places differently from our Swin"
     )
     sizes = ("image_size", "patch_size", "window_size")
     if all(found[size] == getattr(swin, size) for size in sizes):
@@ -201,7 +199,7 @@ def _check_padding(weights: Pretrained, name: str, swin: Swin, found: Sizes, _: 
 
 
 def _timm_model(name: str, swin: Swin) -> tuple[str, Sizes]:
-    return f"{name}_patch4_window7_224", transformer_arguments(swin) | {
+    return f"{name}_patch4_window7_224", swin.timm_arguments | {
         "num_heads": [swin.heads * 2**stage for stage in range(len(swin.stages))],
         "depths": list(swin.stages),
         "window_size": swin.window_size,

@@ -1,4 +1,4 @@
-"""The Vision Transformer (Dosovitskiy et al., 2021, arXiv 2010.11929), which DeiT also is."""
+"""The Vision Transformer (Dosovitskiy et al., 2021, arXiv 2010.11929), and DeiT."""
 
 import functools
 import math
@@ -16,17 +16,7 @@ from robust_vit_jax.models.ard import call_with_ard
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention import Attention
 from robust_vit_jax.models.conv_stem import CONV_STEM, ConvStem, halvings
-from robust_vit_jax.models.family import (
-    TRANSFORMER_SETTINGS,
-    Family,
-    Pretrained,
-    Rules,
-    Sizes,
-    count_numbered,
-    image_size_of,
-    patch_embedding_sizes,
-    transformer_arguments,
-)
+from robust_vit_jax.models.family import TRANSFORMER_SETTINGS, Family, Pretrained, Rules, Sizes
 from robust_vit_jax.models.fused_attention import pad_to_even
 from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, small_normal
 from robust_vit_jax.models.network import Transformer
@@ -38,11 +28,13 @@ _TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block. With `outputs`, it computes only that many leading tokens."""
+
     attention_layer: Callable[..., Attention]
     hidden: int
     norm_eps: float
     arithmetic: Arithmetic
-    outputs: int | None = None  # computes this many leading tokens only
+    outputs: int | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array, skip: jax.Array | None) -> tuple[jax.Array, None]:
@@ -50,23 +42,22 @@ class Block(nn.Module):
         x, queries = x[:, : self.outputs], tokens[:, : self.outputs]
         attention = self.attention_layer(arithmetic=self.arithmetic, name="attention")
         x += call_with_ard(attention, skip, queries, tokens)
-        x += Mlp(self.hidden, self.arithmetic, name="mlp")(
-            LayerNorm(self.norm_eps, name="norm2")(x)
-        )
-        return x, None
+        mlp = Mlp(self.hidden, self.arithmetic, name="mlp")
+        return x + mlp(LayerNorm(self.norm_eps, name="norm2")(x)), None
 
 
 def prepend(token: jax.Array, x: jax.Array) -> jax.Array:
-    """token[width] in front of each sequence of x[batch, tokens, width]."""
+    """Puts token[width] in front of each sequence of x[batch, tokens, width]."""
     tokens = jnp.broadcast_to(token.astype(x.dtype), (len(x), 1, len(token)))
     return jnp.concatenate([tokens, x], axis=1)
 
 
 class ViT(Transformer):
-    """All blocks but the last are stacked. Of the last, only what the head reads is computed.
+    """A Vision Transformer with a class token.
 
-    A `distilled` DeiT (Touvron et al., 2021, arXiv 2012.12877) has a second token with its own
-    head, and averages the two heads.
+    All blocks but the last are stacked. The last computes only the tokens that the head reads. A
+    `distilled` DeiT (Touvron et al., 2021, arXiv 2012.12877) has a second token with a second head,
+    and averages the two heads.
     """
 
     family = "vit"
@@ -93,7 +84,7 @@ class ViT(Transformer):
             raise unknown("stem for a ViT", self.stem, STEMS)
         if self.stem == "conv" and self.patch_size != max(2, 2 ** halvings(self.patch_size)):
             raise UserError(
-                f"The convolutional stem halves the image again and again, which cannot give "
+                "The convolutional stem halves the image repeatedly, which cannot give "
                 f"patches of {self.patch_size}. Choose a patch_size of 2, 4, 8, 16 or 32."
             )
 
@@ -112,17 +103,12 @@ class ViT(Transformer):
         x = prepend(class_token, x)
         x = (x + self.param("positions", small_normal, (self.tokens, self.width))).astype(x.dtype)
 
-        attention = functools.partial(
-            Attention,
-            self.heads,
-            qkv_bias=self.qkv_bias,
-            scale=self.attention_scale,
-            length=self.tokens,
-        )
+        options: dict[str, Any] = {"qkv_bias": self.qkv_bias, "scale": self.attention_scale}
+        attention = functools.partial(Attention, self.heads, length=self.tokens, **options)
         sizes = (attention, int(self.width * self.mlp_ratio), self.norm_eps, self.arithmetic)
         early_skip, last_skip = (None, None) if skip is None else (skip[:-1], skip[-1])
         if self.depth > 1:
-            # Once for all blocks, where each attention would otherwise pad a copy.
+            # Padding once here saves each block's attention from padding a copy.
             x = pad_to_even(x) if self.arithmetic.fused_attention else x
             x = self.through_blocks("blocks", Block, sizes, self.depth - 1, x, early_skip)
         last_block = Block(*sizes, outputs=1 + self.distilled, name="last_block")
@@ -137,21 +123,19 @@ class ViT(Transformer):
 
 def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     tensors = weights.tensors
-    found: Sizes = {
-        "depth": count_numbered(tensors, r"blocks\."),
-        "distilled": "dist_token" in tensors,
-    }
-    if layers := count_numbered(tensors, re.escape(f"{CONV_STEM}.")) // 2:
+    depth, distilled = weights.count_numbered(r"blocks\."), "dist_token" in tensors
+    found: Sizes = {"depth": depth, "distilled": distilled}
+    if layers := weights.count_numbered(re.escape(f"{CONV_STEM}.")) // 2:
         found["width"] = len(tensors[f"{CONV_STEM}.{3 * layers}.weight"])
         found["channels"] = tensors[f"{CONV_STEM}.0.weight"].shape[1]
         found |= {"patch_size": 2**layers, "stem": "conv"}
     else:
-        found |= patch_embedding_sizes(tensors)
-    found["image_size"] = image_size_of(weights, found["patch_size"], 1 + found["distilled"])
+        found |= weights.patch_embedding_sizes()
+    found["image_size"] = weights.image_size(found["patch_size"], extra_tokens=1 + distilled)
     size = re.match(r"[a-z]+_([a-z]+)\w*_patch", settings.get("timm_name", ""))
     if heads := settings.get("num_attention_heads", settings.get("num_heads")):
         found["heads"] = heads
-    elif size and _TIMM_HEADS.get(size[1]) == found["width"] / 64:  # Not so in the paper's ViT-S.
+    elif size and _TIMM_HEADS.get(size[1]) == found["width"] / 64:  # The paper's ViT-S differs.
         found["heads"] = _TIMM_HEADS[size[1]]
     if "model_type" in settings or "layer_norm_eps" in settings:
         found |= {"norm_eps": float(settings.get("layer_norm_eps", 1e-12)), "attention_scale": None}
@@ -166,7 +150,7 @@ def _check_import(
     if found.get("stem") == "conv" and (vit.stem, vit.patch_size) != ("conv", found["patch_size"]):
         raise UserError(
             f"{weights.source} has a convolutional stem for patches of {found['patch_size']}, "
-            f"which fits no other. Set stem=conv and patch_size={found['patch_size']}."
+            f"which fits no other model. Set stem=conv and patch_size={found['patch_size']}."
         )
     if (name == "vit" or "width" in given) and "heads" not in {**found, **given}:
         return [
@@ -192,7 +176,7 @@ def _timm_model(name: str, vit: ViT) -> tuple[str, Sizes]:
     name = name.removesuffix("_legacy") if name != "vit" else "vit_base"
     if vit.distilled:
         name = f"{name if name.startswith('deit') else 'deit_base'}_distilled"
-    arguments = transformer_arguments(vit) | {"depth": vit.depth, "qkv_bias": vit.qkv_bias}
+    arguments = vit.timm_arguments | {"depth": vit.depth, "qkv_bias": vit.qkv_bias}
     return f"{name}_patch16_224", arguments
 
 
@@ -213,9 +197,8 @@ def _with_timm_constants(vit: ViT, params: Any) -> tuple[ViT, Any]:
         factor = math.prod(factors.get(name, 1) for name in path)
         return leaf if factor == 1 else leaf * factor
 
-    return vit.clone(norm_eps=eps, attention_scale=None), traverse_util.path_aware_map(
-        scaled, params
-    )
+    params = traverse_util.path_aware_map(scaled, params)
+    return vit.clone(norm_eps=eps, attention_scale=None), params
 
 
 FAMILY = Family(
@@ -236,7 +219,7 @@ FAMILY = Family(
         ),
         "deit_tiny": ViT(width=192, depth=12, heads=3),
         "deit_small": ViT(width=384, depth=12, heads=6),
-        # This name is for a size of one's own. Its defaults are the quickstart's.
+        # This name is for sizes that the user chooses. Its defaults are the quickstart's.
         "vit": ViT(width=64, depth=3, heads=4, mlp_ratio=2.0),
     },
     markers=("cls_token",),

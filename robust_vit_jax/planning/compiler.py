@@ -1,4 +1,4 @@
-"""XLA's GPU compiler on a machine without a GPU: where it is installed, and how it is started."""
+"""Finds and starts XLA's GPU compiler on a machine without a GPU."""
 
 import importlib.util
 import multiprocessing
@@ -23,12 +23,20 @@ T = TypeVar("T")
 
 
 def compiler_folder() -> Path:
-    """Apart from the environment, where the plugin would have JAX look for a GPU in every run."""
+    """Returns the folder in which the compiler is installed.
+
+    It is outside the Python environment, where the plugin would make JAX look for a GPU in every
+    run.
+    """
     return cache_folder() / f"cuda-{jaxlib.version.__version__}"
 
 
 def install_command() -> list[str]:
-    """JAX's plugin; ptxas and libdevice, with which it compiles; and cuDNN, for its version."""
+    """Returns the pip command that installs the compiler.
+
+    It installs JAX's CUDA plugin; ptxas and libdevice, with which the plugin compiles; and cuDNN,
+    which is needed for its version number.
+    """
     plugin = [f"jax-cuda13-{part}=={jaxlib.version.__version__}" for part in ("plugin", "pjrt")]
     nvidia = [f"nvidia-{part}==13.*" for part in ("cuda-nvcc", "nvvm", "cuda-runtime")]
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", str(compiler_folder())]
@@ -40,7 +48,10 @@ def has_compiler() -> bool:
 
 
 def with_compiler(function: Callable[..., T], *arguments: Any) -> T:
-    """Calls it in a new process, since JAX looks for CUDA only while it is being imported."""
+    """Returns `function(*arguments)`, computed in a new process that has the GPU compiler.
+
+    A new process is needed because JAX looks for CUDA only while it is being imported.
+    """
     if not has_compiler():
         raise UserError(
             "Planning needs XLA's GPU compiler, which runs on Linux, needs no GPU and takes "
@@ -58,10 +69,12 @@ def with_compiler(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def compile_only_mesh(gpu: Gpu, count: int) -> Mesh:
-    """Of devices that programs can be compiled for, but not run on. Needs `with_compiler`."""
-    found = topologies.get_topology_desc(
-        gpu.title, "cuda", target_config=describe_for_xla(gpu), topology=f"1x1x{count}"
-    )
+    """Returns a mesh of GPUs that programs can be compiled for, but not run on.
+
+    It works only within `with_compiler`.
+    """
+    target, shape = describe_for_xla(gpu), f"1x1x{count}"
+    found = topologies.get_topology_desc(gpu.title, "cuda", target_config=target, topology=shape)
     return Mesh(np.array(found.devices), ("data",), axis_types=(AxisType.Auto,))
 
 

@@ -11,26 +11,29 @@ from jax.interpreters.partial_eval import dce_jaxpr
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(,.*)?$", re.MULTILINE)
 _REFERENCE = re.compile(r"%([^\s,)}]+)")
-# These only name values that are in memory already.
+# These instructions launch no kernel: they only name values that are in memory already.
 _NO_KERNEL = re.compile(
     r"parameter|constant|bitcast|(get-)?tuple(-element)?|opt-barrier|after-all|.*-(id|done)"
 )
-_READS_A_PART = ("slice", "dynamic-slice", "gather")
-_WRITES_A_PART = "dynamic-update-slice"
+_READS_A_SLICE = ("slice", "dynamic-slice", "gather")
+_WRITES_A_SLICE = "dynamic-update-slice"
 
 
 def count_flops(traced: jax.stages.Traced) -> float:
-    """Over all devices. A loop of unknown length counts once, and a branch by its cheapest side."""
+    """Returns the FLOPs of a function's matmuls, convolutions and attention, over all devices.
+
+    A loop of unknown length counts once, and a conditional counts as its cheapest branch.
+    """
     jaxpr = traced.jaxpr.jaxpr
     used, _ = dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return _of_jaxpr(used)
+    return _jaxpr_flops(used)
 
 
-def _of_jaxpr(jaxpr: Any) -> float:
-    return sum(map(_of_equation, jaxpr.eqns))
+def _jaxpr_flops(jaxpr: Any) -> float:
+    return sum(map(_equation_flops, jaxpr.eqns))
 
 
-def _of_equation(equation: Any) -> float:
+def _equation_flops(equation: Any) -> float:
     name, params = equation.primitive.name, equation.params
     inputs = [variable.aval for variable in equation.invars]
     if name == "dot_general":
@@ -46,7 +49,7 @@ def _of_equation(equation: Any) -> float:
         products = 4 if "bwd" in name else 2
         return float(2 * products * inputs[0].size * inputs[1].shape[1])
     values = [*params.values(), *params.get("branches", ())]
-    inner = [_of_jaxpr(value) for value in values if hasattr(value, "eqns")]
+    inner = [_jaxpr_flops(value) for value in values if hasattr(value, "eqns")]
     if name == "cond":
         return min(inner)
     repeats = params["mesh"].size if name == "shard_map" else params.get("length", 1)
@@ -55,7 +58,10 @@ def _of_equation(equation: Any) -> float:
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    """Of one run. At a branch, or in a loop of unknown length, the GPU waits for its host."""
+    """The bytes that one run of a program moves, and its kernels, branches and loops.
+
+    At a branch, or in a loop of unknown length, the GPU waits for its host.
+    """
 
     bytes: int = 0
     kernels: int = 0
@@ -63,13 +69,16 @@ class Traffic:
     unknown_loops: int = 0
 
     def plus(self, other: "Traffic", times: int = 1) -> "Traffic":
+        """Returns these counts with `times` copies of `other` added."""
         pairs = zip(dataclasses.astuple(self), dataclasses.astuple(other), strict=True)
         return Traffic(*(ours + times * theirs for ours, theirs in pairs))
 
 
 class _Instruction(NamedTuple):
+    """One HLO instruction. `bytes` is the size of its result."""
+
     kind: str
-    bytes: int  # of its result
+    bytes: int
     operands: list[str]
     attributes: str
 
@@ -78,7 +87,10 @@ _Body = dict[str, _Instruction]
 
 
 def count_traffic(program: str) -> Traffic:
-    """From `compiled.as_text()`, as if there were no cache, and by each branch's cheapest side."""
+    """Counts the memory traffic and the kernels of a program, from its `compiled.as_text()`.
+
+    It assumes that there is no cache, and counts a conditional as its cheapest branch.
+    """
     bodies = {
         "entry" if entry else name: _instructions(text)
         for entry, name, text in _COMPUTATION.findall(program)
@@ -88,29 +100,29 @@ def count_traffic(program: str) -> Traffic:
         listed = re.findall(rf"\b{role}=(\{{.*?\}}|\S+)", instruction.attributes)
         return [bodies[name] for name in _REFERENCE.findall(" ".join(listed))]
 
-    def of_body(body: _Body) -> Traffic:
+    def body_traffic(body: _Body) -> Traffic:
         total = Traffic()
         for instruction in body.values():
             if not _NO_KERNEL.fullmatch(instruction.kind):
-                total = total.plus(of_instruction(instruction, body))
+                total = total.plus(instruction_traffic(instruction, body))
         return total
 
-    def of_instruction(instruction: _Instruction, body: _Body) -> Traffic:
+    def instruction_traffic(instruction: _Instruction, body: _Body) -> Traffic:
         match instruction.kind:
             case "while":
                 known = re.search(r"known_trip_count\D+(\d+)", instruction.attributes)
-                once = of_body(*called(instruction, "body"))
+                once = body_traffic(*called(instruction, "body"))
                 return Traffic(unknown_loops=not known).plus(once, int(known[1]) if known else 1)
             case "conditional":
-                sides = map(of_body, called(instruction, r"\w+_computations?"))
+                sides = map(body_traffic, called(instruction, r"\w+_computations?"))
                 return Traffic(branches=1).plus(min(sides, key=lambda side: side.bytes))
             case "call":
-                return of_body(*called(instruction, "to_apply"))
+                return body_traffic(*called(instruction, "to_apply"))
             case "fusion":
                 return Traffic(_fused_bytes(instruction, *called(instruction, "calls")), 1)
         return Traffic(instruction.bytes + sum(body[n].bytes for n in instruction.operands), 1)
 
-    return of_body(bodies["entry"])
+    return body_traffic(bodies["entry"])
 
 
 def _instructions(text: str) -> _Body:
@@ -123,7 +135,7 @@ def _instructions(text: str) -> _Body:
 
 
 def _bytes(shape: str) -> int:
-    """Of all arrays in a shape such as `(bf16[8,64]{1,0}, pred[])`."""
+    """Returns the total size of the arrays in a shape such as `(bf16[8,64]{1,0}, pred[])`."""
     return sum(
         int(bits or 8) * math.prod(map(int, re.findall(r"\d+", sides))) // 8
         for bits, sides in re.findall(r"\b[a-z]+(\d*)\[([\d,]*)\]", shape)
@@ -131,22 +143,26 @@ def _bytes(shape: str) -> int:
 
 
 def _fused_bytes(fusion: _Instruction, body: _Body) -> int:
-    """A fusion that slices an array reads that part alone, and one that updates it is in place."""
+    """Returns the bytes that a fusion reads and writes.
+
+    A fusion that slices an array reads only the slice, and one that updates a slice does so in
+    place.
+    """
 
     def read_from(name: str) -> int:
         wanted = 0
         for user_name, user in body.items():
             if name in user.operands[1:]:
                 wanted += body[name].bytes
-            elif user.operands[:1] != [name] or user.kind == _WRITES_A_PART:
+            elif user.operands[:1] != [name] or user.kind == _WRITES_A_SLICE:
                 continue
             elif user.kind == "bitcast":
                 wanted += read_from(user_name)
             else:
-                wanted += user.bytes if user.kind in _READS_A_PART else body[name].bytes
+                wanted += user.bytes if user.kind in _READS_A_SLICE else body[name].bytes
         return min(wanted, body[name].bytes)
 
-    updates = [update for update in body.values() if update.kind == _WRITES_A_PART]
+    updates = [update for update in body.values() if update.kind == _WRITES_A_SLICE]
     untouched = sum(update.bytes - body[update.operands[1]].bytes for update in updates)
     inputs = [name for name in body if body[name].kind == "parameter"]
     return sum(map(read_from, inputs)) + max(fusion.bytes - untouched, 0)

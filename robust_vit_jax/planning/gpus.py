@@ -5,13 +5,26 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """From NVIDIA's data sheets and XLA's descriptions. Peaks are dense, and all rates a second."""
+    """A GPU's specifications, from NVIDIA's data sheets and XLA's device descriptions.
+
+    Attributes:
+        memory: the device memory in bytes.
+        bandwidth: the memory bandwidth in bytes per second.
+        bfloat16_peak: the peak FLOPs per second of dense bfloat16 products.
+        float32_peak: the same for float32, without tensor cores, which would round.
+        capability: the CUDA compute capability, in XLA's text format.
+        cores: the number of streaming multiprocessors.
+        lanes: the floating-point units of one core.
+        threads: the most threads that one core holds.
+        cache: the L2 cache in bytes.
+        shared_memory: one core's shared memory in bytes.
+    """
 
     title: str
-    memory: int  # in bytes, as are the bandwidth, the cache and a core's shared memory
+    memory: int
     bandwidth: float
     bfloat16_peak: float
-    float32_peak: float  # without tensor cores, which would round
+    float32_peak: float
     capability: str
     cores: int
     lanes: int
@@ -39,9 +52,10 @@ GPUS = {
 
 
 def describe_for_xla(gpu: Gpu) -> str:
-    """XLA's GpuTargetConfigProto.
+    """Returns the GPU as the text of XLA's GpuTargetConfigProto.
 
-    Its memory has no practical limit, or XLA would recompute activations to squeeze a step into it.
+    The memory is given no practical limit, because XLA would otherwise recompute activations to
+    make a step fit.
     """
     return f"""
         platform_name: "CUDA" device_description_str: "NVIDIA {gpu.title}"

@@ -1,1 +1,1 @@
-"""Pretrained weights. All pass through timm's names and layout, on the way in and out."""
+"""Imports pretrained weights. Imports and exports both pass through timm's names and layout."""

@@ -1,4 +1,4 @@
-"""Tells from a checkpoint which network it was trained as."""
+"""Works out from a checkpoint which network it belongs to."""
 
 import re
 from typing import Any
@@ -11,14 +11,14 @@ from robust_vit_jax.weights.read import EXPORT_SECTION
 
 # Every family supports just these values of these settings. See `Family.supported_settings`.
 _ANY = {"auto_map": "", "quantization_config": "", "embed_layer": "PatchEmbed"}
-# timm's other arguments. The tensors show the first lot, and the second acts only in training or
-# at other sizes.
+# These arguments of timm's need no check, because the tensors show their effect.
 _SHOWN_BY_TENSORS = (
     "img_size|patch_size|in_chans|num_classes|embed_dim|depths?|num_heads|head_dim|window_size|"
     "mlp_ratio|(qkv|proj)_bias|(qk|pre|final|fc|scale_attn|scale_mlp)_norm|init_values|class_token|"
     "reg_tokens|embed_norm_layer|local_up_to_layer|layers|channels|cardinality|(base|stem)_width|"
     "stem_type|block_reduce_first|down_kernel_size"
 )
+# These act only in training, or at other image sizes.
 _WITHOUT_EFFECT = (
     r"\w*drop\w*_rate|weight_init|fix_init|zero_init_last|locality_strength|bn_momentum|device|"
     "dtype|(dynamic|strict)_img_size|dynamic_img_pad|pool_include_prefix"
@@ -31,10 +31,13 @@ _VARIANT = (
 
 
 def checked_settings(pretrained: Pretrained, family: Family) -> tuple[dict[str, Any], list[str]]:
-    """Its settings, and what could not be verified. Refuses one that we do not compute."""
+    """Returns a checkpoint's settings, and a sentence for each that could not be verified.
+
+    It raises a UserError for a setting that the family's network does not compute.
+    """
     arguments = pretrained.config.get("model_args") or {}
     settings = {k: v for k, v in {**pretrained.config, **arguments}.items() if v is not None}
-    computed, guesses = {**_ANY, **family.supported_settings}, []
+    supported, guesses = {**_ANY, **family.supported_settings}, []
 
     def refusal(setting: str) -> UserError:
         return UserError(
@@ -42,25 +45,24 @@ def checked_settings(pretrained: Pretrained, family: Family) -> tuple[dict[str, 
             "does not compute. Choose weights of the plain model."
         )
 
+    harmless = f"{_SHOWN_BY_TENSORS}|{_WITHOUT_EFFECT}"
     for setting, value in settings.items():
-        if setting in computed:
-            if not re.fullmatch(computed[setting], str(value)):
+        if setting in supported:
+            if not re.fullmatch(supported[setting], str(value)):
                 raise refusal(setting)
-        elif setting in arguments and not re.fullmatch(
-            f"{_SHOWN_BY_TENSORS}|{_WITHOUT_EFFECT}", setting
-        ):
+        elif setting in arguments and not re.fullmatch(harmless, setting):
             raise refusal(setting)
     if "architecture" in settings:
         name = re.sub(r"^.*[:/]|\..*", "", str(settings["architecture"])).lower()
-        if not re.fullmatch(family.timm_names, name):
-            if re.search(_VARIANT, name):
-                raise refusal("architecture")
+        if re.fullmatch(family.timm_names, name):
+            settings["timm_name"] = name
+        elif re.search(_VARIANT, name):
+            raise refusal("architecture")
+        else:
             guesses.append(
                 f"The weights name their architecture {verbatim(name)}, which is taken to be a "
                 f"plain {family.title}."
             )
-        else:
-            settings["timm_name"] = name
     if settings.get("problem_type", "single_label_classification") != "single_label_classification":
         guesses.append(
             f"The weights were trained for {verbatim(str(settings['problem_type']))}, and their "
@@ -70,6 +72,7 @@ def checked_settings(pretrained: Pretrained, family: Family) -> tuple[dict[str, 
 
 
 def family_of(pretrained: Pretrained) -> Family:
+    """Returns the family whose marker tensors the checkpoint has, or raises a UserError."""
     tensors, families = pretrained.tensors, list(FAMILIES.values())
     if matches := [family for family in families if tensors.keys() >= set(family.markers)]:
         return max(matches, key=lambda family: len(family.markers))

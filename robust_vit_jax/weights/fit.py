@@ -1,6 +1,6 @@
 """Fits pretrained tensors to a network.
 
-Each tensor is loaded as it is, or is resized, dropped or initialised anew for a stated reason.
+Each tensor is loaded unchanged, or is resized, dropped or initialised afresh for a logged reason.
 """
 
 import collections
@@ -32,7 +32,7 @@ _PATCH_KERNEL = "patch_embed.proj.weight"
 
 @dataclasses.dataclass
 class Changes:
-    """The parts of a model that are not as they were trained: each part's tensors, and why."""
+    """The tensors that were resized (`adapted`) or initialised afresh (`new`), by reason."""
 
     adapted: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     new: dict[str, list[str]] = dataclasses.field(default_factory=dict)
@@ -41,7 +41,10 @@ class Changes:
 def fit_weights(
     pretrained: Pretrained, network: Network, *, keep_head: bool, key: jax.Array
 ) -> tuple[dict[str, Any], Changes]:
-    """The network's variables. `key` draws a new head or stem."""
+    """Returns the network's variables from a checkpoint, and what had to change in them.
+
+    `key` initialises a new head or stem.
+    """
     tensors, links, changes = dict(pretrained.tensors), names.links(network), Changes()
     shapes = {name: names.timm_shape(parts) for name, parts in links.items()}
     notes = _drop_unused(tensors)
@@ -62,7 +65,7 @@ def fit_weights(
             tensors.pop(name, None)
         changes.new["Stem: new convolutions replace the patch kernel"] = conv_stem
     new = {name: links[name] for group in changes.new.values() for name in group}
-    tensors |= _draw(network, new, key)
+    tensors |= _initial_tensors(network, new, key)
 
     for name, shape in shapes.items():
         if name not in tensors:
@@ -94,6 +97,7 @@ def _misfit(cause: str) -> UserError:
 
 
 def _drop_unused(tensors: Tensors) -> dict[str, list[str]]:
+    """Deletes the tensors that no network reads, and returns their names by reason."""
     dropped = collections.defaultdict(list)
     for pattern, reason in _UNUSED.items():
         for name in [name for name in tensors if re.search(pattern, name)]:
@@ -103,7 +107,10 @@ def _drop_unused(tensors: Tensors) -> dict[str, list[str]]:
 
 
 def _spread_over_two_heads(tensors: Tensors) -> dict[str, list[str]]:
-    """transformers' DeiT may read its class token alone; ours averages two heads."""
+    """Turns one head into two whose average gives the same logits, and returns a note for the log.
+
+    transformers' DeiT may read only its class token, whereas a distilled `ViT` averages two heads.
+    """
     for kind in ("weight", "bias"):
         tensors[f"head_dist.{kind}"] = np.zeros_like(tensors[f"head.{kind}"])
         tensors[f"head.{kind}"] = 2 * tensors[f"head.{kind}"]
@@ -111,7 +118,11 @@ def _spread_over_two_heads(tensors: Tensors) -> dict[str, list[str]]:
     return {reason: [name for name in tensors if name.startswith("head")]}
 
 
-def _draw(network: Network, links: dict[str, list[names.Link]], key: jax.Array) -> Tensors:
+def _initial_tensors(
+    network: Network, links: dict[str, list[names.Link]], key: jax.Array
+) -> Tensors:
+    """Returns random initial values for the tensors in `links`, in timm's layout."""
+
     def selected(key: jax.Array) -> dict[tuple[str, ...], jax.Array]:
         arrays = traverse_util.flatten_dict(initialize(network, key))
         return {link.path: arrays[link.path] for parts in links.values() for link in parts}
@@ -123,7 +134,7 @@ def _draw(network: Network, links: dict[str, list[names.Link]], key: jax.Array) 
 def _adapt(
     name: str, tensor: np.ndarray, shape: tuple[int, ...], network: Network, changes: Changes
 ) -> np.ndarray:
-    """The tensor at that shape where there is a sound way to get it, and as it is otherwise."""
+    """Returns the tensor resized to `shape`, or unchanged if there is no sound way to resize it."""
     old = tensor.shape
     if name in (f"{FAMILIES[network.family].first_conv}.weight", f"{CONV_STEM}.0.weight"):
         tensor = fit_patch_kernel(fit_channels(tensor, shape[1]), shape[2])
@@ -145,18 +156,19 @@ def _adapt(
 
 
 def fit_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
-    """Sums kernel[out, in, h, w] over its inputs: a grey then acts as that grey in each did."""
+    """Fits kernel[out, in, h, w] to one channel by summing over its input channels.
+
+    A greyscale image then gives what its copy in every channel gave.
+    """
     if channels == kernel.shape[1]:
         return kernel
     if channels != 1:
-        raise UserError(
-            f"The weights are for {kernel.shape[1]} channels, not {channels}. Use others."
-        )
+        raise _misfit(f"The weights are for {kernel.shape[1]} channels, not {channels}")
     return np.asarray(kernel.sum(axis=1, keepdims=True))
 
 
 def fit_patch_kernel(kernel: np.ndarray, patch_size: int) -> np.ndarray:
-    """Sums blocks of kernel[width, channels, patch, patch].
+    """Shrinks kernel[width, channels, patch, patch] to `patch_size` by summing square blocks.
 
     A small patch then gives what the old kernel gave for that patch with its pixels repeated.
     """
@@ -180,9 +192,10 @@ def fit_positions(positions: np.ndarray, grid: int, kept: int) -> np.ndarray:
 
 
 def fit_position_table(table: np.ndarray, span: int) -> np.ndarray:
-    """From table[old_span², heads] to [span², heads].
+    """Resizes Swin's relative-position table from [old_span², heads] to [span², heads].
 
-    Each offset between two tokens keeps its bias, and a longer one takes that of the nearest.
+    Each offset between two tokens keeps its bias. A new, longer offset takes the bias of the
+    nearest old one.
     """
     old_span = math.isqrt(len(table))
     rows = np.clip(np.arange(span) + (old_span - span) // 2, 0, old_span - 1)

@@ -1,4 +1,4 @@
-"""Brings tensors to today's timm from transformers, Google's .npz files and timm 0.5."""
+"""Converts tensors from transformers, Google's .npz files and timm 0.5 to timm's current layout."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import numpy as np
 from robust_vit_jax.models.family import Rules, Tensors
 from robust_vit_jax.weights.names import rename
 
-# What DataParallel, torch.compile, a wrapper or Google's optimiser put before every name.
+# DataParallel, torch.compile, wrappers and Google's optimiser put these before every name.
 _PREFIXES: Rules = ((r"^(module\.|_orig_mod\.|(base_)?model\.|opt/target/|params/)+", ""),)
 _GOOGLE_QUERY = "Transformer/encoderblock_0/MultiHeadDotProductAttention_1/query/kernel"
 
@@ -59,14 +59,17 @@ _GOOGLE: Rules = (
     (r"/(kernel|scale)$", "/weight"),
     (r"/", "."),
 )
-# Patch merging used to end a stage, and now starts the next.
+# Patch merging ends a stage in transformers and timm 0.5, but starts the next in current timm.
 _OLD_SWIN: Rules = (
     (r"^layers\.(\d+)\.downsample", lambda match: f"layers.{int(match[1]) + 1}.downsample"),
 )
 
 
 def in_timm_layout(tensors: Tensors) -> Tensors:
-    """Loses no tensor: one that no rule knows keeps its name, for the import to refuse."""
+    """Returns the tensors with timm's names and shapes.
+
+    None is lost: a tensor that no rule matches keeps its name, so that the import can refuse it.
+    """
     tensors = _unwrapped(_renamed(tensors, _PREFIXES))
     if google_heads(tensors):
         tensors = _renamed({n: _transposed(n, tensor) for n, tensor in tensors.items()}, _GOOGLE)
@@ -82,19 +85,19 @@ def in_timm_layout(tensors: Tensors) -> Tensors:
 
 
 def from_transformers(tensors: Tensors) -> bool:
-    """Whether they are a transformer's, under that library's names."""
+    """Returns whether the tensors are a ViT's, DeiT's or Swin's, named by transformers."""
     return any("embeddings.patch_embeddings." in name for name in tensors)
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:
-    """Without the attributes, such as `net.`, through which a wrapper reaches every tensor."""
+    """Removes any prefix, such as `net.`, that a wrapper module has added to every name."""
     scopes = zip(*(name.split(".")[:-1] for name in tensors), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, scopes)))
     return {name.split(".", shared)[-1]: tensor for name, tensor in tensors.items()}
 
 
 def google_heads(tensors: Tensors) -> int | None:
-    """The number of attention heads in a file of Google's; None for any other file."""
+    """Returns the number of attention heads in one of Google's files, and None for any other."""
     return next((t.shape[1] for name, t in tensors.items() if name.endswith(_GOOGLE_QUERY)), None)
 
 
@@ -107,7 +110,7 @@ def _renamed(tensors: Tensors, rules: Rules) -> Tensors:
 
 
 def _transposed(name: str, tensor: np.ndarray) -> np.ndarray:
-    """From Flax, which has inputs first and an axis for the heads."""
+    """Converts a tensor from Flax's layout, which has the inputs first and an axis for heads."""
     if name.endswith("/bias"):
         return tensor.reshape(-1)
     if not name.endswith("/kernel"):
@@ -119,6 +122,7 @@ def _transposed(name: str, tensor: np.ndarray) -> np.ndarray:
 
 
 def _with_fused_qkv(tensors: Tensors) -> Tensors:
+    """Joins separate query, key and value tensors into timm's single `qkv`."""
     for query in [name for name in tensors if ".attn.query." in name]:
         names = [query.replace("query", part) for part in ("query", "key", "value")]
         if all(name in tensors and tensors[name].shape == tensors[query].shape for name in names):

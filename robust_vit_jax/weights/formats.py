@@ -18,23 +18,30 @@ from robust_vit_jax.models.family import Tensors
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.text import verbatim
 
-# One entry only: safetensors writes several in a random order.
+# This has only one entry, because safetensors writes several in a random order.
 EXPORT_METADATA = {"robust_vit_jax": "export"}
-_STATE_DICTS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")  # as timm
+# timm looks for the weights under these keys, in this order.
+_STATE_DICTS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
 
 
 class Contents(NamedTuple):
+    """What one weights file holds.
+
+    Attributes:
+        origin: `authors` if it is laid out as the scripts of Mo et al. save theirs, `export` if
+            this package wrote it, and otherwise empty.
+        config: what a training script saved beside the tensors, in the form of timm's config.json.
+        guesses: a sentence for each assumption that was made in reading it.
+    """
+
     tensors: Tensors
-    # `authors` if laid out as the scripts of Mo et al. save theirs; `export` if we wrote it.
     origin: str = ""
-    config: Mapping[
-        str, Any
-    ] = {}  # what a training script saved beside them, as timm's config.json
+    config: Mapping[str, Any] = {}
     guesses: tuple[str, ...] = ()
 
 
 def read_tensors(file: Path) -> Contents:
-    """Float32 tensors. The first bytes tell the format, since the name may not."""
+    """Reads a file's tensors as float32. Its first bytes tell the format, as its name may not."""
     with file.open("rb") as opened:
         start = opened.read(9)
     if start[8:] == b"{":
@@ -95,9 +102,9 @@ def _read_torch(file: Path) -> Contents:
         # timm's training script saves its flags beside the weights.
         with torch.serialization.safe_globals([argparse.Namespace]), file.open("rb") as opened:
             saved = torch.load(opened, map_location="cpu", weights_only=True)
-    except Exception as error:  # A cut file fails in many ways.
-        # A file that is cut in the middle of a name fails like one that names a forbidden class.
-        if "GLOBAL" in str(error) and not _is_cut_pickle(file):
+    except Exception as error:  # A truncated file fails in many ways.
+        # A file that ends in the middle of a name fails like one that names a forbidden class.
+        if "GLOBAL" in str(error) and not _is_truncated_pickle(file):
             raise _holds_objects(file) from error
         raise _damaged(file, "PyTorch", error) from error
 
@@ -108,16 +115,16 @@ def _read_torch(file: Path) -> Contents:
             "model.state_dict()."
         )
     tensors = {str(name): tensor.detach().float().numpy() for name, tensor in state.items()}
-    tensors.pop("n_averaged", None)  # The counter of PyTorch's AveragedModel.
+    tensors.pop("n_averaged", None)  # This is the counter of PyTorch's AveragedModel.
     origin = "authors" if set(saved) == {"state_dict", "epoch", "opt"} else ""
     return Contents(tensors, origin, {} if state is saved else _training_config(saved), guesses)
 
 
-def _is_cut_pickle(file: Path) -> bool:
-    """Walks the opcodes of PyTorch's old format, without running them."""
+def _is_truncated_pickle(file: Path) -> bool:
+    """Returns whether a file in PyTorch's old format ends early. It runs none of the opcodes."""
     with file.open("rb") as opened:
         try:
-            # It starts with four pickles. A plain pickle file ends after its first.
+            # That format starts with four pickles. A plain pickle file ends after its first.
             for _ in range(4):
                 if opened.peek(1)[:1] == b"\x80":
                     list(pickletools.genops(opened))
@@ -127,30 +134,23 @@ def _is_cut_pickle(file: Path) -> bool:
 
 
 def _state_dict(saved: Any) -> tuple[Any, tuple[str, ...]]:
-    """The weights, and a sentence if the file holds others that might be meant."""
-    parts = saved if isinstance(saved, Mapping) else {}
-    whole = [
-        name
-        for name, part in parts.items()
-        if isinstance(part, Mapping) and part and all(hasattr(x, "shape") for x in part.values())
-    ]
-    key = next((key for key in _STATE_DICTS if key in whole), None)
+    """Returns the saved weights, and a warning if the file holds others that might be meant."""
+    entries = saved if isinstance(saved, Mapping) else {}
+    dicts = {name: entry for name, entry in entries.items() if isinstance(entry, Mapping) and entry}
+    weights = [name for name in dicts if all(hasattr(x, "shape") for x in dicts[name].values())]
+    key = next((key for key in _STATE_DICTS if key in weights), None)
     if key is None:
         return saved, ()
-    if others := [str(other) for other in parts if other != key]:
+    if others := [str(other) for other in entries if other != key]:
         log.info("Dropped %s: the model is under %s.", ", ".join(others), key)
-    averages = [
-        name
-        for name in parts
-        if "ema" in str(name).split("_") and isinstance(parts[name], Mapping) and parts[name]
-    ]
-    rivals = [verbatim(str(name)) for name in dict.fromkeys(whole + averages) if name != key]
+    averages = [name for name in dicts if "ema" in str(name).split("_")]
+    rivals = [verbatim(str(name)) for name in dict.fromkeys(weights + averages) if name != key]
     guess = f"The file holds weights under {key}, which are taken, and under {', '.join(rivals)}."
-    return parts[key], (guess,) if rivals else ()
+    return dicts[key], (guess,) if rivals else ()
 
 
 def _training_config(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """From the flags that timm's training script, and those like it, save beside the weights."""
+    """Builds a config.json from the flags that scripts like timm's save beside the weights."""
     flags = saved.get("args")
     flags = vars(flags) if isinstance(flags, argparse.Namespace) else flags
     flags = {
@@ -159,9 +159,8 @@ def _training_config(saved: Mapping[str, Any]) -> dict[str, Any]:
     }
     size = flags.get("input_size") or flags.get("img_size")
     size = size[1:] if isinstance(size, list | tuple) else size and [size, size]
-    inputs = {
-        key: flags[key] for key in ("mean", "std", "crop_pct", "interpolation") if flags.get(key)
-    }
+    input_flags = ("mean", "std", "crop_pct", "interpolation")
+    inputs = {key: flags[key] for key in input_flags if flags.get(key)}
     if size:
         inputs["input_size"] = [3, *size]
     names = (saved.get("arch"), flags.get("model"), flags.get("arch"))

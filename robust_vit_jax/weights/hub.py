@@ -15,7 +15,7 @@ PREPROCESSOR = "preprocessor_config.json"
 
 
 def download(name: str) -> Path:
-    """The weights file, with the model's JSON files beside it."""
+    """Downloads a model, and returns the path of its weights file. Its JSON files are beside it."""
     config = _fetch(name, CONFIG)
     weights = config and next(filter(None, (_fetch(name, file) for file in WEIGHT_FILES)), None)
     if not (config and weights):
@@ -26,13 +26,13 @@ def download(name: str) -> Path:
     if b'"pretrained_cfg"' not in config.read_bytes():  # timm keeps its preprocessing there.
         _fetch(name, PREPROCESSOR)
     if b'"robust_vit_jax"' in config.read_bytes():
-        with contextlib.suppress(UserError):  # Offline, an export does without it.
+        with contextlib.suppress(UserError):  # Offline, an export loads without this file.
             _fetch(name, TRAINING_IMAGES)
     return weights
 
 
 def _fetch(name: str, file: str) -> Path | None:
-    """None only if the model is known not to have that file."""
+    """Returns the local path of one of a model's files, or None if it is known not to exist."""
     unknown_name = UserError(
         f"{name} is neither a folder nor an open model on the Hugging Face Hub. Check the name; "
         "for a private or gated model, set HF_TOKEN."

@@ -1,4 +1,4 @@
-"""What a checkpoint says about the images and the classes that it was trained on."""
+"""Reads what a checkpoint says about the images and the classes that it was trained on."""
 
 import dataclasses
 import math
@@ -11,10 +11,9 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.classifier import without_weights
 from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.preprocessing import Normalization, Preprocessing
-from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
-# Where the defaults of transformers' image processors differ from those of its ViT's.
+# In transformers, these image processors have other defaults than the ViT's processor.
 _PROCESSORS: dict[str, dict[str, Any]] = {
     "ConvNext": {"resample": 3, "crop_pct": 0.875},
     "DeiT": {"resample": 3, "do_center_crop": True, "crop_size": 224},
@@ -24,16 +23,22 @@ _UNKNOWN_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top", "do_
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """None or empty where the checkpoint is silent. `preprocessing` ends at `image_size`."""
+    """The input and the classes that a checkpoint states. What it omits is None or empty.
+
+    `preprocessing` produces images of `image_size`. `guesses` and `names_classes` are as in
+    `Provenance`.
+    """
 
     image_size: int | None = None
     preprocessing: Preprocessing | None = None
     normalization: Normalization | None = None
+    guesses: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()
-    provenance: Provenance = Provenance()  # noqa: RUF009
+    names_classes: bool = True
 
 
 def trained_inputs(pretrained: Pretrained) -> Inputs:
+    """Returns the `Inputs` that the JSON files of an export, timm or transformers state."""
     config = pretrained.config
     if EXPORT_SECTION in config:
         model = without_weights(config[EXPORT_SECTION])
@@ -43,15 +48,15 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
                 f"The config.json of {pretrained.source} states two different normalisations, one "
                 "for timm and one for us. Undo the edit, or export the model again."
             )
-        facts = normalization, model.class_names, model.provenance
-        return Inputs(model.input_shape[0], model.preprocessing, *facts)
+        facts = model.provenance.guesses, model.class_names, model.provenance.names_classes
+        return Inputs(model.input_shape[0], model.preprocessing, normalization, *facts)
     for step in _UNKNOWN_STEPS:
         if pretrained.preprocessor.get(step):
             raise UserError(
-                f"The image processor of {pretrained.source} has {step}, which ours does not do. "
+                f"The image processor of {pretrained.source} has {step}, which is not supported. "
                 "Choose other weights."
             )
-    # timm once had no section for these.
+    # Older versions of timm keep these settings at the top level.
     timm = config.get("pretrained_cfg") or (config if {"mean", "input_size"} & set(config) else {})
     inputs = _from_timm(timm) if timm else _from_transformers(pretrained.preprocessor)
     names = config.get("id2label") or config.get("label_names") or ()
@@ -60,10 +65,8 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
     named = bool(names) and list(names) != [f"LABEL_{index}" for index in range(len(names))]
     stated = config.get("image_size") or (config.get("model_args") or {}).get("img_size")
     size = inputs.image_size or _side(stated)
-    provenance = dataclasses.replace(inputs.provenance, names_classes=named)
-    return Inputs(
-        size, inputs.preprocessing, inputs.normalization, tuple(map(str, names)), provenance
-    )
+    names = tuple(map(str, names))
+    return dataclasses.replace(inputs, image_size=size, class_names=names, names_classes=named)
 
 
 def _from_timm(config: dict[str, Any]) -> Inputs:
@@ -71,18 +74,17 @@ def _from_timm(config: dict[str, Any]) -> Inputs:
     normalization = _normalization(config["mean"], config["std"]) if stated else None
     if "input_size" not in config:
         unused = "The weights state a crop_pct but no image size, so images are not cropped."
-        return Inputs(
-            normalization=normalization, provenance=Provenance((unused,) * ("crop_pct" in config))
-        )
+        return Inputs(normalization=normalization, guesses=(unused,) * ("crop_pct" in config))
     size, mode = _side(config["input_size"][1:]), config.get("crop_mode", "center")
-    resize = {"center": "shorter_side", "squash": "square"}.get(mode)
-    resized = size and math.floor(size / config.get("crop_pct", 0.875))
+    resize = {"center": "shorter_side", "squash": "square"}.get(mode, "")
+    resized = math.floor(size / config.get("crop_pct", 0.875)) if size else 0
     name = config.get("interpolation", "bicubic").replace("random", "bilinear")
-    found = _inputs(resize, Image.Resampling[name.upper()], resized, size, "even", normalization)
+    interpolation = Image.Resampling[name.upper()].name.lower()
+    found = _inputs(size, Preprocessing(resize, interpolation, resized, "even"), normalization)
     if not (missing := [key for key in ("crop_pct", "interpolation") if key not in config]):
         return found
     guess = f"The weights state no {' or '.join(missing)}, so timm's default is taken."
-    return dataclasses.replace(found, provenance=Provenance((*found.provenance.guesses, guess)))
+    return dataclasses.replace(found, guesses=(*found.guesses, guess))
 
 
 def _from_transformers(config: dict[str, Any]) -> Inputs:
@@ -112,8 +114,8 @@ def _from_transformers(config: dict[str, Any]) -> Inputs:
         resized = int(size / config["crop_pct"]) if size < 384 else size
     elif config.get("do_center_crop"):
         size = _side(config["crop_size"])
-    interpolation = Image.Resampling(config.get("resample", 2))
-    return _inputs(resize, interpolation, resized, size, "down", normalization)
+    interpolation = Image.Resampling(config.get("resample", 2)).name.lower()
+    return _inputs(size, Preprocessing(resize, interpolation, resized or 0, "down"), normalization)
 
 
 def _normalization(mean: Any, std: Any) -> Normalization:
@@ -121,25 +123,17 @@ def _normalization(mean: Any, std: Any) -> Normalization:
 
 
 def _side(size: Any) -> int | None:
-    """The side of a square, from a number, a list or a dictionary of them; None for no square."""
+    """Returns the side of a square size given as a number, list or dict, or None if not square."""
     sides = set(np.ravel(list(size.values()) if isinstance(size, dict) else size)) - {None}
     return int(sides.pop()) if len(sides) == 1 else None
 
 
-def _inputs(
-    resize: str | None,
-    interpolation: Image.Resampling,
-    resized: int | None,
-    size: int | None,
-    rounding: str,
-    normalization: Normalization | None,
-) -> Inputs:
-    if not (resize and resized and size) or resized < size:
-        departure = (
-            "The weights' own preprocessing pads images or makes them oblong, which ours cannot. "
-            "They are resized to a square."
-        )
-        return Inputs(size, None, normalization, provenance=Provenance((departure,)))
-    return Inputs(
-        size, Preprocessing(resize, interpolation.name.lower(), resized, rounding), normalization
+def _inputs(size: int | None, stated: Preprocessing, normalization: Normalization | None) -> Inputs:
+    """Returns `Inputs` with the stated preprocessing, or with a warning if it is not supported."""
+    if stated.resize and stated.resized_size and size and stated.resized_size >= size:
+        return Inputs(size, stated, normalization)
+    guess = (
+        "The weights' own preprocessing pads images or makes them oblong, which ours cannot. "
+        "They are resized to a square."
     )
+    return Inputs(size, None, normalization, (guess,))

@@ -1,4 +1,4 @@
-"""The name map of each family, between our variables and timm's state dict, in both directions."""
+"""Converts between a network's variables and timm's state dict, in both directions."""
 
 import collections
 import re
@@ -11,7 +11,8 @@ from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.family import Rules, Tensors
 from robust_vit_jax.models.network import STACKED, Network, Transformer, variable_shapes
 
-_FUSED = ("query", "key", "value")  # in timm's order
+_Shape = tuple[int, ...]
+_FUSED = ("query", "key", "value")  # timm joins them in this order.
 _SHARED: Rules = (
     (r"^embed/", "patch_embed/proj/"),
     (r"^class_token", "cls_token"),
@@ -25,7 +26,14 @@ _SHARED: Rules = (
 
 
 class Link(NamedTuple):
-    """One of our arrays, or one block of a stacked one. timm has it reshaped, then transposed."""
+    """How one of the network's arrays, or one block of a stacked array, maps to timm's layout.
+
+    Attributes:
+        path: the array's path in the variables.
+        block: the block's index in a stacked array, or () for the whole array.
+        view: the shape to which it is reshaped first.
+        axes: the permutation by which it is then transposed.
+    """
 
     path: tuple[str, ...]
     block: int | tuple[()]
@@ -34,13 +42,14 @@ class Link(NamedTuple):
 
 
 def rename(name: str, rules: Rules) -> str:
+    """Applies each of the substitutions to a name, in order."""
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name
 
 
 def links(network: Network) -> dict[str, list[Link]]:
-    """For each tensor of timm's, the arrays that it joins along its first axis."""
+    """Returns, for each of timm's tensors, the arrays that it joins along its first axis."""
     rules = (*FAMILIES[network.family].name_rules(network), *_SHARED)
     found = collections.defaultdict(list)
     shapes = traverse_util.flatten_dict(variable_shapes(network))
@@ -57,16 +66,19 @@ def links(network: Network) -> dict[str, list[Link]]:
 
 
 def timm_shape(parts: list[Link]) -> tuple[int, ...]:
+    """Returns the shape of the timm tensor that joins those arrays."""
     first, *rest = (parts[0].view[axis] for axis in parts[0].axes)
     return len(parts) * first, *rest
 
 
 def to_timm(network: Network, variables: Any) -> Tensors:
+    """Returns a network's variables as timm's state dict."""
     arrays = {path: np.asarray(x) for path, x in traverse_util.flatten_dict(variables).items()}
     return {name: join(parts, arrays) for name, parts in links(network).items()}
 
 
 def join(parts: list[Link], arrays: dict[tuple[str, ...], np.ndarray]) -> np.ndarray:
+    """Builds one of timm's tensors from the arrays that its links name."""
     pieces = [
         arrays[path][block].reshape(view).transpose(axes) for path, block, view, axes in parts
     ]
@@ -75,19 +87,18 @@ def join(parts: list[Link], arrays: dict[tuple[str, ...], np.ndarray]) -> np.nda
 
 
 def from_timm(network: Network, tensors: Tensors) -> dict[str, Any]:
-    """The inverse of `to_timm`."""
+    """Returns timm's state dict as a network's variables. It is the inverse of `to_timm`."""
     shapes = traverse_util.flatten_dict(variable_shapes(network))
     arrays = {path: np.empty(leaf.shape, np.float32) for path, leaf in shapes.items()}
     for name, parts in links(network).items():
         for link, piece in zip(parts, np.split(tensors[name], len(parts)), strict=True):
-            place = arrays[link.path][link.block]
-            place[...] = piece.transpose(np.argsort(link.axes)).reshape(place.shape)
+            target = arrays[link.path][link.block]
+            target[...] = piece.transpose(np.argsort(link.axes)).reshape(target.shape)
     return {"batch_stats": {}, **traverse_util.unflatten_dict(arrays)}
 
 
-def _layout(
-    network: Network, path: tuple[str, ...], shape: tuple[int, ...]
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _layout(network: Network, path: tuple[str, ...], shape: _Shape) -> tuple[_Shape, _Shape]:
+    """Returns the `view` and the `axes` of the link for an array of that path and shape."""
     if path[-2:] == ("embed", "kernel"):
         assert isinstance(network, Transformer)
         side = 1 if getattr(network, "stem", "") == "conv" else network.patch_size

@@ -1,7 +1,6 @@
 """Makes a classifier from pretrained weights, if they are of the network that was asked for."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -33,13 +32,13 @@ def pretrained_model(
     key: jax.Array,
 ) -> tuple[Classifier, Changes]:
     """Returns the named model at the `given` sizes, and how the weights had to be changed."""
-    body = make_network(name, **{size: given[size] for size in given.keys() - set(_FITTED)})
+    requested = make_network(name, **{size: given[size] for size in given.keys() - set(_FITTED)})
     weights = read_pretrained(pretrained)
-    found, inputs, guesses = _examine(weights, name, body)
+    found, inputs, guesses = _examine(weights, name, requested)
     if "num_classes" not in {**found, **given}:
         raise UserError(
-            f"{pretrained} has no classification head that can be kept. Train first, to get a new "
-            "one; in Python, give num_classes."
+            f"{pretrained} has no classification head that can be kept. Train first to get a new "
+            "head, or in Python give num_classes."
         )
     network = make_network(name, **{size: found.get(size) for size in _FITTED} | given)
     family = FAMILIES[network.family]
@@ -55,8 +54,8 @@ def pretrained_model(
     if normalization is None and (mean is None or std is None):
         normalization, guess = _usual_normalization(weights, name, found.get("image_size"))
         guesses.append(guess)
-    own_mean, own_std = normalization or HALVES
-    mean, std = own_mean if mean is None else mean, own_std if std is None else std
+    default_mean, default_std = normalization or HALVES
+    mean, std = default_mean if mean is None else mean, default_std if std is None else std
     model = make_classifier(name, network, variables, mean, std)
     # A crop that suits large photos would spoil the 32×32 images that such weights get fitted to.
     if inputs.preprocessing and inputs.image_size == network.image_size:
@@ -64,16 +63,14 @@ def pretrained_model(
     if keeps_names := keep_head and len(inputs.class_names) == network.num_classes:
         model = model.replace(class_names=inputs.class_names)
     warn(guesses)
-    named = inputs.provenance.names_classes and keeps_names
+    named = inputs.names_classes and keeps_names
     departures = _departures(model, inputs, found)
     provenance = Provenance(tuple(guesses), departures, named, weights.training_images)
     return model.replace(provenance=provenance), changes
 
 
-def _examine(
-    weights: Pretrained, name: str, body: Network
-) -> tuple[dict[str, Any], Inputs, list[str]]:
-    """The checkpoint's fields, inputs and guesses, if it is of the same network as `body`."""
+def _examine(weights: Pretrained, name: str, requested: Network) -> tuple[Sizes, Inputs, list[str]]:
+    """Checks that a checkpoint fits `requested`, and returns its fields, inputs and guesses."""
     family = family_of(weights)
     try:
         (found, guesses), inputs = trained_fields(weights), trained_inputs(weights)
@@ -96,22 +93,23 @@ def _examine(
             and not np.array_equal(found[size], getattr(network, size))
         ]
 
-    if causes := differences(body):
+    if causes := differences(requested):
         matches = [other for other, network in NETWORKS.items() if not differences(network)]
         cure = " or ".join(matches) or "the one that these weights were made for"
         raise UserError(f"{weights.source} {causes[0]}. As the model, choose {cure}.")
-    return found, inputs, [*weights.guesses, *guesses, *inputs.provenance.guesses]
+    return found, inputs, [*weights.guesses, *guesses, *inputs.guesses]
 
 
-def _departures(model: Classifier, inputs: Inputs, found: dict[str, Any]) -> tuple[str, ...]:
-    """Where the model does not take its images as the checkpoint says that it should."""
+def _departures(model: Classifier, inputs: Inputs, found: Sizes) -> tuple[str, ...]:
+    """Returns a warning for each way in which the model's input differs from the checkpoint's."""
     departures, channels = [], model.network.channels
     if inputs.normalization and channels == found["channels"]:
         stated = [per_channel("mean or std", part, channels) for part in inputs.normalization]
         if not np.allclose(stated, [model.mean, model.std], atol=1e-3):
             departures.append(
-                f"The weights state the mean and deviation {stated[0]} and {stated[1]}, but were "
-                f"given {model.mean} and {model.std}. Leave out mean and std to get their function."
+                f"The weights state the mean {stated[0]} and the standard deviation {stated[1]}, "
+                f"but were given {model.mean} and {model.std}. Leave out mean and std to use the "
+                "stated values."
             )
     if inputs.preprocessing and found["image_size"] != inputs.image_size:
         departures.append(
@@ -124,14 +122,15 @@ def _departures(model: Classifier, inputs: Inputs, found: dict[str, Any]) -> tup
 def _usual_normalization(
     weights: Pretrained, name: str, image_size: int | None
 ) -> tuple[Normalization, str]:
+    """Guesses the normalisation of weights that state none, and returns it with a warning."""
     if weights.origin == "authors":
-        usual, user = (CIFAR10 if image_size == 32 else IMAGENET), "the code of Mo et al."
+        usual, used_by = (CIFAR10 if image_size == 32 else IMAGENET), "the code of Mo et al."
     else:
         from_google = name.startswith("vit") and name != "vit_small_legacy"
-        usual, user = (HALVES if from_google else IMAGENET), f"a published {name}"
+        usual, used_by = (HALVES if from_google else IMAGENET), f"a published {name}"
     mean, std = (",".join(map(str, values)) for values in usual)
     return usual, (
         f"{verbatim(weights.source)} does not say how to normalise images, so it gets the mean "
-        f"{mean} and the deviation {std} of {user.rstrip('.')}. Set mean and std if it was trained "
-        "with others."
+        f"{mean} and the standard deviation {std} of {used_by.rstrip('.')}. Set mean and std if "
+        "it was trained with others."
     )

@@ -15,26 +15,24 @@ from robust_vit_jax.weights import hub
 from robust_vit_jax.weights.foreign import from_transformers, google_heads, in_timm_layout
 from robust_vit_jax.weights.formats import read_tensors
 
-EXPORT_SECTION = "robust_vit_jax"  # Our own part of an export's config.json.
+EXPORT_SECTION = "robust_vit_jax"  # This package's part of an export's config.json has this key.
 EXPORT_VERSION = 2
 _SUFFIXES = (".safetensors", ".npz", ".pth", ".pt", ".bin", ".pth.tar")
 
 
 def read_pretrained(source: str) -> Pretrained:
+    """Reads the tensors and the JSON files of a checkpoint, given a file, folder or Hub name."""
     try:
         file = _locate(source)
-        tensors, origin, own_config, guesses = read_tensors(file)
+        tensors, origin, saved_config, guesses = read_tensors(file)
         heads = google_heads(tensors)
         # Google's and the authors' files come alone, so any JSON beside them is another model's.
         beside = [] if heads or origin == "authors" else [hub.CONFIG, hub.PREPROCESSOR]
         found = {name: read_json(file.parent / name) for name in beside}
         config, preprocessor = found.get(hub.CONFIG, {}), found.get(hub.PREPROCESSOR, {})
         _check_version(source, config)
-        seen = (
-            read_training_images(file.with_name(TRAINING_IMAGES))
-            if EXPORT_SECTION in config
-            else None
-        )
+        record = file.with_name(TRAINING_IMAGES)
+        seen = read_training_images(record) if EXPORT_SECTION in config else None
     except OSError as error:
         raise UserError(f"Cannot read the weights ({error}). Check that path.") from error
     for name, tensor in tensors.items():
@@ -45,23 +43,25 @@ def read_pretrained(source: str) -> Pretrained:
         preprocessor = {"image_mean": [0.5], "image_std": [0.5]}
     if file.name not in hub.WEIGHT_FILES:
         guesses += tuple(
-            f"{name} is taken to describe {verbatim(file.name)}, beside it. If not, part them."
+            f"{name} is taken to describe {verbatim(file.name)}, beside it. If not, move it away."
             for name in found
             if (file.parent / name).is_file()
         )
     origin = "transformers" if from_transformers(tensors) else origin
-    # What is in the file with the tensors is the surer.
-    for key, value in own_config.items():
+    # Settings that are saved with the tensors are more reliable than a file beside them.
+    for key, value in saved_config.items():
         both = isinstance(value, dict) and isinstance(config.get(key), dict)
         config[key] = config[key] | value if both else value
     return Pretrained(source, in_timm_layout(tensors), config, preprocessor, origin, guesses, seen)
 
 
 def is_export(folder: Path) -> bool:
+    """Returns whether the folder holds an export that this package wrote."""
     return EXPORT_SECTION in read_json(folder / hub.CONFIG)
 
 
 def _locate(source: str) -> Path:
+    """Returns the path of the weights file, after downloading it if `source` is a Hub name."""
     path = Path(source).expanduser()
     if path.is_dir():
         return _in_folder(path)
