@@ -1,1 +1,1 @@
-"""Several work directories, side by side: a table of their results and a figure of their curves."""
+"""Compares several work directories, in a table of their results and a figure of their curves."""

@@ -1,4 +1,4 @@
-"""The figure of the runs' curves: a colour for each row, and a line for each seed."""
+"""Draws the runs' training curves, with a colour for each row and a line for each seed."""
 
 import textwrap
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ _PANELS = {
     "grad_norm": "Gradient norm, before clipping",
     "warmup_p": "Warm-up rate p",
 }
-_OF_ONE_BATCH = ("accuracy", "loss")  # So noisy that a long run would hide those beneath it.
-_MOST_POINTS = 25
+_AVERAGED = ("accuracy", "loss")  # These are so noisy that one curve would hide the others.
+_MAX_POINTS = 25
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -31,11 +31,11 @@ def draw_curves(rows: Sequence[Row], file: Path) -> None:
 
 
 def make_figure(rows: Sequence[Row]) -> Any:
-    from matplotlib.lines import Line2D  # Slow to import.
+    from matplotlib.lines import Line2D  # Matplotlib is slow to import.
 
     held_out = any(HOLDOUT_ROBUST in run.curves for row in rows for run in row.runs)
     fields = [field for field in _PANELS if held_out or not field.startswith("holdout")]
-    styles = [_style(place) for place in range(len(rows))]
+    styles = [_style(index) for index in range(len(rows))]
     labels = _labels(rows)
     legend_height = 0.22 * sum(label.count("\n") + 1 for label in labels)
     figure = new_figure(10, 0.4 + 1.4 * len(fields) + legend_height)
@@ -44,7 +44,7 @@ def make_figure(rows: Sequence[Row]) -> Any:
         _draw_panel(axes, field, rows, styles)
     for axes in grid[-1]:
         axes.set_xlabel("Step")
-    # The names come afterwards: some releases drop one that starts with an underscore.
+    # The labels are set afterwards, since some Matplotlib releases drop any that starts with _.
     handles = [Line2D([], [], label="row", **style) for style in styles]
     legend = figure.legend(handles=handles, loc="outside lower center", frameon=False)
     for text, label in zip(legend.get_texts(), labels, strict=True):
@@ -52,8 +52,8 @@ def make_figure(rows: Sequence[Row]) -> Any:
     return figure
 
 
-def _style(place: int) -> dict[str, Any]:
-    return {"color": f"C{place % 10}", "linestyle": _DASHES[place // 10 % len(_DASHES)]}
+def _style(index: int) -> dict[str, Any]:
+    return {"color": f"C{index % 10}", "linestyle": _DASHES[index // 10 % len(_DASHES)]}
 
 
 def _draw_panel(axes: Any, field: str, rows: Sequence[Row], styles: list[dict[str, Any]]) -> None:
@@ -61,11 +61,11 @@ def _draw_panel(axes: Any, field: str, rows: Sequence[Row], styles: list[dict[st
     for row, style in zip(rows, styles, strict=True):
         for run in row.runs:
             if curve := run.curves.get(field):
-                steps, values = _points(curve, averaged=field in _OF_ONE_BATCH)
-                known = np.pad(np.isfinite(values), 1)
-                alone = known[1:-1] & ~known[:-2] & ~known[2:]  # No line would show these.
-                axes.plot(steps, values, marker=".", markevery=alone, lw=1.2, alpha=0.8, **style)
-                drawn += values[known[1:-1]].tolist()
+                steps, values = _points(curve, averaged=field in _AVERAGED)
+                finite = np.pad(np.isfinite(values), 1)
+                isolated = finite[1:-1] & ~finite[:-2] & ~finite[2:]  # These need a marker.
+                axes.plot(steps, values, marker=".", markevery=isolated, lw=1.2, alpha=0.8, **style)
+                drawn += values[finite[1:-1]].tolist()
     axes.set_title(_PANELS[field], size=11)
     axes.grid(alpha=0.3)
     if not drawn:
@@ -77,15 +77,18 @@ def _draw_panel(axes: Any, field: str, rows: Sequence[Row], styles: list[dict[st
 
 
 def _points(curve: dict[int, float], averaged: bool) -> np.ndarray:
-    """float[2, points]: steps and values. A NaN leaves a gap, also in an average."""
+    """Returns the steps and values as float[2, points]. A NaN leaves a gap, even if averaged."""
     points = np.array(sorted(curve.items()))
-    if averaged and len(points) > _MOST_POINTS:
-        points = np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])
+    if averaged and len(points) > _MAX_POINTS:
+        points = np.array([window.mean(axis=0) for window in np.array_split(points, _MAX_POINTS)])
     return points.T
 
 
 def _labels(rows: Sequence[Row]) -> list[str]:
-    """The curves are under the threat of training, which may differ where the table's does not."""
+    """Returns the legend's labels, which name the training threats if those differ.
+
+    The curves were measured under the training threat, which need not be the table's.
+    """
     threats = [describe_threat(**row.runs[0].config.threat) for row in rows]
     labels = [
         f"{row.name} ({threat})" if len(set(threats)) > 1 else row.name

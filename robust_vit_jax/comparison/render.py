@@ -1,4 +1,4 @@
-"""The table as Markdown, CSV and LaTeX. A name is text in each, whatever it holds."""
+"""Renders the table as Markdown, CSV and LaTeX. Names are escaped, whatever they contain."""
 
 import csv
 import io
@@ -18,14 +18,14 @@ _LATEX = str.maketrans(
         "\\": r"\textbackslash{}",
         "^": r"\textasciicircum{}",
         "~": r"\textasciitilde{}",
-        # The default font has other signs in the places of these.
+        # The default font would print other glyphs for these.
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "`": r"\textasciigrave{}",
         "'": r"\textquotesingle{}",
         '"': r"\texttt{\char34}",
-        # The paper's symbols, at which pdfLaTeX would stop.
+        # These symbols of the paper would stop pdfLaTeX.
         "α": r"$\alpha$",
         "β": r"$\beta$",
         "δ": r"$\delta$",
@@ -37,8 +37,8 @@ _LATEX = str.maketrans(
 
 
 def markdown_table(table: Table) -> str:
-    """Aligned, to be read as it is too."""
-    # A table ends its cell at a bar, even inside a code span.
+    """Returns the bare table in Markdown, with aligned columns so that it reads well as text."""
+    # A vertical bar would end the cell, even inside a code span.
     rows = [["Run", "Seeds", *(_markdown(title(column)) for column in table.columns)]] + [
         [verbatim(name).replace("|", "\\|"), str(seeds), *(_cell(c, "±", "—") for c in cells)]
         for name, seeds, cells in table.lines
@@ -50,14 +50,15 @@ def markdown_table(table: Table) -> str:
 
 
 def to_markdown(table: Table) -> str:
+    """Returns the table in Markdown, with its caption and its notes."""
     notes = (f"**Warning:** {_markdown(note)}" for note in table.notes)
     return "\n\n".join([_markdown(table.caption), markdown_table(table), *notes]) + "\n"
 
 
 def to_csv(table: Table) -> str:
-    """With every digit. What is missing is empty."""
+    """Returns the table as CSV, at full precision. A missing value is an empty field."""
     output = io.StringIO()
-    # Quoted, so that a spreadsheet that divides at semicolons also keeps a name whole.
+    # The quotes keep a name whole even in a spreadsheet that splits at semicolons.
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
     fields = (f"{column}_{part}" for column in table.columns for part in ("mean", "std"))
     writer.writerow(["name", "seeds", *map(_no_formula, fields)])
@@ -65,11 +66,11 @@ def to_csv(table: Table) -> str:
         values = (value for cell in cells for value in cell or (None, None))
         writer.writerow([_no_formula(name), seeds, *values])
     text = output.getvalue()
-    return text if text.isascii() else f"\ufeff{text}"  # Excel knows UTF-8 by that mark alone.
+    return text if text.isascii() else f"\ufeff{text}"  # Excel needs the BOM to detect UTF-8.
 
 
 def to_latex(table: Table) -> str:
-    """A `tabular` that needs no package, under the caption and the notes as comments."""
+    """Returns a LaTeX `tabular` that needs no package, with the caption and notes as comments."""
     header = ["Run", "Seeds", *(_latex(title(column)) for column in table.columns)]
     # The braces keep the \\ before a name from taking its [ or * as an argument.
     rows = [
@@ -89,7 +90,7 @@ def to_latex(table: Table) -> str:
 def _cell(cell: Cell | None, plus_minus: str, missing: str) -> str:
     if cell is None:
         return missing
-    spread = "" if cell.deviation is None else f" {plus_minus} {cell.deviation:.2f}"
+    spread = "" if cell.std is None else f" {plus_minus} {cell.std:.2f}"
     return f"{cell.mean:.2f}{spread}"
 
 
@@ -98,11 +99,12 @@ def _markdown(text: str) -> str:
 
 
 def _no_formula(text: str) -> str:
+    """Escapes text that a spreadsheet would run as a formula."""
     return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
 def _latex(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))  # Two hyphens would join in a dash.
+    return re.sub("-(?=-)", "-{}", text.translate(_LATEX))  # Two hyphens would become a dash.
 
 
 def write_outputs(table: Table, rows: Sequence[Row], folder: Path) -> None:

@@ -22,10 +22,11 @@ from robust_vit_jax.threat import NORMS
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """One work directory. `name` is the user's, or empty. `final_report` is of the finished run.
+    """What a comparison reads from one work directory.
 
-    The report, and not the config, tells of the evaluation: `--mode=eval` leaves the saved config
-    as it was.
+    `name` is the one that the user gave, or empty. `final_report` is None unless the run has a
+    report from after the end of training. The settings of the evaluation come from the report,
+    since `--mode=eval` leaves the saved config as it was.
     """
 
     path: str
@@ -37,6 +38,7 @@ class Run:
 
     @property
     def report(self) -> Report:
+        """The final report, of a run that is known to have one."""
         assert self.final_report is not None
         return self.final_report
 
@@ -46,7 +48,13 @@ class Run:
 
     @property
     def image_folder(self) -> str:
-        return image_folder(self.report["data"]["name"], self.report["data"]["dir"])
+        """The folder of the evaluated images, or empty if the dataset's name identifies them."""
+        return _image_folder(self.report["data"]["name"], self.report["data"]["dir"])
+
+    @property
+    def training_folder(self) -> str:
+        """The saved config's folder of images, or empty if the dataset's name suffices."""
+        return _image_folder(self.config.data.name, self.config.data.dir)
 
     @property
     def planned_checkpoint(self) -> str:
@@ -57,18 +65,18 @@ class Run:
 
 
 def read_run(path: str, name: str = "") -> Run:
-    """Reads a work directory. It takes no lock and writes nothing, so the run may be going on."""
+    """Reads a work directory. It takes no lock and writes nothing, so the run may be active."""
     with open_workdir(path) as workdir:
-        config = workdir.saved_config("Restore it, upgrade, or leave that run out.")
+        cure = "Restore it, upgrade, or leave that run out."
+        config = workdir.saved_config(cure) if (workdir / CONFIG).is_file() else None
         if config is None:
             raise UserError(
                 f"{workdir} has no {CONFIG}, so it is not the work directory of a run. Give the "
                 "folders that robust-vit wrote, each by itself."
             )
         report = workdir.saved_report()
-        if report and not (
-            {"checkpoint", "data"} <= report.keys() and report["seed"] == config.seed
-        ):
+        is_of_a_run = report and {"checkpoint", "data"} <= report.keys()
+        if report and not (is_of_a_run and report["seed"] == config.seed):
             raise workdir.report_error(f"it is of no run, or its seed is not that of {CONFIG}")
         curves, unreadable = read_curves(workdir)
     path, notes = str(workdir), []
@@ -87,7 +95,7 @@ def read_run(path: str, name: str = "") -> Run:
 
 
 def _is_outdated(report: Report, config: ConfigDict, curves: Curves) -> bool:
-    """A report may be of unfinished training, and it stays in place when training goes on."""
+    """Returns whether the report predates the end of training. Resuming leaves it in place."""
     checkpoint = report["checkpoint"]
     step, epoch = checkpoint.get("step", 0), checkpoint.get("epoch", 0)
     if checkpoint["kind"] == "pretrained":
@@ -106,18 +114,17 @@ def _is_outdated(report: Report, config: ConfigDict, curves: Curves) -> bool:
 
 
 def check_comparable(runs: Sequence[Run]) -> None:
-    """A table has one test set and one threat, and a column of PGD or CW has one step size."""
+    """Checks that the runs share a test set, a threat and, for PGD and CW, a step size."""
     evaluated = most_attacked_first(runs)
-    for place, run in enumerate(evaluated):
-        # Every pair, since a report with no attack or no classes agrees with any.
-        for other in evaluated[:place]:
+    for index, run in enumerate(evaluated):
+        # Every pair is checked, since a report with no attack or no classes agrees with any other.
+        for other in evaluated[:index]:
             for what, theirs, ours, curable in _conditions(other, run):
                 if theirs != ours:
-                    cure = "Compare them in separate tables"
+                    cure = "Compare them in separate tables."
                     if curable and run.config.data.name != ARRAYS:
-                        cure += f", or evaluate alike: {evaluate_like(run, other, run.accuracy)}"
-                    else:
-                        cure += "."
+                        command = evaluate_like(run, other, run.accuracy)
+                        cure = f"Compare them in separate tables, or evaluate alike: {command}"
                     raise UserError(
                         f"{other.path} and {run.path} cannot share a table, because {what} is "
                         f"{theirs} in the first and {ours} in the second. {cure}"
@@ -125,7 +132,10 @@ def check_comparable(runs: Sequence[Run]) -> None:
 
 
 def most_attacked_first(runs: Iterable[Run]) -> list[Run]:
-    """Those with a result. The first is the dearest to evaluate again, so it sets the example."""
+    """Returns the runs that have a final report, sorted by their number of attacks, most first.
+
+    The first would cost the most to evaluate again, so the others are asked to match it.
+    """
     return sorted((run for run in runs if run.final_report), key=lambda run: -len(run.accuracy))
 
 
@@ -137,13 +147,13 @@ def _conditions(first: Run, second: Run) -> Iterator[tuple[str, object, object, 
     """Yields what must be equal, its two values, and whether a new evaluation can make it so."""
     one, two = first.report, second.report
     yield "the dataset", one["data"]["name"], two["data"]["name"], False
-    # A report does not say whether this seed drew its test set, so assume that it did.
+    # A report does not say whether this seed sampled its test set, so assume that it did.
     seeds = first.config.data.split_seed, second.config.data.split_seed
     yield "data.split_seed, which draws test sets and their samples,", *seeds, False
     yield "the folder of images", first.image_folder, second.image_folder, True
     totals = one["data"]["test_examples"], two["data"]["test_examples"]
     yield "the size of the whole test set", *totals, first.image_folder != ""
-    subsets = [_tidy(report["data"]["subset"]) or "not set" for report in (one, two)]
+    subsets = [_normalised(report["data"]["subset"]) or "not set" for report in (one, two)]
     yield "eval.subset", subsets[0], subsets[1], True
     yield "the number of images evaluated", one["examples"], two["examples"], True
     # The sizes of the classes show a change of files under the same path.
@@ -152,7 +162,7 @@ def _conditions(first: Run, second: Run) -> Iterator[tuple[str, object, object, 
         sizes = ours.get(name, 0), theirs.get(name, 0)
         yield f"the number of test images of class {name!r}", *sizes, True
     if min(len(first.accuracy), len(second.accuracy)) == 1:
-        return  # No threat bears on natural accuracy.
+        return  # Natural accuracy does not depend on the threat.
     yield "the threat", describe_threat(**one["threat"]), describe_threat(**two["threat"]), True
     if (norm := one["threat"]["norm"]) not in NORMS or not NORMS[norm].per_pixel:
         sizes = first.config.data.image_size, second.config.data.image_size
@@ -176,7 +186,7 @@ def evaluate_like(run: Run, example: Run, columns: Iterable[str]) -> str:
         "threat.eps": exact_length(theirs["threat"]["eps"]),
         "eval.attacks": ",".join(name for name in columns if name != "natural"),
         "eval.step_size": exact_length(theirs["step_size"]),
-        "eval.subset": _tidy(theirs["data"]["subset"]),
+        "eval.subset": _normalised(theirs["data"]["subset"]),
         "eval.limit": theirs["examples"] if limited else 0,
     }
     if (kind := run.report["checkpoint"]["kind"]) != "pretrained":
@@ -185,10 +195,10 @@ def evaluate_like(run: Run, example: Run, columns: Iterable[str]) -> str:
     return shlex.join(["robust-vit", f"--workdir={run.path}", "--mode=eval", *flags])
 
 
-def image_folder(dataset: str, directory: str) -> str:
+def _image_folder(dataset: str, directory: str) -> str:
     """Returns the folder that identifies the images, or nothing if the dataset's name does."""
-    return _tidy(directory) if dataset == "folder" else ""
+    return _normalised(directory) if dataset == "folder" else ""
 
 
-def _tidy(path: str) -> str:
+def _normalised(path: str) -> str:
     return os.path.normpath(path) if path else ""

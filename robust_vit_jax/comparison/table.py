@@ -1,4 +1,4 @@
-"""Gathers the seeds of each experiment into a named row, and the rows into a table with notes."""
+"""Groups the seeds of each experiment into a named row, and the rows into a table with notes."""
 
 import dataclasses
 import itertools
@@ -6,13 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from robust_vit_jax.comparison.runs import (
-    Run,
-    describe_threat,
-    evaluate_like,
-    image_folder,
-    most_attacked_first,
-)
+from robust_vit_jax.comparison.runs import Run, describe_threat, evaluate_like, most_attacked_first
 from robust_vit_jax.config.keys import KEYS, changeable_keys, format_value
 from robust_vit_jax.config.resolve import flatten
 from robust_vit_jax.data.dataset import ARRAYS
@@ -21,12 +15,15 @@ from robust_vit_jax.evaluation.attack_names import title
 from robust_vit_jax.models.preprocessing import Preprocessing
 from robust_vit_jax.text import printable
 
-_MOST_TELLING = ("model.name", "method")
+_PREFERRED_KEYS = ("model.name", "method")
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """`unmentioned` are keys in which it differs from other rows, though its name does not say."""
+    """The runs of one experiment, which differ only in their seeds.
+
+    `unmentioned` lists the keys that vary between the rows, but that a generated name leaves out.
+    """
 
     name: str
     runs: list[Run]
@@ -34,7 +31,7 @@ class Row:
 
 
 def make_rows(runs: Sequence[Run]) -> list[Row]:
-    """In the order of their first runs."""
+    """Groups the runs by experiment, and returns the rows in the order of their first runs."""
     groups: dict[tuple[str, ...], list[Run]] = {}
     for run in runs:
         groups.setdefault(tuple(_experiment(run).values()), []).append(run)
@@ -46,7 +43,7 @@ def make_rows(runs: Sequence[Run]) -> list[Row]:
         if name := _given_name(group):
             rows.append(Row(name, group, []))
         else:
-            keys = _telling_keys(experiments)
+            keys = _distinguishing_keys(experiments)
             name = ", ".join(f"{key}={experiment[key]}" for key in keys)
             rows.append(Row(printable(name), group, [key for key in varying if key not in keys]))
     _check_names(rows)
@@ -54,34 +51,39 @@ def make_rows(runs: Sequence[Run]) -> list[Row]:
 
 
 def _experiment(run: Run) -> dict[str, str]:
-    """Each key but the seed, as on the command line. Any that leaves the result alone is reset."""
-    config, free = run.config, changeable_keys(run.config, training=True)
+    """Returns the keys that identify a run's experiment, with values as on the command line.
+
+    The seed is left out, and keys that do not affect the result are reset to their defaults.
+    """
+    config, changeable = run.config, changeable_keys(run.config, training=True)
     values = {
-        key: KEYS[key].default if key in free else value
+        key: KEYS[key].default if key in changeable else value
         for key, value in flatten(config).items()
         if key != "seed"
     }
-    # A run may change these as it goes on, but its result depends on them.
+    # These keys may change on resume, and yet the result depends on them.
     values["epochs"] = config.epochs
-    values["data.dir"] = image_folder(config.data.name, config.data.dir)
+    values["data.dir"] = run.training_folder
     values["data.extra_images"] = config.data.extra_images
-    values["eval.checkpoint"] = (
-        run.report["checkpoint"]["kind"] if run.final_report else run.planned_checkpoint
-    )
+    kind = run.report["checkpoint"]["kind"] if run.final_report else run.planned_checkpoint
+    values["eval.checkpoint"] = kind
     return {key: format_value(key, values[key]) for key in KEYS if key in values}
 
 
-def _telling_keys(experiments: list[dict[str, str]]) -> list[str]:
-    """Just enough to tell all apart: two models alone may differ in half a dozen keys."""
+def _distinguishing_keys(experiments: list[dict[str, str]]) -> list[str]:
+    """Returns just enough keys to tell the experiments apart.
 
-    def kinds(keys: list[str]) -> int:
+    Two models alone may differ in half a dozen keys, which would make a name too long.
+    """
+
+    def count_distinct(keys: list[str]) -> int:
         return len({tuple(each[key] for key in keys) for each in experiments})
 
     keys: list[str] = []
-    for key in (*_MOST_TELLING, *experiments[0]):
-        if kinds([*keys, key]) > kinds(keys):
+    for key in (*_PREFERRED_KEYS, *experiments[0]):
+        if count_distinct([*keys, key]) > count_distinct(keys):
             keys.append(key)
-    return keys or list(_MOST_TELLING)
+    return keys or list(_PREFERRED_KEYS)
 
 
 def _check_seeds(group: list[Run]) -> None:
@@ -109,11 +111,8 @@ def _check_names(rows: list[Row]) -> None:
         if first.name == second.name:
             one, two = first.runs[0], second.runs[0]
             theirs, ours = _experiment(one), _experiment(two)
-            changes = [
-                f"{key} is {theirs[key]!r} and {ours[key]!r}"
-                for key in ours
-                if theirs[key] != ours[key]
-            ]
+            keys = [key for key in ours if theirs[key] != ours[key]]
+            changes = [f"{key} is {theirs[key]!r} and {ours[key]!r}" for key in keys]
             raise UserError(
                 f"{one.path} and {two.path} are both named {first.name!r}, but are different "
                 f"experiments: {'; '.join(changes)}. Give each its own name."
@@ -121,14 +120,14 @@ def _check_names(rows: list[Row]) -> None:
 
 
 class Cell(NamedTuple):
-    """One seed has no `deviation`."""
+    """An accuracy's mean and sample standard deviation over seeds. One seed gives no `std`."""
 
     mean: float
-    deviation: float | None
+    std: float | None
 
 
 class Line(NamedTuple):
-    """A cell is None unless every seed has that column."""
+    """The figures of one row. A cell is None unless every seed has that column."""
 
     name: str
     seeds: int
@@ -137,7 +136,10 @@ class Line(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """`columns` are named as in a report. All text is plain, and each piece is on one line."""
+    """A comparison, ready to render.
+
+    `columns` are named as in a report. All text is plain, and no string has a line break.
+    """
 
     columns: list[str]
     lines: list[Line]
@@ -146,7 +148,7 @@ class Table:
 
 
 def make_table(rows: Sequence[Row]) -> Table:
-    """Of runs that `check_comparable` has passed."""
+    """Returns the table of the rows, whose runs must have passed `check_comparable`."""
     runs = [run for row in rows for run in row.runs]
     evaluated = most_attacked_first(runs)
     columns = list(dict.fromkeys(["natural", *(n for run in evaluated for n in run.accuracy)]))
@@ -154,11 +156,8 @@ def make_table(rows: Sequence[Row]) -> Table:
         Line(row.name, len(row.runs), [_cell(row.runs, column) for column in columns])
         for row in rows
     ]
-    notes = [
-        *(note for run in runs for note in run.notes),
-        *_missing_attacks(evaluated, columns),
-        *_cautions(evaluated),
-    ]
+    notes = [note for run in runs for note in run.notes]
+    notes += [*_missing_attacks(evaluated, columns), *_warnings(evaluated)]
     if keys := next((row.unmentioned for row in rows if row.unmentioned), None):
         notes.append(f"The rows also differ in {', '.join(keys)}.")
     return Table(columns, lines, printable(_caption(evaluated)), list(map(printable, notes)))
@@ -189,7 +188,7 @@ def _missing_attacks(evaluated: list[Run], columns: list[str]) -> Iterator[str]:
             )
 
 
-def _cautions(evaluated: list[Run]) -> Iterator[str]:
+def _warnings(evaluated: list[Run]) -> Iterator[str]:
     """Yields the reports' warnings, and differences too common in published tables to refuse."""
     for warning in dict.fromkeys(w for run in evaluated for w in run.report["warnings"]):
         paths = [run.path for run in evaluated if warning in run.report["warnings"]]
@@ -200,9 +199,9 @@ def _cautions(evaluated: list[Run]) -> Iterator[str]:
         default = Preprocessing().describe(run.config.data.image_size)
         preprocessing[run.report["data"].get("preprocessing", default)] = run.path
         release[run.report["versions"].get("robust_vit_jax", "unknown")] = run.path
-    for field, places in (("preprocessing", preprocessing), ("release", release)):
-        if len(places) > 1:
-            found = "; ".join(f"{value} in {path}" for value, path in places.items())
+    for field, paths_by_value in (("preprocessing", preprocessing), ("release", release)):
+        if len(paths_by_value) > 1:
+            found = "; ".join(f"{value} in {path}" for value, path in paths_by_value.items())
             yield f"The evaluations differ in their {field}: {found}."
     if len(evaluated) > 1 and any(run.report["data"]["name"] == ARRAYS for run in evaluated):
         yield "The test images were given in Python, so only their numbers could be compared."

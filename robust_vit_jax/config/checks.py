@@ -1,16 +1,10 @@
-"""Every check across keys: refuses values that are valid alone, but make no sense together."""
+"""The checks across keys, which refuse values that are valid alone but not together."""
 
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import (
-    configured_colours,
-    configured_network,
-    extra_rows,
-    mask_patch_size,
-    masks_own_patches,
-)
+from robust_vit_jax.config import derived
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.custom import CUSTOM, Custom
 from robust_vit_jax.models.preprocessing import Colours
@@ -26,43 +20,45 @@ def check_config(config: ConfigDict) -> None:
             "Choose one that does."
         )
     _check_data(config)
-    configured_network(config)
+    derived.configured_network(config)
     _check_threat(config)
 
 
 def check_combinations(config: ConfigDict, module: Any = None) -> None:
-    """Runs the checks that apply to training alone. `module` is the user's own, if any."""
+    """Runs the checks that apply only to training. `module` is the user's Flax module, if any."""
     if config.warmup.epochs and config.method != "natural":
         _check_ard(config, module)
         _check_prm(config)
     _check_attack(config)
     _check_optimizer(config)
     _check_weight_perturbation(config)
-    if config.data.extra_images and not 0 < extra_rows(config) < config.batch_size:
+    extra = derived.extra_rows(config)
+    if config.data.extra_images and not 0 < extra < config.batch_size:
         raise UserError(
-            f"data.extra_share={config.data.extra_share:g} makes {extra_rows(config)} of a batch's "
+            f"data.extra_share={config.data.extra_share:g} makes {extra} of a batch's "
             f"{config.batch_size} images extra ones. Choose a share that leaves some of each kind."
         )
     if config.model.name == CUSTOM and (config.remat or config.precision == "bfloat16"):
-        key, own = ("remat", "nn.remat") if config.remat else ("precision", "its layers' dtype")
-        raise UserError(f"{key} cannot reach into a module of your own. Unset it, and use {own}.")
+        key, cure = ("remat", "nn.remat") if config.remat else ("precision", "its layers' dtype")
+        raise UserError(f"{key} cannot reach into a module of your own. Unset it, and use {cure}.")
 
 
 def check_divides(config: ConfigDict, devices: int) -> None:
-    batch_size, parts = config.batch_size, config.accumulation
-    if batch_size % (devices * parts):
-        each = f" and accumulation={parts}" if parts > 1 else ""
+    """Checks that the batch divides evenly over the devices and the micro-batches."""
+    batch_size, accumulation = config.batch_size, config.accumulation
+    if batch_size % (devices * accumulation):
+        each = f" and accumulation={accumulation}" if accumulation > 1 else ""
         raise UserError(
             f"batch_size={batch_size} does not divide over {devices} devices{each}. "
-            f"Choose a multiple of {devices * parts}."
+            f"Choose a multiple of {devices * accumulation}."
         )
 
 
 def check_countable(config: ConfigDict, steps_per_epoch: int) -> None:
-    """The step counts in 32-bit integers, and PRM counts patches times steps."""
-    patches = (config.data.image_size // mask_patch_size(config)) ** 2 if config.warmup.prm else 1
+    """Checks that counts of steps, and PRM's count of patches × steps, fit in 32-bit integers."""
+    grid = config.data.image_size // derived.mask_patch_size(config) if config.warmup.prm else 1
     counts = {
-        "warmup.epochs": config.warmup.epochs * max(patches, 1) * (config.method != "natural"),
+        "warmup.epochs": config.warmup.epochs * max(grid**2, 1) * (config.method != "natural"),
         "warmup.eps_epochs": config.warmup.eps_epochs,
         "awp.after_epochs": config.awp.after_epochs,
         "optimizer.warmup_epochs": config.optimizer.warmup_epochs,
@@ -72,8 +68,8 @@ def check_countable(config: ConfigDict, steps_per_epoch: int) -> None:
     for key, count in counts.items():
         if (excess := count * steps_per_epoch / 2**31) >= 1:
             raise UserError(
-                f"{key} is {excess:.3g} times as much as can be counted, at {steps_per_epoch:,} "
-                "steps an epoch. Lower it."
+                f"{key} is {excess:.3g} times as much as can be counted in 32 bits, at "
+                f"{steps_per_epoch:,} steps an epoch. Lower it."
             )
 
 
@@ -83,7 +79,7 @@ def _check_data(config: ConfigDict) -> None:
         raise UserError("data.name=folder needs data.dir. Set it to your folder of class folders.")
     if data.name == "digits" and data.dir:
         raise UserError("data.dir is set, but digits are built in. Set data.name=folder to use it.")
-    if configured_colours(config) != Colours() and data.name not in ("folder", "arrays"):
+    if derived.configured_colours(config) != Colours() and data.name not in ("folder", "arrays"):
         raise UserError(
             f"data.background and data.bit_depth are for image folders and Pillow images, not for "
             f"{data.name}. Leave them out."
@@ -119,7 +115,7 @@ def _check_ard(config: ConfigDict, module: Any) -> None:
                 "For ARD, a module of your own needs an attribute num_blocks and an argument "
                 f"skip; see docs/extending.md. {cure}"
             )
-    elif not configured_network(config).num_blocks:
+    elif not derived.configured_network(config).num_blocks:
         raise UserError(
             f"ARD drops the gradient of attention, and {config.model.name} has no attention. {cure}"
         )
@@ -128,9 +124,9 @@ def _check_ard(config: ConfigDict, module: Any) -> None:
 def _check_prm(config: ConfigDict) -> None:
     if not config.warmup.prm:
         return
-    size, patch = config.data.image_size, mask_patch_size(config)
-    own = masks_own_patches(config) and not config.warmup.patch_size
-    key = "model.patch_size" if own else "warmup.patch_size"
+    size, patch = config.data.image_size, derived.mask_patch_size(config)
+    from_model = derived.masks_own_patches(config) and not config.warmup.patch_size
+    key = "model.patch_size" if from_model else "warmup.patch_size"
     if size % patch:
         raise UserError(
             f"{key}={patch} does not divide data.image_size={size}. Choose one that does."
@@ -172,7 +168,7 @@ def _check_optimizer(config: ConfigDict) -> None:
     elif settings.warmup_epochs >= config.epochs:
         raise UserError(
             f"optimizer.warmup_epochs={settings.warmup_epochs:g} leaves none of the "
-            f"{config.epochs} epochs for the rate to fall in. Lower it."
+            f"{config.epochs} epochs for the learning rate to fall in. Lower it."
         )
     elif settings.final_lr > settings.lr:
         raise UserError(

@@ -34,7 +34,7 @@ from robust_vit_jax.training.objectives import OBJECTIVES
 
 
 class Change(NamedTuple):
-    """Says when a key may differ from the value that a work directory was started with."""
+    """The rule for when a key may differ from the value that a work directory was started with."""
 
     description: str
     on_resume: Callable[[ConfigDict], bool]
@@ -42,6 +42,8 @@ class Change(NamedTuple):
 
 
 class Key(NamedTuple):
+    """A config key's default, its parser, the rule for changing it, and its description."""
+
     default: Any
     parse: Parser
     change: Change
@@ -51,7 +53,7 @@ class Key(NamedTuple):
 FIXED = Change("No", lambda config: False, in_evaluation=False)
 FREE = Change("Yes", lambda config: True)
 TO_EVALUATE = Change("Only to evaluate", lambda config: False)
-# Under that schedule, a longer run passes through the states of a shorter one.
+# Under the drops schedule, a longer run passes through the states of a shorter one.
 _WITH_DROPS = Change(
     "With the drops schedule, or to evaluate", lambda config: config.optimizer.schedule == "drops"
 )
@@ -70,7 +72,7 @@ def _attacks(value: Any) -> str:
 
 
 def format_value(key: str, value: Any) -> str:
-    """Writes a key's value as on the command line."""
+    """Formats a key's value as it is written on the command line."""
     if key in ("threat.eps", "attack.step_size"):
         return exact_length(value)
     if isinstance(value, tuple):

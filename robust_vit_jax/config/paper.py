@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.resolve import default_config, resolve
+from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.models.catalog import NETWORKS
 from robust_vit_jax.models.preprocessing import CIFAR10, IMAGENET
@@ -16,10 +16,11 @@ _AT_224 = {
     "data.std": IMAGENET[1],
     "model.patch_size": 16,
 }
-# What differs from the defaults, which are the recipe for CIFAR-10.
+# Each entry holds what differs from the defaults, which are the recipe for CIFAR-10.
 _DATASETS: dict[str, dict[str, Any]] = {
     "cifar10": {"data.name": "cifar10", "data.mean": CIFAR10[0], "data.std": CIFAR10[1]},
-    "imagenette": {**_AT_224, "data.name": "imagenette/full-size"},  # v1; TFDS's default is v2.
+    # The paper uses Imagenette v1, whereas the default of TFDS is v2.
+    "imagenette": {**_AT_224, "data.name": "imagenette/full-size"},
     "imagenet": {
         **_AT_224,
         "data.name": "imagenet2012",
@@ -32,7 +33,7 @@ _DATASETS: dict[str, dict[str, Any]] = {
     },
 }
 _IMAGENET_1K = {
-    "vit_small_legacy": "vit_small_p16_224-15ec54c9.pth",  # On no hub: see docs/paper.md.
+    "vit_small_legacy": "vit_small_p16_224-15ec54c9.pth",  # No hub has it; see docs/paper.md.
     "vit_base": "google/vit-base-patch16-224",
     "deit_tiny": "timm/deit_tiny_patch16_224.fb_in1k",
     "deit_small": "timm/deit_small_patch16_224.fb_in1k",
@@ -108,10 +109,11 @@ def paper_config(dataset: str, model: str, variants: str = "") -> ConfigDict:
     if dataset == "imagenet":
         values |= offered.get("in21k", {})
         offered["released"] = offered["released"] | _RELEASED_IMAGENET
-    return resolve(default_config(), values | _combine(words, offered))
+    return resolve(values | _combine(words, offered))
 
 
 def _for_family(family: str, dataset: str) -> dict[str, Any]:
+    """Returns the keys that the recipe sets for a model family."""
     small = dataset == "cifar10"
     if family == "resnet":
         return {**_VARIANTS["vanilla"], "model.stem": "cifar" if small else "imagenet"}
@@ -123,6 +125,7 @@ def _for_family(family: str, dataset: str) -> dict[str, Any]:
 
 
 def _combine(words: list[str], offered: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Returns the keys that the named variants set, and refuses variants that set the same key."""
     values: dict[str, Any] = {}
     for position, word in enumerate(words):
         if word not in offered:

@@ -1,6 +1,7 @@
 """Parsers for config values. Each takes a Python value or command-line text.
 
-A parser raises ValueError or TypeError on other input. Its docstring says what it takes.
+A parser raises ValueError or TypeError on other input. Its docstring says what it accepts, and
+completes the error message "KEY is VALUE, but must be ...".
 """
 
 import math
@@ -16,12 +17,9 @@ from robust_vit_jax.errors import unknown
 Parser = Callable[[Any], Any]
 
 
-def described(description: str, parser: Parser) -> Parser:
-    def parse(value: Any) -> Any:
-        return parser(value)
-
-    parse.__doc__ = description
-    return parse
+def _described(description: str, parser: Parser) -> Parser:
+    parser.__doc__ = description
+    return parser
 
 
 def number(low: float = 0, high: float = math.inf) -> Parser:
@@ -29,14 +27,13 @@ def number(low: float = 0, high: float = math.inf) -> Parser:
         if isinstance(value, str) and "/" in value:
             top, bottom = map(float, value.split("/"))
             value = top / bottom if bottom else math.nan
-        if isinstance(value, bool) or not (
-            math.isfinite(float(value)) and low <= float(value) <= high
-        ):
+        parsed = float(value)
+        if isinstance(value, bool) or not (math.isfinite(parsed) and low <= parsed <= high):
             raise ValueError
-        return float(value)
+        return parsed
 
     span = f"{low:g} to {high:g}" if high < math.inf else f"{low:g} up"
-    return described(f"a number from {span}, as a decimal or a fraction", parse)
+    return _described(f"a number from {span}, as a decimal or a fraction", parse)
 
 
 def integer(low: int = 0, high: int | None = None) -> Parser:
@@ -47,14 +44,14 @@ def integer(low: int = 0, high: int | None = None) -> Parser:
             raise ValueError
         return int(value)
 
-    return described(f"a whole number from {low} " + (f"to {high}" if high else "up"), parse)
+    return _described(f"a whole number from {low} " + (f"to {high}" if high else "up"), parse)
 
 
 def or_auto(parser: Parser) -> Parser:
-    return described(
-        f"auto or {parser.__doc__}",
-        lambda value: "auto" if str(value).lower() == "auto" else parser(value),
-    )
+    def parse(value: Any) -> Any:
+        return "auto" if str(value).lower() == "auto" else parser(value)
+
+    return _described(f"auto or {parser.__doc__}", parse)
 
 
 def boolean(value: Any) -> bool:
@@ -82,7 +79,7 @@ def several(parser: Parser, most: int | None = None) -> Parser:
         return tuple(map(parser, items))
 
     length = f" of up to {most} items" if most else ""
-    return described(f"a list{length} with commas, each item {parser.__doc__}", parse)
+    return _described(f"a list{length} with commas, each item {parser.__doc__}", parse)
 
 
 def one_of(kind: str, options: Collection[str]) -> Parser:

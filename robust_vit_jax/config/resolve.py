@@ -6,7 +6,7 @@ import runpy
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from flax import traverse_util
 from ml_collections import ConfigDict
@@ -15,6 +15,7 @@ from robust_vit_jax.config.checks import check_config
 from robust_vit_jax.config.keys import KEYS
 from robust_vit_jax.errors import UserError, first_line, unknown
 
+Config: TypeAlias = ConfigDict | Mapping[str, Any]
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -37,16 +38,14 @@ def default_config() -> ConfigDict:
     return _nest({name: key.default for name, key in KEYS.items()})
 
 
-def flatten(config: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:
-    """The values by dotted key."""
+def flatten(config: Config) -> dict[str, Any]:
+    """Returns a config's values by dotted key, such as `model.name`."""
     nested = config.to_dict() if isinstance(config, ConfigDict) else dict(config)
     return dict(traverse_util.flatten_dict(nested, sep="."))
 
 
-def resolve(
-    config: ConfigDict | Mapping[str, Any], overrides: Mapping[str, Any] | None = None
-) -> ConfigDict:
-    """A checked copy with the overrides applied and every key present, in its proper type."""
+def resolve(config: Config, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
+    """Returns a checked copy of a config, with the overrides, all defaults and parsed values."""
     given = {**flatten(config), **(overrides or {})}
     values = {name: key.default for name, key in KEYS.items()}
     values.update((name, _parse(name, value)) for name, value in given.items())
@@ -56,19 +55,13 @@ def resolve(
 
 
 def _nest(values: Mapping[str, Any]) -> ConfigDict:
-    # Not type safe, so that "8/255" may stand for a float until `resolve` parses it.
-    config = ConfigDict(type_safe=False)
-    for name, value in values.items():
-        section, _, leaf = name.rpartition(".")
-        if section and section not in config:
-            config[section] = ConfigDict(type_safe=False)
-        (config[section] if section else config)[leaf] = value
-    return config
+    # Without type safety, "8/255" may stand for a float until `resolve` parses it.
+    return ConfigDict(traverse_util.unflatten_dict(dict(values), sep="."), type_safe=False)
 
 
 def _parse(name: str, value: Any) -> Any:
     if name not in KEYS:
-        # A key in the wrong section is a likelier slip than a distant spelling.
+        # A key in the wrong section is a likelier mistake than a large misspelling.
         leaf = name.rpartition(".")[2]
         same_leaf = [key for key in KEYS if key.rpartition(".")[2] == leaf]
         if len(same_leaf) == 1:
@@ -98,7 +91,7 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
         >>> rv.load_config("configs/cifar_vitb.py:trades").method
         'trades'
     """
-    name, variant = _split(os.fspath(path))
+    name, variant = _split_variant(os.fspath(path))
     file = _locate(name)
     try:
         get_config = runpy.run_path(str(file)).get("get_config")
@@ -122,16 +115,18 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
 
 
 def default_workdir(path: str) -> Path:
-    name, variant = _split(path)
+    """Returns the work directory for a config file and its variants, such as `runs/quickstart`."""
+    name, variant = _split_variant(path)
     return Path("runs") / "_".join([Path(name).stem, *filter(None, variant.split(","))])
 
 
-def _split(path: str) -> tuple[str, str]:
+def _split_variant(path: str) -> tuple[str, str]:
     name, found, variant = path.rpartition(".py:")
     return (f"{name}.py", variant) if found else (path, "")
 
 
 def _locate(name: str) -> Path:
+    """Returns the config file at that path or, failing that, the shipped config of that name."""
     path = Path(name).expanduser()
     if path.is_file():
         return path

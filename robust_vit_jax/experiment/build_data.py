@@ -25,7 +25,7 @@ from robust_vit_jax.threat import checked_threat
 
 @dataclasses.dataclass(frozen=True)
 class RunData:
-    """The images of a run. `test_subset` applies `eval.subset` and `eval.limit` to a split."""
+    """The splits of a run's data. `test_subset` applies `eval.subset` and `eval.limit`."""
 
     dataset: Dataset
     train: Split
@@ -52,7 +52,10 @@ class RunData:
 
     @property
     def chance(self) -> float:
-        """The accuracy, in percent, of always answering the commonest class, if that is known."""
+        """The accuracy, in percent, of always predicting the commonest training class.
+
+        If the labels are not known in advance, the classes are taken to be balanced.
+        """
         if self.train.labels is None:
             return 100 / len(self.dataset.class_names)
         counts = np.bincount(self.train.labels[self.train.indices])
@@ -62,14 +65,14 @@ class RunData:
 def build_data(
     config: ConfigDict, *, training: bool = True, arrays: Arrays | None = None
 ) -> RunData:
-    """Opens the dataset. Unless it is for `training`, the training split may be left empty."""
+    """Opens the dataset and splits it. Without `training`, the training split may be empty."""
     data, seed, colours = config.data, config.data.split_seed, configured_colours(config)
     listed = read_subset(config.eval.subset) if config.eval.subset else None
     dataset = load_dataset(
         data.name, data.dir, seed, training=training, arrays=arrays, colours=colours
     )
-    values = dataset.channels * data.image_size**2
-    checked_threat(config.threat.norm, config.threat.eps, values, "threat.eps")
+    dimensions = dataset.channels * data.image_size**2
+    checked_threat(config.threat.norm, config.threat.eps, dimensions, "threat.eps")
     extra = None
     if data.extra_images and training:
         extra = load_extra(data.extra_images, dataset, data.dir, extra_rows(config), colours)
@@ -82,7 +85,10 @@ def build_data(
 
 
 def data_as_trained(config: ConfigDict, data: RunData, fingerprint: str) -> RunData | None:
-    """Returns the data with a checkpoint's training images, if the source has exactly those."""
+    """Returns the data whose training images have a checkpoint's fingerprint, or else None.
+
+    Some stored runs listed their folder by file extension, so that listing is tried too.
+    """
     dataset = data.dataset
     if dataset.fingerprint == fingerprint:
         return data
@@ -119,7 +125,7 @@ def data_workers(config: ConfigDict, data: RunData, model: Classifier) -> int:
 def build_batches(
     config: ConfigDict, data: RunData, model: Classifier, steps: range, unreadable: Unreadable
 ) -> Batches:
-    """Yields those steps' batches on the devices. Each host reads its own devices' rows."""
+    """Yields the batches of those steps, on the devices. Each host reads its devices' rows."""
     mesh = make_mesh()
     return training_batches(
         data.train,
@@ -137,7 +143,7 @@ def build_batches(
 
 
 def _hold_out(dataset: Dataset, config: ConfigDict) -> tuple[Split, Split]:
-    """The images to train on, and those that choose the best checkpoint."""
+    """Returns the images to train on, and the held-out images that choose the best checkpoint."""
     data = config.data
     available = dataset.train.limit(data.train_limit, data.split_seed)
     return available.divide(held_out_count(config, len(available)), data.split_seed)[::-1]

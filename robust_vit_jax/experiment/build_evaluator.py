@@ -23,6 +23,7 @@ from robust_vit_jax.threat import Threat
 
 
 def build_evaluator(config: ConfigDict) -> Evaluator:
+    """Returns the evaluator of the test set, with this process's share of the batch size."""
     return Evaluator(
         Threat(config.threat.norm, config.threat.eps),
         parse_attacks(config.eval.attacks),
@@ -38,32 +39,35 @@ def build_evaluator(config: ConfigDict) -> Evaluator:
 def build_examples(
     data: RunData, model: Classifier, split: Split, among: Split, labels: Sequence[int] = ()
 ) -> Examples:
-    """Returns the images of `split`, a part of `among`, preprocessed for that model.
+    """Returns the images of `split`, a subset of `among`, preprocessed for the model.
 
     `labels` gives the model's label for each of the dataset's classes, where they differ.
     """
-    ours = np.array(labels or range(len(data.dataset.class_names)), np.int32)
+    model_labels = np.array(labels or range(len(data.dataset.class_names)), np.int32)
     names = dict(enumerate(model.class_names))
-    names.update(zip(ours.tolist(), data.dataset.class_names, strict=True))
+    names.update(zip(model_labels.tolist(), data.dataset.class_names, strict=True))
 
-    def read(places: np.ndarray, batch_size: int) -> Batches:
+    def read(positions: np.ndarray, batch_size: int) -> Batches:
         batches = evaluation_batches(
-            split.only(split.indices[places]),
+            split.only(split.indices[positions]),
             batch_size=batch_size,
             image_size=model.network.image_size,
             preprocessing=model.preprocessing,
             in_bucket=data.in_bucket,
         )
         with contextlib.closing(batches):
-            for pixels, theirs in batches:
-                yield pixels / np.float32(255), ours[theirs]
+            for pixels, dataset_labels in batches:
+                yield pixels / np.float32(255), model_labels[dataset_labels]
 
     indices = np.searchsorted(among.indices, split.indices)
     return Examples(read, indices, model.input_shape, list(names.values()))
 
 
 def measure_holdout(config: ConfigDict, data: RunData, model: Classifier) -> Report:
-    """Evaluates on the held-out images. It ignores `eval.*`, which a resumed run may change."""
+    """Measures natural and PGD accuracy on the held-out images.
+
+    The attack does not follow `eval.attacks` or `eval.step_size`, which a resumed run may change.
+    """
     evaluator = dataclasses.replace(
         build_evaluator(config),
         attacks=[HOLDOUT_ATTACK],

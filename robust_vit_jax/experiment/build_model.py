@@ -26,7 +26,7 @@ from robust_vit_jax.runtime.console import warn
 from robust_vit_jax.weights.fit import Changes
 from robust_vit_jax.weights.pretrained import pretrained_model
 
-_CROP_SHARE = 0.875  # 224 of 256
+_CROP_FRACTION = 0.875  # ImageNet's centre crop takes 224 of 256 pixels.
 
 
 def create_model(
@@ -97,12 +97,12 @@ def create_model(
         "stem": stem,
     }
     key = jax.random.key(0) if key is None else key
-    model, _ = named_model(name, os.fspath(pretrained or ""), sizes, mean, std, key)
+    model, _ = _named_model(name, os.fspath(pretrained or ""), sizes, mean, std, key)
     warn(model.provenance.departures)
     return model.with_precision(precision)
 
 
-def named_model(
+def _named_model(
     name: str,
     pretrained: str,
     sizes: Mapping[str, Any],
@@ -110,7 +110,7 @@ def named_model(
     std: Sequence[float] | None,
     key: jax.Array,
 ) -> tuple[Classifier, Changes]:
-    """Does the work of `create_model`, and also returns how pretrained weights were changed."""
+    """Returns the model of that name, and the changes made to fit any pretrained weights to it."""
     given = {size: value for size, value in sizes.items() if value is not None}
     if not pretrained:
         network = make_network(name, **given)
@@ -122,19 +122,18 @@ def named_model(
 def configured_model(
     config: ConfigDict, channels: int | None = None, num_classes: int | None = None
 ) -> tuple[Classifier, Changes]:
-    """The config's model. What is left out comes from the pretrained weights."""
-    model, changes = named_model(
-        config.model.name,
-        config.model.pretrained,
-        {**model_sizes(config), "channels": channels, "num_classes": num_classes},
-        config.data.mean or None,
-        config.data.std or None,
-        _weights_key(config),
-    )
+    """Returns the config's model, and the changes made to fit any pretrained weights to it.
+
+    If `channels` or `num_classes` is left out, it comes from the pretrained weights.
+    """
+    name, pretrained = config.model.name, config.model.pretrained
+    sizes = {**model_sizes(config), "channels": channels, "num_classes": num_classes}
+    mean, std = config.data.mean or None, config.data.std or None
+    model, changes = _named_model(name, pretrained, sizes, mean, std, _weights_key(config))
     configured, side = _with_preprocessing(model, config), config.data.image_size
-    own, used = (m.preprocessing.describe(side) for m in (model, configured))
-    if config.model.pretrained and model.preprocessing != Preprocessing() and own != used:
-        departure = f"The weights' own preprocessing is a {own}, and this one a {used}."
+    original, used = (m.preprocessing.describe(side) for m in (model, configured))
+    if pretrained and model.preprocessing != Preprocessing() and original != used:
+        departure = f"The weights' own preprocessing is a {original}, and this one a {used}."
         departures = (*model.provenance.departures, departure)
         configured = with_provenance(configured, departures=departures)
     return configured, changes
@@ -160,11 +159,12 @@ def initial_model(
 
 
 def _with_preprocessing(model: Classifier, config: ConfigDict) -> Classifier:
+    """Returns the model with the config's resizing, interpolation and handling of colours."""
     data, preprocessing = config.data, model.preprocessing
     if data.resize == "square":
         preprocessing = Preprocessing()
     elif data.resize == "crop":
-        side = int(data.image_size / _CROP_SHARE)
+        side = int(data.image_size / _CROP_FRACTION)
         preprocessing = Preprocessing("shorter_side", resized_size=side)
     if data.interpolation != "auto":
         preprocessing = dataclasses.replace(preprocessing, interpolation=data.interpolation)

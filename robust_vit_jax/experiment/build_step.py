@@ -36,8 +36,9 @@ from robust_vit_jax.training.warmup import Warmup
 def build_step_settings(
     config: ConfigDict, steps_per_epoch: int, mesh: Mesh, loss: UserLoss | None = None
 ) -> StepSettings:
+    """Returns the config's step settings, with epochs converted to steps. `loss` is the user's."""
     warmup, eps, attack = config.warmup, config.threat.eps, TRAINING_ATTACKS[config.attack.name]
-    weakened = config.method != "natural" and (warmup.ard or warmup.prm)
+    has_warmup = config.method != "natural" and (warmup.ard or warmup.prm)
     micro_batch, network = config.batch_size // config.accumulation, configured_network(config)
     chunks = config.accumulation * chunk_count(mesh, micro_batch, network.tokens)
     settings = StepSettings(
@@ -48,7 +49,7 @@ def build_step_settings(
         attack_steps=config.attack.steps,
         objective=_objective(config.method, attack, loss),
         warmup=Warmup(
-            steps=round(warmup.epochs * steps_per_epoch) if weakened else 0,
+            steps=round(warmup.epochs * steps_per_epoch) if has_warmup else 0,
             ard=warmup.ard,
             prm=warmup.prm,
             grid=config.data.image_size // mask_patch_size(config),
@@ -72,8 +73,9 @@ def build_step_settings(
 
 
 def _objective(method: str, attack: TrainingAttack, loss: UserLoss | None) -> Objective:
+    """Returns the method's objective, with the attack's random start and any loss of the user's."""
     objective = OBJECTIVES[method]
-    # TRADES needs its faint noise, since its gradient at x itself is zero. MART has the same.
+    # TRADES keeps its small starting noise, since its gradient at x is zero. So does MART.
     if objective.start is Threat.sample or (objective.start and attack.always_starts):
         objective = dataclasses.replace(objective, start=attack.start)
     return with_user_loss(objective, loss) if loss else objective
@@ -100,24 +102,26 @@ def _schedule(config: ConfigDict, steps_per_epoch: int) -> optax.Schedule:
 
 
 def chosen_layout(config: ConfigDict, mesh: Mesh) -> str:
+    """Returns the layout for those devices: `config.layout`, with `auto` resolved."""
     if config.layout != "auto":
         return str(config.layout)
     return "cpu" if platform_of(mesh) == "cpu" else "accelerator"
 
 
 def chosen_precision(config: ConfigDict, mesh: Mesh) -> str:
+    """Returns the training precision for those devices. A user's module counts as float32."""
     if config.model.name == CUSTOM:
         return "float32"
     if config.precision != "auto":
         return str(config.precision)
-    # A CPU is given that layout to do as an accelerator would, however slowly.
+    # A CPU with the accelerator's layout imitates an accelerator, however slow that is.
     if platform_of(mesh) == "cpu" and config.layout == "accelerator":
         return "bfloat16"
     return fastest_precision()
 
 
 def for_training(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:
-    """The model as the step on those devices runs it. They need not exist."""
+    """Returns the model as the training step computes it on those devices, which need not exist."""
     arithmetic = Arithmetic(chosen_precision(config, mesh), chosen_layout(config, mesh))
     if arithmetic.activations == "bfloat16":
         fused = _fused_attention(model.network, mesh)
@@ -126,7 +130,7 @@ def for_training(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifie
 
 
 def with_verified_attention(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:
-    """Without its fused attention, and with a warning, unless that works in every process."""
+    """Checks fused attention in every process. If any fails, warns and uses plain attention."""
     network, fused = model.network, model.network.arithmetic.fused_attention
     if not isinstance(fused, FusedAttention):
         return model
@@ -135,16 +139,14 @@ def with_verified_attention(model: Classifier, config: ConfigDict, mesh: Mesh) -
     fault = next(filter(None, gather(attention_fault(network, on_one_device, micro_batch))), None)
     if fault is None:
         return model
-    log.warning(
-        "Fused attention is not used on this device, since %s. The plain attention takes its "
-        "place, which needs more time and memory.",
-        fault,
-    )
+    fallback = "Plain attention is used instead, which needs more time and memory."
+    log.warning("Fused attention is not used on this device, since %s. %s", fault, fallback)
     plain = dataclasses.replace(network.arithmetic, fused_attention=None)
     return model.replace(network=network.clone(arithmetic=plain))
 
 
 def _fused_attention(network: Network, mesh: Mesh) -> FusedAttention | None:
+    """Returns the fused attention that suits the network and the devices, if there is one."""
     if not isinstance(network, Transformer):
         return None
     if platform_of(mesh) == "cpu":

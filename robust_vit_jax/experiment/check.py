@@ -1,4 +1,4 @@
-"""`--mode=check`: what the data holds, and a picture of one batch."""
+"""`--mode=check`: describes a run and its images, and draws one training batch."""
 
 import os
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.resolve import Config
 from robust_vit_jax.data.loader import UNREADABLE_SHARE, too_many_unreadable, training_batches
 from robust_vit_jax.data.survey import decoding_warnings, in_both, survey
 from robust_vit_jax.errors import UserError
@@ -15,7 +16,7 @@ from robust_vit_jax.experiment.build_data import RunData, build_augmentation
 from robust_vit_jax.experiment.build_model import initial_model
 from robust_vit_jax.experiment.describe import config_warnings, describe_run
 from robust_vit_jax.experiment.out_of_memory import explain_training_oom
-from robust_vit_jax.experiment.resume import Config, checked_config, find_resume_point, open_data
+from robust_vit_jax.experiment.resume import checked_config, find_resume_point, open_data
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runs.workdir import BATCH_FIGURE, Workdir, open_workdir
 from robust_vit_jax.runtime.console import show, warn
@@ -31,81 +32,81 @@ def check_run(config: Config, workdir: str | os.PathLike[str]) -> str:
     with open_workdir(workdir) as folder, explain_training_oom(config):
         data, resumed = find_resume_point(config, open_data(config, folder, training=True), folder)
         model = resumed.model if resumed else initial_model(config, data.dataset)
-        run = describe_run(config, data, model, folder, resumed.checkpoint.step if resumed else 0)
+        step = resumed.checkpoint.step if resumed else 0
+        run = describe_run(config, data, model, folder, step, "scratch")
         warn(config_warnings(config, data, model))
 
         def inspect() -> str:
-            images, problem = inspect_data(data)
+            images, problem = _inspect_data(data)
             if problem:
                 show(f"{run}\n\n{images}", sys.stdout)
                 raise problem
-            save_batch_figure(config, data, model, folder)
+            _save_batch_figure(config, data, model, folder)
             return f"{run}\n\n{images}\n\nThe first batch: {folder}/{BATCH_FIGURE}"
 
         return on_leader(inspect)
 
 
-def inspect_data(data: RunData) -> tuple[str, UserError | None]:
-    """A description of the images that the run would use, and what in them would stop it."""
+def _inspect_data(data: RunData) -> tuple[str, UserError | None]:
+    """Reads every image. Returns a description, and the error that would stop the run, if any."""
     dataset = data.dataset
     splits = {"train": data.train, "held out": data.holdout, "test": data.test}
     if data.extra:
         splits["extra"] = data.extra.split
-    found = {
+    surveys = {
         name: survey(split, f"the {name} images", data.in_bucket)
         for name, split in splits.items()
         if len(split)
     }
     counts = {
-        name: np.bincount(part.labels, minlength=len(dataset.class_names))
-        for name, part in found.items()
+        name: np.bincount(found.labels, minlength=len(dataset.class_names))
+        for name, found in surveys.items()
     }
-    unreadable = [f"{e.name} ({e.reason})" for part in found.values() for e in part.unreadable]
+    unreadable = [f"{e.name} ({e.reason})" for found in surveys.values() for e in found.unreadable]
 
     def name_of(split: str, index: int) -> str:
         name = splits[split].name
         return name(index) if name else f"image {index}"
 
-    def shared(first: str, second: str) -> list[str]:
-        pairs = in_both(found[first], found[second])
-        return [f"{name_of(second, ours)} = {name_of(first, theirs)}" for ours, theirs in pairs]
+    def duplicates(first: str, second: str) -> list[str]:
+        pairs = in_both(surveys[first], surveys[second])
+        return [f"{name_of(second, copy)} = {name_of(first, original)}" for copy, original in pairs]
 
-    seen = [name for name in found if name != "test"]
-    parts = [
+    training_splits = [name for name in surveys if name != "test"]
+    leaked = [pair for name in training_splits for pair in duplicates(name, "test")]
+    sections = [
         _class_table(dataset.class_names, counts),
         _imbalance(dataset.class_names, counts["train"]),
         _listed("Unreadable images", unreadable),
-        _listed(
-            "Test images that are training images too",
-            [pair for name in seen for pair in shared(name, "test")],
-        ),
-        _listed("Ignored files", dataset.ignored, most=20),
+        _listed("Test images that are training images too", leaked),
+        _listed("Ignored files", dataset.ignored, limit=20),
     ]
-    if "extra" in found and "held out" in found:
-        twice = shared("extra", "held out")
-        parts.insert(-1, _listed("Held-out images that are extra images too", twice))
+    if "extra" in surveys and "held out" in surveys:
+        twice = duplicates("extra", "held out")
+        sections.insert(-1, _listed("Held-out images that are extra images too", twice))
     for title, kind in (("Transparent", "transparent"), ("Nearly black", "dark")):
-        if names := [name_of(s, i) for s in found for i in getattr(found[s], kind).tolist()]:
-            parts.append(_listed(f"{title} images", names, most=20))
-    parts += [
+        if names := [name_of(s, i) for s in surveys for i in getattr(surveys[s], kind).tolist()]:
+            sections.append(_listed(f"{title} images", names, limit=20))
+    sections += [
         f"Warning: {warning}"
-        for name, part in found.items()
-        for warning in decoding_warnings(part, splits[name], name)
+        for name, found in surveys.items()
+        for warning in decoding_warnings(found, splits[name], name)
     ]
-    evaluated = [found[name] for name in ("held out", "test") if name in found]
-    stopping = [reason for part in evaluated for reason in part.unreadable]
+    evaluated = [surveys[name] for name in ("held out", "test") if name in surveys]
+    fatal = [reason for found in evaluated for reason in found.unreadable]
+    sizes = [(len(surveys[name].unreadable), len(splits[name])) for name in training_splits]
     problem = None
-    if stopping:
-        problem = UserError(f"{stopping[0]} An evaluation needs every one of its images.")
-    elif any(too_many_unreadable(len(found[name].unreadable), len(splits[name])) for name in seen):
+    if fatal:
+        problem = UserError(f"{fatal[0]} An evaluation needs every one of its images.")
+    elif any(too_many_unreadable(count, total) for count, total in sizes):
         problem = UserError(
             f"More than {UNREADABLE_SHARE:.0%} of the training images are unreadable. Repair or "
             "remove them."
         )
-    return "\n\n".join(parts), problem
+    return "\n\n".join(sections), problem
 
 
-def save_batch_figure(
+def _save_batch_figure(
     config: ConfigDict, data: RunData, model: Classifier, workdir: Workdir
 ) -> None:
     ((pixels, labels),) = training_batches(
@@ -122,6 +123,7 @@ def save_batch_figure(
 
 
 def _class_table(names: Sequence[str], counts: dict[str, np.ndarray]) -> str:
+    """Tabulates each split's images by class. Of many classes, only the extremes are shown."""
     shown = np.arange(len(names))
     if len(names) > _CLASSES_SHOWN:
         by_size = np.argsort(-counts["train"], kind="stable")
@@ -140,9 +142,8 @@ def _class_table(names: Sequence[str], counts: dict[str, np.ndarray]) -> str:
 
 
 def _imbalance(names: Sequence[str], counts: np.ndarray) -> str:
-    largest, smallest = (
-        printable(names[int(label)]) for label in (counts.argmax(), counts.argmin())
-    )
+    largest = printable(names[int(counts.argmax())])
+    smallest = printable(names[int(counts.argmin())])
     if not counts.min():
         return f"Imbalance: {smallest} has no image to train on."
     if counts.min() == counts.max():
@@ -153,6 +154,6 @@ def _imbalance(names: Sequence[str], counts: np.ndarray) -> str:
     )
 
 
-def _listed(title: str, items: Sequence[str], most: int | None = None) -> str:
-    lines = [f"{title}: {len(items):,}", *(f"  {printable(item)}" for item in items[:most])]
+def _listed(title: str, items: Sequence[str], limit: int | None = None) -> str:
+    lines = [f"{title}: {len(items):,}", *(f"  {printable(item)}" for item in items[:limit])]
     return "\n".join(lines + ["  …"] * (len(lines) <= len(items)))

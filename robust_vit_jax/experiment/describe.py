@@ -1,4 +1,4 @@
-"""What a run is about to do, in words."""
+"""Describes a run before it starts, and warns of doubtful settings."""
 
 import jax
 from ml_collections import ConfigDict
@@ -19,17 +19,17 @@ from robust_vit_jax.training.attacks import TRAINING_ATTACKS
 
 
 def describe_run(
-    config: ConfigDict,
-    data: RunData,
-    model: Classifier,
-    workdir: Workdir,
-    step: int,
-    start: str = "scratch",
+    config: ConfigDict, data: RunData, model: Classifier, workdir: Workdir, step: int, start: str
 ) -> str:
+    """Returns a summary of the run, which starts or resumes after `step`.
+
+    `start` names the source of the initial weights, unless that is `model.pretrained`.
+    """
     name, origin = config.model.module or model.name, config.model.pretrained or start
-    extra = data.extra
+    extra, network, patches = data.extra, model.network, ""
+    if isinstance(network, Transformer):
+        patches = f", {network.grid}×{network.grid} patches of {network.patch_size} pixels"
     more = f", {len(extra.split):,} extra" if extra else ""
-    patches = _describe_patches(model)
     lines = {
         "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
         "Data": f"{config.data.name}, {model.num_classes} classes: {len(data.train):,} to "
@@ -39,18 +39,11 @@ def describe_run(
         "Method": _describe_method(config, data),
         "Steps": f"{config.epochs} epochs × {data.steps_per_epoch:,} steps × "
         f"{config.batch_size} images" + (f", {extra.rows} of them extra" if extra else ""),
-        "Rate": _describe_rates(config, data),
+        "Rate": _describe_schedule(config, data),
         "Devices": _describe_devices(config, data, model),
         "Workdir": f"{workdir}" + (f", resuming after step {step}" if step else ""),
     }
     return "\n".join(f"{name:<8} {line}" for name, line in lines.items())
-
-
-def _describe_patches(model: Classifier) -> str:
-    network = model.network
-    if not isinstance(network, Transformer):
-        return ""
-    return f", {network.grid}×{network.grid} patches of {network.patch_size} pixels"
 
 
 def _describe_method(config: ConfigDict, data: RunData) -> str:
@@ -59,24 +52,24 @@ def _describe_method(config: ConfigDict, data: RunData) -> str:
     attack = kind.title if kind.single_step else f"{kind.title}-{config.attack.steps}"
     attack += f" with {config.threat.norm} ε = {format_length(config.threat.eps)}"
     attack += f" and step {format_length(config.attack.step_size)}" * kind.takes_step_size
-    techniques = " and ".join(part.upper() for part in ("ard", "prm") if warmup[part])
-    weakened = f"{warmup.epochs:g} epochs ({round(warmup.epochs * data.steps_per_epoch):,} steps)"
-    parts = {
+    techniques = " and ".join(name.upper() for name in ("ard", "prm") if warmup[name])
+    duration = f"{warmup.epochs:g} epochs ({round(warmup.epochs * data.steps_per_epoch):,} steps)"
+    phrases = {
         config.method: True,
         f"the objective {config.objective}": config.objective,
         attack: attacks,
-        f"{techniques} for {weakened}": attacks and techniques and warmup.epochs,
+        f"{techniques} for {duration}": attacks and techniques and warmup.epochs,
         f"ε growing for {warmup.eps_epochs:g} epochs": warmup.eps_epochs,
         f"AWP with γ = {config.awp.gamma:g}": config.awp.gamma,
         f"label smoothing {config.label_smoothing:g}": config.label_smoothing,
         f"a moving average of decay {config.ema_decay:g}": config.ema_decay,
     }
-    return ", ".join(part for part, holds in parts.items() if holds)
+    return ", ".join(phrase for phrase, applies in phrases.items() if applies)
 
 
 def _describe_devices(config: ConfigDict, data: RunData, model: Classifier) -> str:
     mesh, workers = make_mesh(), data_workers(config, data, model)
-    parts = {
+    phrases = {
         f"{mesh.size} × {mesh.devices.flat[0].device_kind}": True,
         f"{jax.process_count()} processes": jax.process_count() > 1,
         chosen_precision(config, mesh): True,
@@ -86,27 +79,27 @@ def _describe_devices(config: ConfigDict, data: RunData, model: Classifier) -> s
         "rematerialised": config.remat,
         f"{workers} data workers": workers,
     }
-    return ", ".join(part for part, holds in parts.items() if holds)
+    return ", ".join(phrase for phrase, applies in phrases.items() if applies)
 
 
-def _describe_rates(config: ConfigDict, data: RunData) -> str:
+def _describe_schedule(config: ConfigDict, data: RunData) -> str:
     optimizer, epochs = config.optimizer, config.epochs
-    parts, rising = [f"{optimizer.lr:g}"], rising_epochs(config)
+    phrases, rising = [f"{optimizer.lr:g}"], rising_epochs(config)
     if rising:
-        parts = [f"rising to {optimizer.lr:g} over {rising:g} epochs"]
+        phrases = [f"rising to {optimizer.lr:g} over {rising:g} epochs"]
     if optimizer.name == "adamw":
-        parts[0] = f"AdamW, {parts[0]}"
+        phrases[0] = f"AdamW, {phrases[0]}"
     if optimizer.schedule != "drops":
         shape = "a cosine" if optimizer.schedule == "cosine" else "a line"
-        return f"{parts[0]}, then down to {optimizer.final_lr:g} along {shape}"
+        return f"{phrases[0]}, then down to {optimizer.final_lr:g} along {shape}"
     for drop in sorted({drop for drop in optimizer.lr_drops if drop < epochs}):
-        rate = optimizer.lr * 0.1 ** sum(other <= drop for other in optimizer.lr_drops)
-        parts.append(f"{rate:g} after epoch {drop} (step {drop * data.steps_per_epoch:,})")
-    return ", then ".join(parts)
+        lr = optimizer.lr * 0.1 ** sum(other <= drop for other in optimizer.lr_drops)
+        phrases.append(f"{lr:g} after epoch {drop} (step {drop * data.steps_per_epoch:,})")
+    return ", then ".join(phrases)
 
 
-def ignored_files(dataset: Dataset) -> list[str]:
-    """A warning, or none."""
+def ignored_files_warnings(dataset: Dataset) -> list[str]:
+    """Returns a list with one warning if the dataset ignores any files, or else an empty one."""
     if not dataset.ignored:
         return []
     return [
@@ -116,11 +109,10 @@ def ignored_files(dataset: Dataset) -> list[str]:
 
 
 def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> list[str]:
-    """Settings that run, but probably not as their author meant."""
-    warnings = weaknesses(build_evaluator(config))
-    warnings += ignored_files(data.dataset)
+    """Returns warnings about settings that are valid, but probably not what the user meant."""
+    warnings = weaknesses(build_evaluator(config)) + ignored_files_warnings(data.dataset)
     network = model.network
-    # The patches of a tiny image may be few and yet small.
+    # A tiny image has few patches even if they are small, which deserves no warning.
     if isinstance(network, Transformer) and network.grid < 4 and network.patch_size > 4:
         warnings.append(
             f"Patches of {network.patch_size} pixels cut an image into only {network.grid**2} "
@@ -131,7 +123,9 @@ def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> lis
             f"optimizer.lr={config.optimizer.lr:g} suits SGD, and is large for AdamW. Try 0.001."
         )
     if config.optimizer.warmup_epochs > config.epochs:
-        warnings.append("The run ends before the rate's peak. Lower optimizer.warmup_epochs.")
+        warnings.append(
+            "The run ends before the learning rate's peak. Lower optimizer.warmup_epochs."
+        )
     if config.method == "natural":
         return warnings
     if config.warmup.eps_epochs > config.epochs:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.resolve import Config
 from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.errors import UserError
@@ -13,10 +14,10 @@ from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.evaluation.report import Origins, Report, TrainingFacts
 from robust_vit_jax.experiment.build_data import RunData, data_as_trained
 from robust_vit_jax.experiment.build_evaluator import build_evaluator, build_examples
-from robust_vit_jax.experiment.describe import ignored_files
+from robust_vit_jax.experiment.describe import ignored_files_warnings
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
 from robust_vit_jax.experiment.overlap import examine_test_images
-from robust_vit_jax.experiment.resume import Config, checked_config, open_data
+from robust_vit_jax.experiment.resume import checked_config, open_data
 from robust_vit_jax.experiment.select_model import SelectedModel, select_model
 from robust_vit_jax.models.classifier import model_digest, parameter_count
 from robust_vit_jax.models.custom import computes_in_16_bits
@@ -38,8 +39,9 @@ def evaluate_run(config: Config, workdir: str | os.PathLike[str]) -> Report:
 def evaluate_selected_model(
     config: ConfigDict, data: RunData, workdir: Workdir, module: Any = None
 ) -> Report:
+    """Evaluates the model that `select_model` returns, and writes the report to the directory."""
     selected = select_model(config, workdir, data.dataset.channels, module)
-    labels = find_labels(selected, config, workdir, data.dataset)
+    labels = _find_labels(selected, config, workdir, data.dataset)
     data = select_test_set(selected, config, data, workdir)
     examples = build_examples(data, selected.model, data.test, data.dataset.test, labels)
     model = selected.model.replace(network=selected.model.network.clone(remat=config.remat))
@@ -48,11 +50,11 @@ def evaluate_selected_model(
             "The module computes in 16 bits, whose rounding can blunt an attack. To be sure, "
             "evaluate its weights in a float32 module, with rv.evaluate."
         )
-    overlap, doubts = examine_test_images(selected.model, selected.checkpoint, config, data)
+    overlap, image_warnings = examine_test_images(selected.model, selected.checkpoint, config, data)
     if on_leader(lambda: workdir.never_started() or not workdir.saved_config()):
         on_leader(lambda: workdir.write_config(config))
     origins = _origins(selected, config, data, overlap)
-    warnings = selected.warnings + doubts + ignored_files(data.dataset)
+    warnings = selected.warnings + image_warnings + ignored_files_warnings(data.dataset)
     report = evaluate_into(workdir, build_evaluator(config), model, examples, origins, warnings)
     warn(report["warnings"])
     return report
@@ -61,12 +63,12 @@ def evaluate_selected_model(
 def _origins(
     selected: SelectedModel, config: ConfigDict, data: RunData, overlap: int | None
 ) -> Origins:
+    """Returns the report's fields that say where the model and the test images come from."""
     model, trained = selected.model, selected.trained or config
     stored = selected.checkpoint.metadata if selected.checkpoint else {}
     method = trained.method + ", with an own objective" * bool(trained.objective)
-    training = TrainingFacts(
-        unfinished=selected.unfinished, precisions=stored.get("precisions", [])
-    )
+    precisions = stored.get("precisions", [])
+    training = TrainingFacts(unfinished=selected.unfinished, precisions=precisions)
     return {
         "checkpoint": selected.origin,
         "method": method if stored else None,
@@ -89,52 +91,57 @@ def _origins(
     }
 
 
-def find_labels(
+def _find_labels(
     selected: SelectedModel, config: ConfigDict, workdir: Workdir, dataset: Dataset
 ) -> list[int]:
-    """The model's label for each of the dataset's classes. A guess goes into the warnings."""
-    ours, theirs = selected.model.class_names, dataset.class_names
-    found, guess = find_classes(theirs, ours, named=selected.model.provenance.names_classes)
+    """Returns the model's label for each of the dataset's classes.
+
+    If that takes a guess, it adds a warning to `selected.warnings`.
+    """
+    known, classes = selected.model.class_names, dataset.class_names
+    named = selected.model.provenance.names_classes
+    found, guess = find_classes(classes, known, named=named)
     if None not in found:
         if guess:
             selected.warnings.append(_GUESSED.format(guess))
         return [label for label in found if label is not None]
-    stranger = theirs[found.index(None)]
+    unknown = classes[found.index(None)]
     if selected.checkpoint:
         raise UserError(
             f"The model in {workdir} was trained on other classes than this dataset has: it does "
-            f"not know {stranger!r}. Set data.dir to images in class folders of the same names."
+            f"not know {unknown!r}. Set data.dir to images in class folders of the same names."
         )
-    if len(ours) != len(theirs):
+    if len(known) != len(classes):
         raise UserError(
-            f"{workdir} has no checkpoint, and {config.model.pretrained} tells {len(ours)} classes "
-            f"apart, none of them the dataset's {stranger!r}. Train first, or name each class "
-            "folder as the model does or, for an ImageNet-1K model, by its wnid."
+            f"{workdir} has no checkpoint, and {config.model.pretrained} tells {len(known)} "
+            f"classes apart, none of them the dataset's {unknown!r}. Train first, or name each "
+            "class folder as the model does or, for an ImageNet-1K model, by its wnid."
         )
-    # Other names for the same classes, it must be hoped. Those that match can refute that.
-    for place, label in enumerate(found):
-        if label not in (None, place):
+    # Assume the same classes under other names, unless a name that matches is at another index.
+    for index, label in enumerate(found):
+        if label not in (None, index):
             raise UserError(
-                f"{config.model.pretrained} has {theirs[place]!r} in another place than the "
-                f"dataset, and does not know {stranger!r}. Name each class folder as it does."
+                f"{config.model.pretrained} has {classes[index]!r} in another place than the "
+                f"dataset, and does not know {unknown!r}. Name each class folder as it does."
             )
-    guess = (
-        f"the model does not know {verbatim(stranger)}, so the classes are paired in their order"
-    )
+    guess = f"the model does not know {verbatim(unknown)}, so the classes are paired in their order"
     selected.warnings.append(_GUESSED.format(guess))
-    return list(range(len(ours)))
+    return list(range(len(known)))
 
 
 def select_test_set(
     selected: SelectedModel, config: ConfigDict, data: RunData, workdir: Workdir
 ) -> RunData:
-    """Of images that come with no test set, all are tested if they cannot be a training set."""
-    if not data.dataset.drawn_test:
-        return data
+    """Decides which images to test, for a dataset that has no test split of its own.
+
+    If the images may be the model's training data, the test set is the random sample that training
+    leaves out. If they cannot be, all are tested. It may add to `selected.warnings`.
+    """
     dataset = data.dataset
-    other_images = (
-        dataset.named_for_testing or len(dataset.class_names) < selected.model.num_classes
-    )
+    if not dataset.drawn_test:
+        return data
+    fewer_classes = len(dataset.class_names) < selected.model.num_classes
+    other_images = dataset.named_for_testing or fewer_classes
     if selected.checkpoint is None:
         if not (other_images or config.eval.subset) and len(dataset.test):
             if config.data.name == "folder":

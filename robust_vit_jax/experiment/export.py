@@ -49,12 +49,12 @@ def export(
     if isinstance(source, Classifier):
         if folder is None or checkpoint:
             raise UserError("To export a model, give a destination folder and no checkpoint.")
-        _check_has_counterpart(source.name)
+        _check_exportable(source.name)
         return write_export(source, None, folder)
     with open_workdir(source) as workdir:
         config = None if is_export(Path(source).expanduser()) else workdir.saved_config()
         if config is None:
-            raise UserError(f"{source} is not a work directory. Give that of a run, or a model.")
+            raise UserError(f"{source} is not a work directory. Give a run's folder, or a model.")
         if folder is None and in_bucket(source):
             raise UserError(f"{source} is in a bucket. Give a local folder as the destination.")
         config = resolve(config, {"eval.checkpoint": checkpoint} if checkpoint else {})
@@ -64,7 +64,7 @@ def export(
 def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None) -> Path:
     """Exports the work directory's model or, where it has none, `model.pretrained`."""
     check_same_experiment(workdir, config, training=False)
-    _check_has_counterpart(config.model.name)
+    _check_exportable(config.model.name)
     selected = select_model(config, workdir)
     if selected.checkpoint is None and selected.warnings:
         raise UserError(f"{workdir} has no checkpoint to export. {selected.warnings[0]}")
@@ -83,7 +83,7 @@ def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None)
     history = History(selected.trained or config, selected.origin, warnings, report, precisions)
 
     def write() -> Path:
-        if folder is None:  # An earlier export is set aside, so it has to be at hand.
+        if folder is None:  # An earlier export in a bucket must be fetched to be set aside.
             workdir.fetch(lambda name: name.startswith(EXPORT))
         written = write_export(selected.model, history, folder or workdir / EXPORT)
         workdir.upload()
@@ -93,7 +93,8 @@ def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None)
 
 
 def _is_about(report: Report, selected: SelectedModel, config: ConfigDict) -> bool:
-    if "checkpoint" not in report:  # It is of a function.
+    """Returns whether the report is an evaluation of the selected model's weights."""
+    if "checkpoint" not in report:  # `rv.evaluate` wrote it, and not a run.
         return False
     if report["checkpoint"].get("step") != selected.origin.get("step"):
         return False
@@ -102,7 +103,7 @@ def _is_about(report: Report, selected: SelectedModel, config: ConfigDict) -> bo
     return bool(report["model"]["pretrained"] == config.model.pretrained)
 
 
-def _check_has_counterpart(name: str) -> None:
+def _check_exportable(name: str) -> None:
     if name == CUSTOM:
         raise UserError(
             "timm has no counterpart of a Flax module of your own, so it cannot be exported. Open "

@@ -1,7 +1,6 @@
-"""Signs in the metrics that a run is wasting its time."""
+"""Detects a failing run from its metrics: accuracy at chance, or a collapse of robust accuracy."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -14,15 +13,12 @@ Line = dict[str, Any]
 
 
 def health_warnings(
-    lines: Sequence[Line],
-    config: ConfigDict,
-    steps_per_epoch: int,
-    warmup_steps: int,
-    chance: float,
+    lines: list[Line], config: ConfigDict, steps_per_epoch: int, warmup_steps: int, chance: float
 ) -> dict[str, str]:
-    """By kind, from the lines of `metrics.jsonl`. `chance` is what the best constant answer gets.
+    """Returns a warning for each kind of failure that the lines of `metrics.jsonl` show.
 
-    The warm-up is left out, since accuracy is meant to fall as its attack grows.
+    `chance` is the accuracy of the best constant prediction, in percent. The warm-up is left out,
+    since accuracy is meant to fall as its attack grows stronger.
     """
     lines = [line for line in lines if line["step"] >= warmup_steps]
     training = _windows(lines, config.batch_size, steps_per_epoch)
@@ -38,9 +34,9 @@ def health_warnings(
     holdout = [line for line in lines if HOLDOUT_ROBUST in line]
     robust = [line[HOLDOUT_ROBUST] for line in holdout] or [mean for mean, _ in training]
     if config.method != "natural" and robust[-1] < max(robust) / 2 and max(robust) > chance + 10:
-        # With the training attack still beaten, the model has learnt to mislead that attack alone.
-        fooled = holdout and accuracy > 2 * max(robust[-1], chance)
-        cause = _why_fooled(config) if fooled else _why_stuck(config)
+        # If training accuracy stays high, the model has overfitted to the training attack.
+        overfitted = holdout and accuracy > 2 * max(robust[-1], chance)
+        cause = _why_overfitted(config) if overfitted else _why_stuck(config)
         warnings["collapse"] = (
             f"By step {step}, robust accuracy on the {'held-out' if holdout else 'training'} "
             f"images has collapsed from {max(robust):.1f}% to {robust[-1]:.1f}%. {cause}"
@@ -48,10 +44,11 @@ def health_warnings(
     return warnings
 
 
-def _windows(
-    lines: Sequence[Line], batch_size: int, steps_per_epoch: int
-) -> list[tuple[float, int]]:
-    """The mean accuracy and the images of spans of an epoch or more, which end with the last."""
+def _windows(lines: list[Line], batch_size: int, steps_per_epoch: int) -> list[tuple[float, int]]:
+    """Returns the mean training accuracy and the number of images of consecutive windows.
+
+    Each window covers at least an epoch and `_ENOUGH_IMAGES`. The last ends at the last line.
+    """
     windows: list[tuple[float, int]] = []
     span: list[Line] = []
     for line in reversed([line for line in lines if line.get("loss") is not None]):
@@ -63,7 +60,7 @@ def _windows(
     return windows
 
 
-def _why_fooled(config: ConfigDict) -> str:
+def _why_overfitted(config: ConfigDict) -> str:
     cause = "It still withstands the training attack, so it has probably overfitted to that."
     return f"{cause} {TRAINING_ATTACKS[config.attack.name].cure_for_overfitting}"
 

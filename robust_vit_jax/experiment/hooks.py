@@ -16,12 +16,7 @@ from robust_vit_jax.experiment.monitor import STEPS_AHEAD, Monitor
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runs.checkpoints import CheckpointWriter
-from robust_vit_jax.runs.metrics import (
-    HOLDOUT_ATTACK,
-    HOLDOUT_NATURAL,
-    HOLDOUT_ROBUST,
-    MetricsWriter,
-)
+from robust_vit_jax.runs.metrics import HOLDOUT_ATTACK, MetricsWriter
 from robust_vit_jax.runtime import signals
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.devices import make_mesh, on_this_host
@@ -42,7 +37,7 @@ class SaveTimer:
         self._due = time.monotonic() + self._seconds
 
     def poll(self) -> list[int]:
-        """Returns the signal that any process has received, or 0, and whether the time is up."""
+        """Returns the signal that any process has received, or 0, and whether a save is due."""
         if due := time.monotonic() >= self._due:
             self._due = math.inf  # Telling the other processes once is enough.
         return self._agreed(signals.received(), due)
@@ -50,7 +45,7 @@ class SaveTimer:
 
 @dataclasses.dataclass
 class Saver:
-    """Saves a step's metrics and then its checkpoint. Only the leader has a writer of metrics."""
+    """Saves a step's metrics and then its checkpoint. Only the leader has a `MetricsWriter`."""
 
     checkpoints: CheckpointWriter
     metrics: MetricsWriter | None
@@ -59,27 +54,27 @@ class Saver:
     saved_step: int
 
     def save(self, step: int, state: TrainState) -> None:
-        # Weights that give NaN must not push out the last good ones.
+        """Starts to save the step, unless it is saved already or its update was skipped."""
+        # Weights that give NaN must not cause the last good checkpoints to be pruned.
         if self.monitor.healthy and step > self.saved_step:
             self._store_metrics()
             self.checkpoints.save(step, step // self.steps_per_epoch, state)
             self.saved_step = step
 
     def save_before_error(self, step: int, state: TrainState) -> None:
-        """Saves before an error of this process. In a cluster, the others would not join in."""
+        """Saves before this process raises an error, unless it is one of several.
+
+        In a cluster, the other processes would not join in the save.
+        """
         if jax.process_count() == 1 and step > self.saved_step:
             self.monitor.wait()
             self.monitor.healthy = not int(state.skips_in_a_row)
             self.save(step, state)
 
     def save_scores(self, step: int, accuracy: dict[str, float]) -> None:
-        """Records the held-out accuracies, of which PGD's decides the best checkpoint."""
+        """Records the held-out accuracies. The accuracy under PGD decides the best checkpoint."""
         if self.metrics:
-            scores = {
-                HOLDOUT_NATURAL: accuracy["natural"],
-                HOLDOUT_ROBUST: accuracy[HOLDOUT_ATTACK],
-            }
-            self.metrics.write(step, scores)
+            self.metrics.write_holdout(step, accuracy)
         if step == self.saved_step:
             self._store_metrics()
             self.checkpoints.add_score(step, float(accuracy[HOLDOUT_ATTACK]))
@@ -91,9 +86,10 @@ class Saver:
 def score_holdout(
     config: ConfigDict, data: RunData, step: int, model: Classifier, saver: Saver
 ) -> None:
+    """Evaluates the model of that step on the held-out images, if any, and saves the scores."""
     if not len(data.holdout):
         return
-    saver.checkpoints.wait()  # However the evaluation ends, the epoch is then safe.
+    saver.checkpoints.wait()  # The epoch is then saved even if the evaluation fails.
     with explain_evaluation_oom(config):
         report = measure_holdout(config, data, on_this_host(model, make_mesh()))
     for warning in report["warnings"]:

@@ -17,7 +17,7 @@ from robust_vit_jax.experiment.build_step import (
 )
 from robust_vit_jax.experiment.hooks import Saver, SaveTimer, health_check, score_holdout
 from robust_vit_jax.experiment.monitor import Monitor
-from robust_vit_jax.experiment.resume import checkpoint_metadata, lacks_score, resumed_state
+from robust_vit_jax.experiment.resume import checkpoint_metadata, resumed_state
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runs.checkpoints import CheckpointWriter, Restored
@@ -40,12 +40,15 @@ def fit(
     resumed: Restored | None,
     loss: UserLoss | None = None,
 ) -> None:
-    """Trains to the last epoch, or saves and raises on a signal. It consumes the model's arrays."""
-    mesh, epoch = make_mesh(), data.steps_per_epoch
-    steps = range(resumed.checkpoint.step if resumed else 0, config.epochs * epoch)
+    """Trains to the last epoch. On a signal, it saves a checkpoint and raises.
+
+    The model's arrays are donated to the training step, so the caller must not use them again.
+    """
+    mesh, steps_per_epoch = make_mesh(), data.steps_per_epoch
+    steps = range(resumed.checkpoint.step if resumed else 0, config.epochs * steps_per_epoch)
     metadata = checkpoint_metadata(config, data, model, resumed)
-    settings = build_step_settings(config, epoch, mesh, loss)
-    model = model.replace(provenance=Provenance())  # Its warnings are not for every epoch.
+    settings = build_step_settings(config, steps_per_epoch, mesh, loss)
+    model = model.replace(provenance=Provenance())  # Its warnings would repeat every epoch.
     model = with_verified_attention(for_training(model, config, mesh), config, mesh)
     state = resumed_state(model, settings, resumed) if resumed else initial_state(model, settings)
     state = place(state, state_shardings(state, mesh, config.shard_parameters))
@@ -65,26 +68,28 @@ def fit(
         writer = opened(MetricsWriter(workdir, steps.start, unscored)) if is_leader() else None
         monitor = opened(Monitor(writer, steps, config.batch_size, config.log_every))
         batches = opened(build_batches(config, data, model, steps, unreadable))
-        saver = Saver(checkpoints, writer, monitor, epoch, steps.start)
+        saver = Saver(checkpoints, writer, monitor, steps_per_epoch, steps.start)
         timer = SaveTimer(config.checkpoint_minutes, mesh)
         check_health = health_check(config, data, settings, writer)
         try:
             if unscored:
                 with monitor.paused():
                     score_holdout(config, data, steps.start, state.result, saver)
+                    check_health()
+                timer.restart()
             for step in range(steps.start + 1, steps.stop + 1):
                 try:
                     batch = next(batches)
                 except (UserError, RuntimeError):  # Images are unreadable, or a worker has died.
                     saver.save_before_error(step - 1, state)
-                    signals.stop_if(signals.received())  # It may have ended a starting worker.
+                    signals.stop_if(signals.received())  # A signal may have killed a new worker.
                     raise
                 state, metrics = train_step(step - 1, state, *batch)
                 if unreadable.reasons:
                     metrics["unreadable_images"] = np.int32(len(unreadable.reasons))
 
                 checkpoints.check()
-                (signal, due), ends_epoch = timer.poll(), step % epoch == 0
+                (signal, due), ends_epoch = timer.poll(), step % steps_per_epoch == 0
                 monitor.follow(step, metrics, checkpoint=bool(signal or due or ends_epoch))
                 if signal:  # A preemption leaves no time to read the last checkpoint back.
                     saver.save(step, state)
@@ -103,3 +108,10 @@ def fit(
             checkpoints.wait()
             log.info("Stopping. The last checkpoint is of step %d.", saver.saved_step)
             raise
+
+
+def lacks_score(data: RunData, resumed: Restored | None) -> bool:
+    """Returns whether the run stopped between saving an epoch and scoring it on held-out images."""
+    if not (resumed and len(data.holdout)):
+        return False
+    return resumed.checkpoint.step % data.steps_per_epoch == 0 and resumed.checkpoint.score is None

@@ -1,4 +1,4 @@
-"""Follows the steps from another thread, so that the loop never waits for the one it launched."""
+"""Logs the metrics in another thread, so that the loop never waits for the step it has launched."""
 
 import collections
 import contextlib
@@ -13,13 +13,17 @@ from robust_vit_jax.runs.metrics import MetricsWriter
 from robust_vit_jax.runtime.console import Progress, log
 from robust_vit_jax.training.step import Metrics
 
-# Enough queued steps to keep the device busy, and few enough to stop soon after a signal.
+# This many queued steps keep the device busy, yet let a run stop soon after a signal.
 STEPS_AHEAD = 2
-_MOST_SKIPS_IN_A_ROW = 10
+_MAX_SKIPS_IN_A_ROW = 10
 
 
 class Monitor:
-    """Only the leader has a writer. `healthy` says that the last step looked at was not skipped."""
+    """Logs the steps' metrics, shows progress, and raises if training diverges.
+
+    Only the leader has a writer. `healthy` is false if the last step that was examined was skipped,
+    since its loss or gradient was not finite. One skip at the very end of a run is tolerated.
+    """
 
     def __init__(
         self, writer: MetricsWriter | None, steps: range, batch_size: int, log_every: int
@@ -34,14 +38,15 @@ class Monitor:
         self.healthy = True
 
     def follow(self, step: int, metrics: Metrics, *, checkpoint: bool) -> None:
-        """Takes the metrics of a step that may still be running. `step` counts from 1.
+        """Queues the metrics of a step that may still be running. `step` counts from 1.
 
-        With `checkpoint`, waits for the step.
+        With `checkpoint`, it waits for the step and updates `healthy`.
         """
         self._pending.append(self._thread.submit(self._record, step, metrics, checkpoint))
         self.wait(0 if checkpoint else STEPS_AHEAD)
 
     def wait(self, ahead: int = 0) -> None:
+        """Waits until at most `ahead` steps are pending, and raises any error of the others."""
         while len(self._pending) > ahead:
             self._pending.popleft().result()
 
@@ -65,15 +70,14 @@ class Monitor:
             self._note = f"loss {values['loss']:.3f}, p {values['warmup_p']:.2f}"
         if logged and self._writer:
             now, images = time.perf_counter(), (step - self._logged_step) * self._batch_size
-            self._writer.write(
-                step, {**values, "images_per_second": images / (now - self._logged_at)}
-            )
+            values["images_per_second"] = images / (now - self._logged_at)
+            self._writer.write(step, values)
             self._logged_step, self._logged_at = step, now
         self._progress.advance(1, self._batch_size, self._note)
 
     def _check_skips(self, step: int, values: dict[str, float], in_a_row: int) -> None:
         ending = step == self._last_step
-        if in_a_row >= (2 if ending else _MOST_SKIPS_IN_A_ROW):
+        if in_a_row >= (2 if ending else _MAX_SKIPS_IN_A_ROW):
             raise UserError(
                 f"Training diverged: the loss or the gradient was not finite in the {in_a_row} "
                 f"steps up to step {step}. Lower optimizer.lr or set optimizer.clip_norm, in a new "
@@ -82,8 +86,5 @@ class Monitor:
         self.healthy = ending or not in_a_row
         if values["skipped_steps"] > self._skipped:
             self._skipped = int(values["skipped_steps"])
-            log.warning(
-                "By step %d, %d were skipped for a loss or gradient that was not finite.",
-                step,
-                self._skipped,
-            )
+            message = "By step %d, %d were skipped for a loss or gradient that was not finite."
+            log.warning(message, step, self._skipped)

@@ -1,4 +1,4 @@
-"""`--mode=plan`: whether a config fits a GPU, and the least time that it can take there.
+"""`--mode=plan`: tells whether a config fits a GPU, and the least time that it can take there.
 
 It needs no GPU, no weights and no data.
 """
@@ -36,13 +36,16 @@ from robust_vit_jax.threat import Threat
 from robust_vit_jax.training.sharding import trace_step
 from robust_vit_jax.training.step import initial_state
 
-_JAX_SHARE = 0.75  # of a GPU's memory, unless XLA_PYTHON_CLIENT_MEM_FRACTION says otherwise
-_LARGEST_SHARE = 0.95
+_MEMORY_FRACTION = 0.75  # This is the default of XLA_PYTHON_CLIENT_MEM_FRACTION.
+_MAX_MEMORY_FRACTION = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
 class StepCost:
-    """On each device. `resident` is the part of `memory` that stays between steps."""
+    """The cost of a training step on each device, and its compiled program as text.
+
+    `memory` is in bytes, of which `resident` stay allocated between steps.
+    """
 
     memory: int
     resident: int
@@ -53,7 +56,11 @@ class StepCost:
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationCost:
-    """`memory` and `images` are of each device; `flops` of an image that is never broken."""
+    """The cost of an evaluation.
+
+    Each device needs `memory` bytes to attack `images` at a time. `flops` is the cost of one image
+    that withstands every attack.
+    """
 
     memory: int
     images: int
@@ -61,6 +68,8 @@ class EvaluationCost:
 
 
 class Workload(NamedTuple):
+    """The sizes of a dataset. They are `assumed` if it is neither known nor available."""
+
     train: int
     test: int
     classes: int
@@ -77,8 +86,8 @@ _PUBLISHED = {
 _ASSUMED = Workload(100_000, 10_000, 1000, assumed=True)
 
 
-def workload(config: ConfigDict) -> Workload:
-    """The images that are trained on and evaluated. It lists a folder, and downloads nothing."""
+def _workload(config: ConfigDict) -> Workload:
+    """Counts the images to train on and to test. It may list a folder, but downloads nothing."""
     data = config.data
     whole = _PUBLISHED.get(data.name, _ASSUMED)
     if data.name == "digits" or (data.name == "folder" and Path(data.dir).expanduser().is_dir()):
@@ -92,7 +101,7 @@ def workload(config: ConfigDict) -> Workload:
 
 
 def model_of_shapes(config: ConfigDict, **fields: Any) -> Classifier:
-    """The config's model, with shapes in place of weights. `fields` are the network's."""
+    """Returns the config's model with shapes in place of weights. `fields` go to the network."""
     network = configured_network(config).clone(**fields)
     facts: Any = {"name": config.model.name, "mean": (0.5,), "std": (0.5,), "class_names": ()}
     return Classifier(network=network, **facts, **variable_shapes(network))
@@ -101,7 +110,8 @@ def model_of_shapes(config: ConfigDict, **fields: Any) -> Classifier:
 def step_cost(
     config: ConfigDict, model: Classifier, mesh: Mesh, *, in_warmup: bool = False
 ) -> StepCost:
-    # The length of an epoch changes a few constants, and nothing that is counted.
+    """Compiles the training step, by default that after the warm-up, and returns its cost."""
+    # Any number of steps per epoch will do, since it changes only a few constants.
     settings = build_step_settings(config, 100, mesh)
     settings = settings if in_warmup else settings.after_warmup()
     state = jax.eval_shape(initial_state, for_training(model, config, mesh), settings)
@@ -113,44 +123,16 @@ def step_cost(
     return StepCost(needed_bytes(step), resident, flops, count_traffic(program), program)
 
 
-def ways_to_fit(
-    config: ConfigDict, model: Classifier, mesh: Mesh, cost: StepCost, limit: float
-) -> list[tuple[dict[str, Any], int]]:
-    """Keys under which a step of that `cost` fits, the cheapest first, each with its memory."""
-    each = config.batch_size // mesh.size
-    finer = [parts for parts in range(config.accumulation + 1, each + 1) if each % parts == 0]
-
-    def cost_with(keys: dict[str, Any]) -> StepCost:
-        return step_cost(resolve(config, keys), model, mesh) if keys else cost
-
-    def fewest_parts(keys: dict[str, Any]) -> tuple[dict[str, Any], int] | None:
-        found, parts = cost_with(keys), config.accumulation
-        while found.memory > limit:
-            # At best, the working memory shrinks with the parts. Compiling tells if it does.
-            working, left = parts * (found.memory - found.resident), limit - found.resident
-            if not (parts := next((n for n in finer if working <= n * left), 0)):
-                return None
-            keys = keys | {"accumulation": parts}
-            found = cost_with(keys)
-        return keys, found.memory
-
-    savers: list[dict[str, Any]] = [{}] if config.remat else [{}, {"remat": True}]
-    ways = list(filter(None, map(fewest_parts, savers)))
-    if not (ways or config.shard_parameters) and mesh.size > 1:
-        ways = list(filter(None, [fewest_parts(savers[-1] | {"shard_parameters": True})]))
-    return ways
-
-
-def evaluation_cost(
-    config: ConfigDict, model: Classifier, mesh: Mesh, limit: float, beside: int
+def _evaluation_cost(
+    config: ConfigDict, model: Classifier, mesh: Mesh, limit: float, reserved: int
 ) -> EvaluationCost:
-    """With as many images at a time as an evaluation would take, beside that many other bytes."""
+    """Returns the cost at the batch size that fits in `limit` bytes, of which some are reserved."""
     model = model.replace(network=model.network.clone(remat=config.remat))
     weights = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(model))
     placed = jax.tree.map(lambda leaf: leaf.update(sharding=replicated(mesh)), Victim(model))
-    each = bytes_per_image(placed, model.input_shape, mesh)
+    per_image = bytes_per_image(placed, model.input_shape, mesh)
     wanted = -(-evaluation_batch_size(config) // mesh.size)
-    images = images_that_fit(wanted, each, int(limit - beside - weights))
+    images = images_that_fit(wanted, per_image, int(limit - reserved - weights))
     threat = Threat(config.threat.norm, config.threat.eps)
     flops: float = sum(
         stage.runs(model.num_classes)
@@ -159,24 +141,25 @@ def evaluation_cost(
         for name in parse_attacks(config.eval.attacks)
         for stage in stages_of(name, config.threat.eps / 4, randomized=False)
     )
-    return EvaluationCost(beside + weights + images * each, images, flops)
+    return EvaluationCost(reserved + weights + images * per_image, images, flops)
 
 
 def _iteration_flops(attack: Attack, model: Classifier, threat: Threat) -> float:
+    """Counts the FLOPs of one iteration of the attack on one image."""
+
     def iteration(model: Classifier, image: jax.Array, number: jax.Array) -> Any:
         key = jax.random.key(0)
         context = Context(Victim(model), threat, Jobs(image, number, number, number, number), key)
         return attack.step(context, attack.start(context), number, key)
 
     image = jax.ShapeDtypeStruct((1, *model.input_shape), jnp.float32)
-    return count_flops(
-        jax.jit(iteration).trace(model, image, jax.ShapeDtypeStruct((1,), jnp.int32))
-    )
+    number = jax.ShapeDtypeStruct((1,), jnp.int32)
+    return count_flops(jax.jit(iteration).trace(model, image, number))
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """Times are lower bounds, in seconds."""
+    """What a run would cost on some GPUs. Its times are lower bounds, in seconds."""
 
     config: ConfigDict
     gpu: Gpu
@@ -188,7 +171,8 @@ class Plan:
 
     @property
     def limit(self) -> float:
-        return _JAX_SHARE * self.gpu.memory
+        """The bytes that JAX takes on each device by default."""
+        return _MEMORY_FRACTION * self.gpu.memory
 
     @property
     def steps(self) -> int:
@@ -196,66 +180,64 @@ class Plan:
 
     @property
     def peak(self) -> float:
-        narrow = self.config.precision == "bfloat16"
-        return self.gpu.bfloat16_peak if narrow else self.gpu.float32_peak
+        """The GPU's peak FLOPs per second, at the precision of training."""
+        in_bfloat16 = self.config.precision == "bfloat16"
+        return self.gpu.bfloat16_peak if in_bfloat16 else self.gpu.float32_peak
 
     @property
     def step_seconds(self) -> tuple[float, float]:
-        """From FLOPs, and from bytes."""
+        """The time of a step as bounded by its FLOPs, and as bounded by its memory traffic."""
         return self.step.flops / self.peak, self.step.traffic.bytes / self.gpu.bandwidth
 
     @property
     def evaluation_seconds(self) -> float:
-        """If half of the test images withstand every attack, and the others cost nothing."""
+        """The time to evaluate, if half the images withstand all attacks and the rest are free."""
         return self.data.test / 2 * self.evaluation.flops / self.gpu.float32_peak / self.mesh.size
-
-    def ways_to_fit(self) -> list[tuple[dict[str, Any], int]]:
-        return ways_to_fit(self.config, self.model, self.mesh, self.step, self.limit)
 
 
 def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
-    """Needs `with_compiler`."""
+    """Compiles the run for that many GPUs, and returns its costs. Call it in `with_compiler`."""
     config = resolve(config, {"precision": "bfloat16"} if config.precision == "auto" else {})
-    mesh, data = compile_only_mesh(gpu, devices), workload(config)
+    mesh, data = compile_only_mesh(gpu, devices), _workload(config)
     model = model_of_shapes(config, num_classes=data.classes, channels=data.channels)
     log.info("Compiling for the %s. A large model takes a few minutes.", gpu.title)
     step = step_cost(config, model, mesh)
-    # Held-out images are evaluated between epochs, beside the state of training.
-    beside = step.resident if config.data.holdout else 0
-    evaluation = evaluation_cost(config, model, mesh, _JAX_SHARE * gpu.memory, beside)
+    # Held-out images are evaluated between epochs, while the training state is in memory.
+    reserved = step.resident if config.data.holdout else 0
+    evaluation = _evaluation_cost(config, model, mesh, _MEMORY_FRACTION * gpu.memory, reserved)
     return Plan(config, gpu, mesh, data, model, step, evaluation)
 
 
 def plan_run(
     base: ConfigDict, overrides: Mapping[str, Any], workdir: str, gpu: Gpu, devices: int
 ) -> str:
-    """The plan in words. It writes the step's program to the work directory, and nothing else."""
+    """Returns a description of the plan. It writes only the step's program to the directory."""
     given = {**flatten(base), **overrides}
     if given.get("data.name") == "folder" and not given.get("data.dir"):
         given["data.dir"] = "a folder that is yet to come"
     config = checked_config(given, training=True)
     check_divides(config, devices)
     with open_workdir(workdir) as folder:
-        words, program = with_compiler(_plan_in_words, config, gpu, devices)
+        description, program = with_compiler(_plan_in_words, config, gpu, devices)
         folder.write(STEP_PROGRAM, program)
-    return f"{words}\n\nThe step after the warm-up: {folder}/{STEP_PROGRAM}"
+    return f"{description}\n\nThe step after the warm-up: {folder}/{STEP_PROGRAM}"
 
 
 def _plan_in_words(config: ConfigDict, gpu: Gpu, devices: int) -> tuple[str, str]:
+    """Returns the plan's description and the step's program, from the compiler's process."""
     plan = make_plan(config, gpu, devices)
     return _describe(plan), plan.step.program
 
 
 def figure(number: float) -> str:
-    """To three significant digits, or as a whole number."""
-    return (
-        f"{number:,.0f}"
-        if number >= 100
-        else np.format_float_positional(number, 3, fractional=False, trim="-")
-    )
+    """Formats a number to three significant digits or, from 100 up, as a whole number."""
+    if number >= 100:
+        return f"{number:,.0f}"
+    return np.format_float_positional(number, 3, fractional=False, trim="-")
 
 
 def duration(seconds: float) -> str:
+    """Formats a time in the largest unit, from milliseconds to hours, that it reaches."""
     units = {"h": 3600, "min": 60, "s": 1, "ms": 0.001}
     unit = next((unit for unit in units if seconds >= units[unit]), "ms")
     return f"{figure(seconds / units[unit])} {unit}"
@@ -265,6 +247,7 @@ def _describe(plan: Plan) -> str:
     config, gpu, data, step = plan.config, plan.gpu, plan.data, plan.step
     by_flops, by_bytes = plan.step_seconds
     images = f"{data.train:,} images to train on, {data.test:,} to test, {data.classes:,} classes"
+    verdict = " It does not fit." if plan.evaluation.memory > plan.limit else ""
     lines = {
         "Model": f"{config.model.name}, {parameter_count(plan.model):,} parameters, in "
         f"{config.precision}, at a batch of {config.batch_size}",
@@ -273,9 +256,7 @@ def _describe(plan: Plan) -> str:
         f"which JAX takes {figure(plan.limit / GIB)}",
         "Training": f"{figure(step.memory / GIB)} GiB on each device. {_describe_fit(plan)}",
         "Evaluation": f"{figure(plan.evaluation.memory / GIB)} GiB on each device, which attacks "
-        f"{plan.evaluation.images:,} images at a time."
-        + " It does not fit."
-        * (plan.evaluation.memory > plan.limit),
+        f"{plan.evaluation.images:,} images at a time.{verdict}",
         "A step": f"{figure(step.flops / 1e12)} TFLOP and {figure(step.traffic.bytes / 1e9)} GB in "
         f"{step.traffic.kernels:,} kernels on each device:\nat least {duration(by_flops)} from "
         f"FLOPs, and {duration(by_bytes)} from bytes",
@@ -301,10 +282,37 @@ def _describe_fit(plan: Plan) -> str:
     cures = [
         " ".join(f"--config.{key}={value}".lower() for key, value in keys.items())
         + f", in {figure(memory / GIB)} GiB"
-        for keys, memory in plan.ways_to_fit()
+        for keys, memory in _ways_to_fit(plan)
     ]
-    if plan.step.memory <= _LARGEST_SHARE * plan.gpu.memory:
-        cures.append(f"XLA_PYTHON_CLIENT_MEM_FRACTION={_LARGEST_SHARE} in the environment")
+    if plan.step.memory <= _MAX_MEMORY_FRACTION * plan.gpu.memory:
+        cures.append(f"XLA_PYTHON_CLIENT_MEM_FRACTION={_MAX_MEMORY_FRACTION} in the environment")
     if not cures:
-        return "It does not fit under any settings. Take a smaller model or a larger GPU."
+        return "It does not fit under any settings. Use a smaller model or a larger GPU."
     return "\n".join(["It does not fit. It would with any of:", *cures])
+
+
+def _ways_to_fit(plan: Plan) -> list[tuple[dict[str, Any], int]]:
+    """Returns the overrides under which the step fits, cheapest first, each with its memory."""
+    config, limit = plan.config, plan.limit
+    per_device = config.batch_size // plan.mesh.size
+    larger = [n for n in range(config.accumulation + 1, per_device + 1) if per_device % n == 0]
+
+    def cost_with(keys: dict[str, Any]) -> StepCost:
+        return step_cost(resolve(config, keys), plan.model, plan.mesh) if keys else plan.step
+
+    def least_accumulation(keys: dict[str, Any]) -> tuple[dict[str, Any], int] | None:
+        cost, accumulation = cost_with(keys), config.accumulation
+        while cost.memory > limit:
+            # At best, working memory shrinks with the micro-batch. Compiling tells if it does.
+            working, left = accumulation * (cost.memory - cost.resident), limit - cost.resident
+            if not (accumulation := next((n for n in larger if working <= n * left), 0)):
+                return None
+            keys = keys | {"accumulation": accumulation}
+            cost = cost_with(keys)
+        return keys, cost.memory
+
+    options: list[dict[str, Any]] = [{}] if config.remat else [{}, {"remat": True}]
+    ways = list(filter(None, map(least_accumulation, options)))
+    if not (ways or config.shard_parameters) and plan.mesh.size > 1:
+        ways = list(filter(None, [least_accumulation(options[-1] | {"shard_parameters": True})]))
+    return ways

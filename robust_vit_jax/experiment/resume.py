@@ -1,13 +1,12 @@
-"""Starts or resumes a run: the checks before any long work, on which all processes agree."""
+"""Starts or resumes a run. All processes agree on these checks before any long work."""
 
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.checks import check_combinations, check_countable, check_divides
-from robust_vit_jax.config.resolve import flatten
+from robust_vit_jax.config.resolve import Config, flatten
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.build_data import RunData, build_data, data_as_trained
@@ -24,12 +23,11 @@ from robust_vit_jax.storage.buckets import in_bucket, use_buckets
 from robust_vit_jax.training.state import TrainState, from_items
 from robust_vit_jax.training.step import StepSettings
 
-Config: TypeAlias = ConfigDict | Mapping[str, Any]
-
 
 def checked_config(
     config: Config, *, training: bool, user_code: UserCode = NO_USER_CODE
 ) -> ConfigDict:
+    """Returns the resolved config, with the user's code recorded in it, after checking it."""
     resolved = user_code.recorded_in(config)
     if training:
         user_code.check_given(resolved)
@@ -69,6 +67,7 @@ def open_data(
 def checkpoint_metadata(
     config: ConfigDict, data: RunData, model: Classifier, resumed: Restored | None
 ) -> dict[str, Any]:
+    """Returns the metadata that every checkpoint of this run stores."""
     # Under `auto`, a run that moves to another device may change its precision.
     earlier = resumed.checkpoint.metadata.get("precisions", ["not recorded"]) if resumed else []
     return {
@@ -84,7 +83,10 @@ def checkpoint_metadata(
 def find_resume_point(
     config: ConfigDict, data: RunData, workdir: Workdir, module: Any = None
 ) -> tuple[RunData, Restored | None]:
-    """Returns the data as the last checkpoint was trained on it, and that checkpoint, if any."""
+    """Returns the data that the last checkpoint was trained on, and that checkpoint or None.
+
+    It refuses a checkpoint that belongs to a different experiment.
+    """
     resumed = restore(workdir, "last", whole=True, module=module)
     if len(set(gather(resumed and resumed.checkpoint.step))) > 1:
         raise OSError(f"The hosts cannot all read the newest checkpoint in {workdir}")
@@ -113,13 +115,7 @@ def find_resume_point(
 
 
 def resumed_state(model: Classifier, settings: StepSettings, resumed: Restored) -> TrainState:
+    """Returns the training state that the restored checkpoint holds."""
     skipped = resumed.checkpoint.metadata.get("skipped_steps", 0)
     opt_state = settings.optimizer.init(model.params)
     return from_items(model, opt_state, resumed.checkpoint.step, skipped, resumed.rest)
-
-
-def lacks_score(data: RunData, resumed: Restored | None) -> bool:
-    """Tells whether the run stopped after an epoch was saved, and before it was scored."""
-    if not (resumed and len(data.holdout)):
-        return False
-    return resumed.checkpoint.step % data.steps_per_epoch == 0 and resumed.checkpoint.score is None

@@ -1,4 +1,4 @@
-"""Which model a work directory stands for, when it is evaluated or exported."""
+"""Selects the model that a work directory evaluates or exports."""
 
 import dataclasses
 from typing import Any
@@ -15,9 +15,10 @@ from robust_vit_jax.runs.workdir import Workdir, trained_config
 
 @dataclasses.dataclass(frozen=True)
 class SelectedModel:
-    """`origin` is the report's `checkpoint` field. Pretrained weights have no `checkpoint`.
+    """A model to evaluate or export, with its origin and any warnings about it.
 
-    `trained` is the config that made the checkpoint, whatever config.json says now.
+    `checkpoint` is None for pretrained weights. `origin` is the report's `checkpoint` field.
+    `trained` is the config that made the checkpoint, even if config.json has since been edited.
     """
 
     model: Classifier
@@ -31,12 +32,10 @@ class SelectedModel:
 def select_model(
     config: ConfigDict, workdir: Workdir, channels: int | None = None, module: Any = None
 ) -> SelectedModel:
-    """The work directory's model or, where it has none, `model.pretrained`."""
+    """Returns the checkpoint that `eval.checkpoint` names or, without any, `model.pretrained`."""
     if restored := restore(workdir, config.eval.checkpoint, module=module):
-        kind, checkpoint = restored.kind, restored.checkpoint
-        origin = CheckpointFacts(
-            kind=kind, step=checkpoint.step, epoch=checkpoint.metadata["epoch"]
-        )
+        checkpoint, epoch = restored.checkpoint, restored.checkpoint.metadata["epoch"]
+        origin = CheckpointFacts(kind=restored.kind, step=checkpoint.step, epoch=epoch)
         done = restored.found[-1].metadata["epoch"]
         planned = (workdir.saved_config() or config).epochs
         unfinished = f"Training is unfinished: {done} of {planned} epochs are complete."

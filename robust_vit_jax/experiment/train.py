@@ -5,23 +5,17 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from robust_vit_jax.config.resolve import flatten
+from robust_vit_jax.config.resolve import Config, flatten
 from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.evaluation.journal import check_none_unfinished
 from robust_vit_jax.experiment.build_model import initial_model
 from robust_vit_jax.experiment.describe import config_warnings, describe_run
 from robust_vit_jax.experiment.evaluate import evaluate_selected_model
-from robust_vit_jax.experiment.loop import fit
+from robust_vit_jax.experiment.loop import fit, lacks_score
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom, explain_training_oom
 from robust_vit_jax.experiment.overlap import record_training_images
-from robust_vit_jax.experiment.resume import (
-    Config,
-    checked_config,
-    find_resume_point,
-    lacks_score,
-    open_data,
-)
+from robust_vit_jax.experiment.resume import checked_config, find_resume_point, open_data
 from robust_vit_jax.experiment.user_code import UserCode
 from robust_vit_jax.runs.workdir import claim_workdir
 from robust_vit_jax.runtime.console import log, warn
@@ -69,7 +63,7 @@ def train(
         (50, ['natural', 'pgd10'])
     """
     given = Arrays(images, labels, test_images, test_labels, class_names)
-    arrays = given if any(part is not None for part in given) else None
+    arrays = given if any(argument is not None for argument in given) else None
     if arrays:
         config = flatten(config) | {"data.name": ARRAYS, "data.dir": ""}
     user_code = UserCode(module, variables, objective)
@@ -83,16 +77,15 @@ def train(
             on_leader(lambda: folder.write_config(config))
         else:
             on_leader(lambda: check_none_unfinished(folder.local))
-            new = functools.partial(initial_model, config, data.dataset, user_code)
-            model = resumed.model if resumed else together(new)
-            user_code.check_fit(config, model)
+            new_model = functools.partial(initial_model, config, data.dataset, user_code)
+            model = resumed.model if resumed else together(new_model)
+            user_code.check_trainable(config, model)
             start = "scratch" if variables is None else "those variables"
             log.info("%s", describe_run(config, data, model, folder, step, start))
             warn(config_warnings(config, data, model))
             warn(record_training_images(config, data, folder, model, resuming=bool(resumed)))
-            on_leader(
-                functools.partial(folder.set_aside_damaged, resumed.damaged if resumed else [])
-            )
+            damaged = resumed.damaged if resumed else []
+            on_leader(lambda: folder.set_aside_damaged(damaged))
             on_leader(lambda: folder.write_config(config))
             fit(config, data, folder, model, resumed, objective)
             del model, resumed  # Evaluation needs their memory.

@@ -1,4 +1,4 @@
-"""What a user plugs in from Python: a Flax module, its weights and an objective."""
+"""The code that a user passes in from Python: a Flax module, its weights and an objective."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.keys import KEYS
-from robust_vit_jax.config.resolve import flatten, resolve
+from robust_vit_jax.config.resolve import Config, flatten, resolve
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.classifier import Classifier, TrainingMode
 from robust_vit_jax.models.custom import CUSTOM, describe_module
@@ -19,14 +19,14 @@ from robust_vit_jax.training.objectives import UserLoss
 
 @dataclasses.dataclass(frozen=True)
 class UserCode:
-    """The arguments of `train` of the same names."""
+    """The arguments `module`, `variables` and `objective` of `train`."""
 
     module: Any = None
     variables: Any = None
     objective: UserLoss | None = None
 
-    def recorded_in(self, config: Any) -> ConfigDict:
-        """The config with their names, so that a run without them is another experiment."""
+    def recorded_in(self, config: Config) -> ConfigDict:
+        """Returns the resolved config with the code's names, which then identify the experiment."""
         keys: dict[str, Any] = {}
         if self.module is not None:
             if pretrained := flatten(config).get("model.pretrained"):
@@ -38,7 +38,7 @@ class UserCode:
             start = "" if self.variables is None else f" with variables {digest(self.variables)}"
             keys |= {"model.name": CUSTOM, "model.module": describe_module(self.module) + start}
         elif self.variables is not None:
-            raise UserError("variables are those of a module of your own. Give module too.")
+            raise UserError("variables are the weights of a module of your own. Give module too.")
         if self.objective is not None:
             if not callable(self.objective):
                 raise UserError(
@@ -48,6 +48,7 @@ class UserCode:
         return resolve(config, keys)
 
     def check_given(self, config: ConfigDict) -> None:
+        """Checks that the module and the objective that the config names have been passed in."""
         for argument, named in (("module", config.model.module), ("objective", config.objective)):
             if named and getattr(self, argument) is None:
                 raise UserError(
@@ -55,8 +56,8 @@ class UserCode:
                     f"Python. Pass it as {argument}= to rv.train again."
                 )
 
-    def check_fit(self, config: ConfigDict, model: Classifier) -> None:
-        """Refuses what could not train as the config says."""
+    def check_trainable(self, config: ConfigDict, model: Classifier) -> None:
+        """Checks that weight decay and AWP have kernels to act on, and that the objective works."""
         decays = config.optimizer.name == "adamw" and config.optimizer.weight_decay
         has_kernel = any(is_kernel(path) for path, _ in jax.tree.leaves_with_path(model.params))
         if (decays or config.awp.gamma) and not has_kernel:
@@ -73,7 +74,7 @@ class UserCode:
             train = TrainingMode(model, jax.random.key(0))
             return objective(train, images, images, targets), train.model.batch_stats
 
-        form = (
+        signature = (
             "It must take (model, images, adversarial, targets), and return the loss of each "
             "example and the logits of the adversarial images."
         )
@@ -81,10 +82,12 @@ class UserCode:
             found = jax.tree.map(jnp.shape, jax.eval_shape(call, model)[0])
         except Exception as error:
             cause = f"{type(error).__name__}: {first_line(error)}"
-            raise UserError(f"The objective {config.objective} fails ({cause}). {form}") from error
+            raise UserError(
+                f"The objective {config.objective} fails ({cause}). {signature}"
+            ) from error
         if found != ((3,), (3, model.num_classes)):
             raise UserError(
-                f"The objective {config.objective} gives shapes {found} for 3 images. {form}"
+                f"The objective {config.objective} gives shapes {found} for 3 images. {signature}"
             )
 
 

@@ -29,7 +29,7 @@ from robust_vit_jax.storage.files import wait_for_file, write_whole
 from robust_vit_jax.training.state import TrainState, to_items
 
 CHECKPOINT_VERSION = 3
-LATE_SCORE = "score"  # A file, since a checkpoint is saved before it is measured.
+_SCORE_FILE = "score"  # The score has a file, since a checkpoint is saved before it is scored.
 
 
 class _Damaged(Exception):
@@ -48,27 +48,31 @@ class Checkpoint:
     metadata: dict[str, Any]
 
     def read_model(self, module: Any = None) -> Classifier:
+        """Reads the model. `module` is the user's Flax module, if the run has one."""
         model = without_weights(self.metadata, module)
         shapes = variable_shapes(model.network)
-        return model.replace(
-            **{item: self.read(item, like) for item, like in shapes.items() if like}
-        )
+        weights = {item: self.read(item, like) for item, like in shapes.items() if like}
+        return model.replace(**weights)
 
-    def read_the_rest(self, model: Classifier) -> dict[str, Any]:
-        """The items that only training needs. Each has the shape of one of the model's."""
-        own = variables(model)
-        items = self.metadata.get("checksums", ["momentum"])  # Older ones may list none.
+    def read_training_items(self, model: Classifier) -> dict[str, Any]:
+        """Reads the items that only training needs, such as the optimiser's moments.
+
+        Each has the shapes of the model's parameters or of its batch statistics.
+        """
+        model_items = variables(model)
+        items = self.metadata.get("checksums", ["momentum"])  # Early formats list no items.
         return {
             item: self.read(item, model.batch_stats if "batch_stats" in item else model.params)
             for item in items
-            if item not in own
+            if item not in model_items
         }
 
     def read(self, item: str, like: Any) -> Any:
-        """That item's arrays on the default device, whatever devices they were saved from."""
+        """Reads an item's arrays to the default device, whichever devices saved them."""
         return jax.device_put(self.read_to_host(item, like))
 
     def read_to_host(self, item: str, like: Any) -> Any:
+        """Reads an item with the shapes of `like` as NumPy arrays, and verifies its checksum."""
         on_host = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
         try:
             with readable(self.path) as path:
@@ -76,7 +80,7 @@ class Checkpoint:
         except Exception as error:  # Orbax raises plain Exception for unreadable arrays.
             raise _failure(self.path, error, first_line(error)) from error
         words = (np.asarray(leaf).view(np.uint32) for leaf in jax.tree.leaves(arrays))
-        found = sum(int(x.sum(dtype=np.uint32)) for x in words) % 2**32  # As `checksum` has it.
+        found = sum(int(x.sum(dtype=np.uint32)) for x in words) % 2**32  # This equals `checksum`.
         if self.metadata.get("checksums", {}).get(item, found) != found:
             raise _Damaged(self.path, f"the checksum of its {item} is wrong")
         return arrays
@@ -84,7 +88,12 @@ class Checkpoint:
 
 @dataclasses.dataclass(frozen=True)
 class Restored:
-    """A checkpoint that could be read, which `kind` it is, and all that have metadata."""
+    """An intact checkpoint, with its contents.
+
+    `kind` is `best` or `last`. `rest` holds the items that only training needs, if they were read.
+    `found` lists the checkpoints that are not known to be damaged, the oldest first, and `damaged`
+    lists the paths of the others.
+    """
 
     kind: str
     checkpoint: Checkpoint
@@ -96,7 +105,7 @@ class Restored:
 
 @jax.jit
 def checksum(tree: Any) -> jax.Array:
-    """The sum of float32 arrays' bits, modulo 2³². It is the same however they are sharded."""
+    """Returns the sum of the bits of float32 arrays, modulo 2³², however they are sharded."""
     words = (jax.lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in jax.tree.leaves(tree))
     return jnp.stack([x.sum(dtype=jnp.uint32) for x in words]).sum(dtype=jnp.uint32)
 
@@ -104,9 +113,10 @@ def checksum(tree: Any) -> jax.Array:
 def restore(
     workdir: Workdir, which: str, *, whole: bool = False, module: Any = None
 ) -> Restored | None:
-    """The `best` or `last` checkpoint that is intact; `auto` is the best if there are scores.
+    """Reads the `best` or `last` intact checkpoint, or returns None if there is no checkpoint.
 
-    `whole` reads what training needs too. `module` is the user's own, if the run has one.
+    `auto` means the best if any has a score, and otherwise the last. With `whole`, it also reads
+    the items that only training needs. `module` is the user's Flax module, if the run has one.
     """
     if which not in CHECKPOINT_CHOICES:
         raise unknown("checkpoint", which, CHECKPOINT_CHOICES)
@@ -120,7 +130,7 @@ def restore(
         kind, checkpoint = _choose(found, which, workdir)
         try:
             model = checkpoint.read_model(module)
-            rest = checkpoint.read_the_rest(model) if whole else {}
+            rest = checkpoint.read_training_items(model) if whole else {}
         except _Damaged as error:
             damaged.append(error)
             found.remove(checkpoint)
@@ -131,7 +141,7 @@ def restore(
         return Restored(kind, checkpoint, model, rest, found, [d.path for d in damaged])
     if damaged:
         raise UserError(
-            f"{damaged[0]} There is no other to go on from. Restore it from a copy, or choose "
+            f"{damaged[0]} There is no other checkpoint to use. Restore it from a copy, or choose "
             "another --workdir."
         ) from damaged[0]
     return None
@@ -150,7 +160,7 @@ def verify_checkpoint(path: epath.Path, items: Mapping[str, Any]) -> None:
 
 
 def best_step(scores: Mapping[int, float | None]) -> int | None:
-    """The latest of those with the highest score, if any has one."""
+    """Returns the latest step with the highest score, or None if no step has a score."""
     scored = [(score, step) for step, score in scores.items() if score is not None]
     return max(scored)[1] if scored else None
 
@@ -161,8 +171,8 @@ def _choose(found: list[Checkpoint], which: str, workdir: Workdir) -> tuple[str,
         return "best", next(checkpoint for checkpoint in found if checkpoint.step == best)
     if which == "best":
         raise UserError(
-            f"{workdir} has measured no held-out images, so it has no best checkpoint. Take the "
-            "last."
+            f"{workdir} has measured no held-out images, so it has no best checkpoint. Use the "
+            "last checkpoint."
         )
     return "last", found[-1]
 
@@ -172,8 +182,8 @@ def _open(path: epath.Path) -> Checkpoint:
         with readable(path) as opened:
             metadata: Any = ocp.checkpointables_metadata(opened).custom_metadata
         version, score = metadata["format_version"], metadata.get("score")
-        if score is None and (path / LATE_SCORE).exists():
-            score = float((path / LATE_SCORE).read_text())
+        if score is None and (path / _SCORE_FILE).exists():
+            score = float((path / _SCORE_FILE).read_text())
     except Exception as error:
         raise _failure(path, error, "its metadata is damaged") from error
     if version > CHECKPOINT_VERSION:
@@ -185,15 +195,16 @@ def _open(path: epath.Path) -> Checkpoint:
 
 
 def _failure(path: epath.Path, error: Exception, reason: str) -> Exception:
+    """Returns an OSError if the failure to read may be transient, and otherwise `_Damaged`."""
     if is_transient(error):
         return OSError(f"Cannot read the checkpoint {path} just now ({first_line(error)[:200]})")
     return _Damaged(path, reason)
 
 
 class _PreservationPolicy:
-    """Orbax's preservation policy: the best, and the two latest, in case one gets damaged.
+    """Tells Orbax to keep the best checkpoint, and the two latest in case one gets damaged.
 
-    Nothing goes that is not older than a checkpoint that has been read.
+    A checkpoint is deleted only once a later one has been read successfully.
     """
 
     def __init__(self, earlier: Sequence[Checkpoint]) -> None:
@@ -208,6 +219,11 @@ class _PreservationPolicy:
 
 
 class CheckpointWriter:
+    """Saves checkpoints in the background, and prunes the old ones.
+
+    `metadata` goes into every checkpoint. `earlier` lists those that the run already has.
+    """
+
     def __init__(
         self, workdir: Workdir, metadata: dict[str, Any], earlier: Sequence[Checkpoint]
     ) -> None:
@@ -216,37 +232,35 @@ class CheckpointWriter:
         self._waiter = ThreadPoolExecutor(1)
         self._saving: Future[bool] | None = None
         self._unread: tuple[int, dict[str, Any]] | None = None
-        with self._explained():
+        with self._explain_errors():
             self._checkpointer = ocp.training.Checkpointer(
-                self._folder,
-                preservation_policy=self._policy,
-                cleanup_tmp_directories=True,
+                self._folder, preservation_policy=self._policy, cleanup_tmp_directories=True
             )
 
     def save(self, step: int, epoch: int, state: TrainState) -> None:
-        """Returns once the arrays are off the devices. `epoch` counts those that are complete."""
+        """Starts a save, and returns once the arrays have been copied from the devices.
+
+        `epoch` is the number of complete epochs.
+        """
         self.wait()
         items = to_items(state)
         facts = {
             "format_version": CHECKPOINT_VERSION,
             "epoch": epoch,
-            "score": None,  # See add_score.
+            "score": None,  # `add_score` stores it later.
             "skipped_steps": int(state.skipped),
             "checksums": {item: int(checksum(tree)) for item, tree in items.items()},
         }
-        with self._explained():
+        with self._explain_errors():
             response = self._checkpointer.save_checkpointables_async(
-                step,
-                items,
-                force=True,
-                custom_metadata={**facts, **self._metadata},
+                step, items, force=True, custom_metadata={**facts, **self._metadata}
             )
         assert response is not None
         self._saving = self._waiter.submit(response.result)
         self._unread = step, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), items)
 
     def read_back(self) -> None:
-        """Waits for the last save and reads it, after which the next may prune older ones."""
+        """Waits for the last save and verifies it. The next save may then prune older ones."""
         self.wait()
         if self._unread:
             (step, items), self._unread = self._unread, None
@@ -254,26 +268,27 @@ class CheckpointWriter:
             self._policy.last_read = step
 
     def add_score(self, step: int, score: float) -> None:
-        """To a checkpoint that is stored. Saving it again would first delete it."""
-        self._policy.scores[step], file = score, self._folder / str(step) / LATE_SCORE
+        """Adds a score file to a stored checkpoint, since saving again would first delete it."""
+        self._policy.scores[step], file = score, self._folder / str(step) / _SCORE_FILE
         if in_bucket(file):
             on_leader(lambda: file.write_text(repr(score)))
         else:
             on_leader(lambda: write_whole(Path(file), repr(score)))
 
     def check(self) -> None:
-        """Raises if the last save has failed, rather than train on with nowhere to save."""
+        """Raises if the last save has failed, so that training does not go on unsaved."""
         if self._saving and self._saving.done():
             self.wait()
 
     def wait(self) -> None:
+        """Waits for the last save, and raises if it has failed."""
         saving, self._saving = self._saving, None
         if saving:
-            with self._explained():
+            with self._explain_errors():
                 saving.result()
 
     def close(self) -> None:
-        """Waits until all is stored."""
+        """Waits for the last save, and releases the writer's threads."""
         try:
             self.wait()
         finally:
@@ -282,7 +297,7 @@ class CheckpointWriter:
                 self._checkpointer.close()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # TensorStore reports a full disk as a ValueError.

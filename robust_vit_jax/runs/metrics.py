@@ -1,4 +1,4 @@
-"""`metrics.jsonl` and the TensorBoard events."""
+"""Writes and reads `metrics.jsonl`, and writes the TensorBoard events."""
 
 import json
 import math
@@ -11,14 +11,15 @@ from robust_vit_jax.runs.workdir import EVENTS, METRICS, Workdir
 
 HOLDOUT_ATTACK = "pgd10"
 HOLDOUT_NATURAL, HOLDOUT_ROBUST = "holdout_natural", f"holdout_{HOLDOUT_ATTACK}"
-# For each field of metrics.jsonl, its value at each step. A value that was not finite is NaN.
+# Curves map each field of metrics.jsonl to its value by step. A non-finite value becomes NaN.
 Curves = dict[str, dict[int, float]]
 
 
 class MetricsWriter:
-    """Appends after `step`. Lines past that step, from an interrupted run, are dropped.
+    """Appends the metrics of the steps after `step`.
 
-    So is that step's held-out line if it is `unscored`, and about to be measured again.
+    Later lines, left by an interrupted run, are discarded. So is that step's line of held-out
+    accuracies if its checkpoint is `unscored`, since they are about to be measured again.
     """
 
     def __init__(self, workdir: Workdir, step: int, unscored: bool = False) -> None:
@@ -33,7 +34,7 @@ class MetricsWriter:
         # TensorBoard's own file writer would import TensorFlow wherever that is installed.
         self._events = RecordWriter((workdir / f"{EVENTS}.{time.time_ns()}").open("wb"))
         self._event(file_version="brain.Event:2")
-        # This tells TensorBoard to forget the same steps.
+        # This tells TensorBoard to discard the later steps too.
         self._event(step=step + 1, session_log={"status": "START"})
 
     def write(self, step: int, values: dict[str, float]) -> None:
@@ -46,8 +47,13 @@ class MetricsWriter:
         self._event(step=step, summary={"value": scalars})
         self._workdir.upload(only_if_due=True)
 
+    def write_holdout(self, step: int, accuracy: dict[str, float]) -> None:
+        """Appends the held-out accuracies, given as in a report."""
+        natural, robust = accuracy["natural"], accuracy[HOLDOUT_ATTACK]
+        self.write(step, {HOLDOUT_NATURAL: natural, HOLDOUT_ROBUST: robust})
+
     def store(self) -> None:
-        """Comes before a checkpoint, from which a run resumes without writing these again."""
+        """Makes the lines durable. Call it before a checkpoint: resuming never rewrites them."""
         os.fsync(self._file.fileno())
         self._workdir.upload()
 
@@ -61,7 +67,7 @@ class MetricsWriter:
 
 
 def _truncate(path: Path, step: int, unscored: bool) -> list[dict[str, Any]]:
-    """Returns the lines that stay."""
+    """Cuts the file off after the lines of `step`, and returns the lines that stay."""
     length, kept = 0, []
     for text in path.read_bytes().splitlines(keepends=True):
         if not text.endswith(b"\n"):
@@ -72,7 +78,7 @@ def _truncate(path: Path, step: int, unscored: bool) -> list[dict[str, Any]]:
                 break
             kept.append(line)
         except (ValueError, KeyError, TypeError):
-            pass  # Not ours to judge: keep it.
+            pass  # A line that this package did not write stays in the file.
         length += len(text)
     os.truncate(path, length)
     return kept
@@ -89,7 +95,7 @@ def read_curves(workdir: Workdir) -> tuple[Curves, int]:
             line = json.loads(text)
             step = int(line["step"])
         except (ValueError, KeyError, TypeError, OverflowError):
-            # A last line without its end is still being written, or was when the run was killed.
+            # A last line with no newline is still being written, or was cut short by a kill.
             unreadable += bool(text.strip()) and text.endswith(b"\n")
             continue
         for field in line.keys() - {"step"}:

@@ -1,4 +1,4 @@
-"""The work directory: the names of its files, and which experiment they say that it holds.
+"""The work directory: the names of its files, its lock, and the experiment that it holds.
 
 docs/workdir.md describes the files. Evaluation and export name the files within their own output.
 """
@@ -24,15 +24,8 @@ from robust_vit_jax.evaluation.journal import JOURNAL
 from robust_vit_jax.evaluation.report import REPORT_JSON, REPORT_MARKDOWN, Report, parse_report
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, read_training_images
 from robust_vit_jax.runtime.hosts import is_leader, on_each, on_leader
+from robust_vit_jax.storage import files
 from robust_vit_jax.storage.buckets import explain_bucket_errors, in_bucket
-from robust_vit_jax.storage.files import (
-    Folder,
-    as_workdir,
-    read_json,
-    to_json,
-    wait_for_file,
-    write_whole,
-)
 from robust_vit_jax.storage.locks import Busy, locked
 from robust_vit_jax.storage.replacing import set_aside
 from robust_vit_jax.text import verbatim
@@ -42,12 +35,12 @@ CONFIG, METRICS, EVENTS = "config.json", "metrics.jsonl", "events.out.tfevents"
 EXPORT, BATCH_FIGURE, STEP_PROGRAM = "export", "figures/batch.png", "plan/train_step.hlo"
 _CHECKPOINTS, _DAMAGED, _LOCK = "checkpoints", "damaged_checkpoints", ".lock"
 _KEYS_OF_ANY_CONFIG = {"method", "model", "threat"}
-# From a bucket, a reader fetches the first files, and a run fetches all but the second.
+# From a bucket, a reader fetches only `_FOR_READERS`, and a run all but `_NOT_FETCHED`.
 _FOR_READERS = (CONFIG, REPORT_JSON, TRAINING_IMAGES)
 _NOT_FETCHED = (f"{_CHECKPOINTS}/", f"{_DAMAGED}/", EVENTS, EXPORT, _LOCK)
 
 
-class Workdir(Folder):
+class Workdir(files.Folder):
     """The folder of one run. In a bucket, Orbax reads and writes the checkpoints directly."""
 
     uploaded_last = REPORT_JSON
@@ -59,11 +52,15 @@ class Workdir(Folder):
         return names
 
     def write(self, name: str, contents: str | bytes) -> None:
+        """Writes a file atomically, and creates its folder if necessary."""
         (self / name).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(self / name, contents)
+        files.write_whole(self / name, contents)
 
     def saved_config(self, cure: str = "Choose another --workdir.") -> ConfigDict | None:
-        """Returns the config of the experiment that the directory holds, if it holds one."""
+        """Returns the config of the experiment that the directory holds, if it holds one.
+
+        If the directory has results but no usable config, it raises an error that ends with `cure`.
+        """
         if not (self / CONFIG).exists():
             for name in (_CHECKPOINTS, METRICS, REPORT_JSON, REPORT_MARKDOWN):
                 if (self / name).exists():
@@ -84,10 +81,11 @@ class Workdir(Folder):
             ) from error
 
     def write_config(self, config: ConfigDict) -> None:
-        self.write(CONFIG, to_json(config.to_dict()))
+        self.write(CONFIG, files.to_json(config.to_dict()))
         self.upload()
 
     def saved_report(self) -> Report | None:
+        """Returns the directory's report, or None if it has none. It refuses an invalid one."""
         file = self / REPORT_JSON
         try:
             return parse_report(file.read_bytes()) if file.exists() else None
@@ -123,19 +121,19 @@ class Workdir(Folder):
         return sorted(paths, key=lambda path: int(path.name))
 
     def set_aside_damaged(self, checkpoints: Iterable[epath.Path]) -> None:
-        """Moves them away. They would count as the newest, and block their steps' next saves."""
+        """Moves damaged checkpoints away, or they would count as the newest and block new saves."""
         for path in checkpoints:
             set_aside({path: ""}, f"{self.checkpoint_folder.parent}/{_DAMAGED}/{path.name}.")
 
     def never_started(self) -> bool:
-        """Tells whether a run wrote its config here, and then neither took a step nor evaluated."""
+        """Returns whether a run wrote its config here, but neither took a step nor evaluated."""
         try:
-            ours = read_json(self / CONFIG).keys() >= _KEYS_OF_ANY_CONFIG
+            is_config = files.read_json(self / CONFIG).keys() >= _KEYS_OF_ANY_CONFIG
         except UserError:
             return False
         results = (REPORT_JSON, REPORT_MARKDOWN, JOURNAL, _DAMAGED, EXPORT)
         has_results = self._has_metrics() or any((self / name).exists() for name in results)
-        return ours and not has_results and not self.checkpoint_paths()
+        return is_config and not has_results and not self.checkpoint_paths()
 
     def check_never_trained(self) -> None:
         """Refuses to start at step 0 over the results of a run whose checkpoints were removed."""
@@ -156,11 +154,8 @@ class Workdir(Folder):
 
 def check_not_a_workdir(folder: Path) -> None:
     """Refuses a work directory that is given as pretrained weights."""
-    if (
-        (folder / _CHECKPOINTS).is_dir()
-        and (folder / CONFIG).exists()
-        and not any((folder / name).exists() for name in WEIGHT_FILES)
-    ):
+    has_run = (folder / _CHECKPOINTS).is_dir() and (folder / CONFIG).exists()
+    if has_run and not any((folder / name).exists() for name in WEIGHT_FILES):
         raise UserError(
             f"{folder} is a work directory. Run --mode=export on it, and give {folder / EXPORT}."
         )
@@ -168,9 +163,10 @@ def check_not_a_workdir(folder: Path) -> None:
 
 @contextlib.contextmanager
 def open_workdir(path: str | os.PathLike[str]) -> Iterator[Workdir]:
-    """For reading what it holds. A file that is added goes to the bucket at the end."""
+    """Opens a work directory without locking it. In a bucket, new files are uploaded on exit."""
     if not in_bucket(path):
-        folder = as_workdir(path, "a folder on this machine, or gs://BUCKET/FOLDER", writable=False)
+        allowed = "a folder on this machine, or gs://BUCKET/FOLDER"
+        folder = files.as_workdir(path, allowed, writable=False)
         yield Workdir(str(folder), folder)
         return
     with tempfile.TemporaryDirectory() as temporary:
@@ -182,19 +178,22 @@ def open_workdir(path: str | os.PathLike[str]) -> Iterator[Workdir]:
 
 @contextlib.contextmanager
 def claim_workdir(path: str | os.PathLike[str]) -> Iterator[Workdir]:
-    """For one run alone, whose leader writes. Folders that stay empty are taken away again."""
+    """Opens and locks a work directory for one run, whose leader writes to it.
+
+    Any folders that it creates and that stay empty are removed on exit.
+    """
     with contextlib.ExitStack() as stack:
         workdir = stack.enter_context(open_workdir(path))
         on_leader(lambda: _claim(workdir, stack))
         if not in_bucket(path):
             on_each(lambda: _check_shared(workdir))
         yield workdir
-        on_leader(workdir.upload)  # The others must not leave before it is done.
+        on_leader(workdir.upload)  # No process may leave before the upload is done.
 
 
 def _claim(workdir: Workdir, stack: contextlib.ExitStack) -> None:
     if not in_bucket(str(workdir)):
-        as_workdir(workdir.local)
+        files.as_workdir(workdir.local)
         folders = (workdir.local, *workdir.local.absolute().parents)
         stack.callback(_remove_if_empty, [folder for folder in folders if not folder.exists()])
     try:
@@ -205,11 +204,12 @@ def _claim(workdir: Workdir, stack: contextlib.ExitStack) -> None:
             f"Another run is using {workdir}. Wait for it, stop it, or choose another --workdir."
         ) from error
     workdir.fetch(lambda name: not name.startswith(_NOT_FETCHED))
-    stack.callback(workdir.upload)  # Whatever ends the run, and before the lock goes.
+    stack.callback(workdir.upload)  # This runs however the run ends, while the lock is held.
 
 
 def _check_shared(workdir: Workdir) -> None:
-    if not (is_leader() or wait_for_file(workdir / _LOCK)):
+    """Checks that this host sees the leader's lock file, and so shares its folder."""
+    if not (is_leader() or files.wait_for_file(workdir / _LOCK)):
         raise UserError(
             f"{workdir} is not the same folder on every host. Choose one that they share, or "
             "gs://BUCKET/FOLDER."
@@ -223,10 +223,10 @@ def _remove_if_empty(folders: list[Path]) -> None:
 
 
 def check_same_experiment(workdir: Workdir, config: ConfigDict, *, training: bool) -> None:
+    """Checks that the config differs from the saved one only in keys that may change."""
     if workdir.never_started() or (saved := workdir.saved_config()) is None:
         return
-    changes = _changes(saved, config, training)
-    if changes:
+    if changes := _changes(saved, config, training):
         if changes[0].startswith("epochs"):
             changes[0] += f", on which a {saved.optimizer.schedule} schedule depends"
         more = f"; and {len(changes) - 4} more" if len(changes) > 4 else ""
@@ -238,21 +238,19 @@ def check_same_experiment(workdir: Workdir, config: ConfigDict, *, training: boo
 
 
 def _changes(saved: ConfigDict, config: ConfigDict, training: bool) -> list[str]:
+    """Describes each key that differs between the configs although it may not change."""
     old, new = flatten(saved), flatten(config)
-    free = changeable_keys(saved, training=training)
-    return [
-        f"{key} is {old[key]!r} there and {new[key]!r} here"
-        for key in new
-        if old[key] != new[key] and key not in free
-    ]
+    changeable = changeable_keys(saved, training=training)
+    keys = [key for key in new if old[key] != new[key] and key not in changeable]
+    return [f"{key} is {old[key]!r} there and {new[key]!r} here" for key in keys]
 
 
 def trained_config(
     metadata: Mapping[str, Any], workdir: Workdir
 ) -> tuple[ConfigDict | None, str | None]:
-    """The config that made the checkpoint, and a sentence if config.json has since been edited."""
+    """Returns the config that made a checkpoint, and a warning if config.json has been edited."""
     saved, stored = workdir.saved_config(), metadata.get("config")
-    if stored is None:  # Early checkpoints know their threat model alone.
+    if stored is None:  # Early checkpoints store only the threat model, not the whole config.
         stored = saved and saved.to_dict() | {"threat": metadata["threat"]}
     if stored is None:
         return None, None
