@@ -1,4 +1,4 @@
-"""Checks on the arrays that callers pass to models and attacks."""
+"""Checks the arrays that callers pass to models and attacks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +13,7 @@ PIXEL_ROUNDING = 1e-5  # Undoing a normalisation in float32 can leave [0, 1] by 
 
 
 def is_traced(*arrays: Any) -> bool:
+    """Returns whether any array is being traced by JAX, so that its values are unknown."""
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
@@ -22,7 +23,7 @@ def check_floats(images: Any) -> None:
 
 
 def check_shape(array: Any, shape: Sequence[int | None], message: str) -> None:
-    """Raises a UserError with that message unless the array has that shape. None is any size."""
+    """Raises a UserError with `message` unless the array has `shape`, in which None is any size."""
     try:
         chex.assert_shape(array, shape)
     except AssertionError as error:

@@ -14,6 +14,7 @@ from robust_vit_jax.runtime.console import log, show, warn
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the program with these arguments, or with `sys.argv`. Returns its exit status."""
     prepare_streams()
     try:
         given, out = parse_arguments(sys.argv[1:] if arguments is None else arguments)

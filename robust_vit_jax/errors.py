@@ -1,4 +1,4 @@
-"""The error that a user can cure, and help in wording it."""
+"""Defines the error that a user can fix, and helpers for writing its messages."""
 
 import difflib
 import errno
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 # TensorStore and XLA put a status in the text of a plain exception.
-_PASSING_STATUS = (
+_TRANSIENT_STATUS = (
     r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED|PERMISSION_DENIED|"
     r"UNAUTHENTICATED):"
 )
@@ -17,11 +17,11 @@ class UserError(ValueError):
 
 
 class InUse(UserError):
-    """Another run has the work directory. Unlike a mistake, that may pass."""
+    """Another run holds the work directory. Unlike other user errors, a retry may succeed."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
-    """The error for a name that is not in `known`, with the nearest one and any short list."""
+    """Returns the error for an unknown name, with the nearest match and, if few, all choices."""
     names = list(known)
     message = f"Unknown {kind} {name!r}."
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
@@ -33,7 +33,10 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 
 
 def is_transient(error: BaseException | None) -> bool:
-    """Whether it tells of the network, the machine or access, and not of what a file holds."""
+    """Returns whether an error is due to the network, the machine or access, not a file's content.
+
+    The errors that led to it count too.
+    """
     while error is not None:
         code = getattr(error, "code", None) or getattr(error, "status", None)
         if (
@@ -41,7 +44,7 @@ def is_transient(error: BaseException | None) -> bool:
             or getattr(error, "errno", None) in (errno.ESTALE, errno.EMFILE, errno.ENOMEM)
             or (isinstance(code, int) and (code >= 500 or code in (408, 429)))
             or re.search("Connect|Timeout|Transport|Retry", type(error).__name__)
-            or re.search(_PASSING_STATUS, str(error))
+            or re.search(_TRANSIENT_STATUS, str(error))
         ):
             return True
         error = error.__cause__ or error.__context__
@@ -49,6 +52,6 @@ def is_transient(error: BaseException | None) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, short enough to quote in a message."""
+    """Returns the first line of an exception's text, or else its type, to quote in a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__

@@ -9,7 +9,7 @@ from robust_vit_jax.cli.modes import run_mode
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs the program with those arguments, or with `sys.argv`. Returns its exit status."""
+    """Runs the program with these arguments, or with `sys.argv`. Returns its exit status."""
     given = sys.argv[1:] if arguments is None else arguments
     return run_program(lambda: run_mode(parse_flags(given)))
 

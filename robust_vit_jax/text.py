@@ -19,13 +19,13 @@ def verbatim(text: str) -> str:
 
 
 def format_length(length: float) -> str:
-    """Writes a radius or a step size as 8/255 if it is a whole number of grey levels."""
+    """Formats a radius or a step size, such as 8/255 if it is a whole number of grey levels."""
     levels = length * 255
     is_whole = 0.5 < levels < 50 and abs(levels - round(levels)) < 1e-6
     return f"{round(levels)}/255" if is_whole else f"{length:.4g}"
 
 
 def exact_length(length: float) -> str:
-    """Writes a length as `format_length` does, but with every digit that matters in float32."""
+    """Formats a length as `format_length` does, but with every digit that matters in float32."""
     short = format_length(length)
     return short if math.isclose(Fraction(short), length, rel_tol=1e-7) else f"{length:.7g}"

@@ -1,4 +1,4 @@
-"""Joins the processes that run one command on several hosts."""
+"""Connects the processes that run one command on several hosts."""
 
 import logging
 import os
@@ -13,18 +13,21 @@ from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.hosts import gather, is_leader
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
-_START_SECONDS = 900  # Nodes that an autoscaler adds come minutes apart.
-_EXIT_SECONDS = 10  # How long a process that has failed waits for the others to fail too.
+_START_SECONDS = 900  # Nodes that an autoscaler adds can start minutes apart.
+_EXIT_SECONDS = 10  # A process that has failed waits this long for the others to fail too.
 
 
 def join_cluster(cluster: str, processes: int | None, process: int | None) -> None:
-    """`cluster` is `none`, `auto` or HOST:PORT. Only `auto` looks for a cloud or a scheduler."""
+    """Connects this process to the others, as `--cluster`, `--processes` and `--process` say.
+
+    `cluster` is `none`, `auto` or HOST:PORT. Only `auto` looks for a cloud or a scheduler.
+    """
     if cluster in ("none", "auto"):
         if (processes, process) != (None, None):
-            raise UserError("--processes and --process go with --cluster=HOST:PORT. Give that too.")
+            raise UserError("--processes and --process go with --cluster=HOST:PORT. Add that flag.")
         if cluster == "none":
             return
-        place: dict[str, Any] = {}
+        options: dict[str, Any] = {}
     elif not (address := re.fullmatch(r"(.+):\d{1,5}", cluster)):
         raise UserError(f"--cluster is {cluster!r}, but must be none, auto or HOST:PORT.")
     elif processes is None or process is None or not 0 <= process < processes:
@@ -33,17 +36,17 @@ def join_cluster(cluster: str, processes: int | None, process: int | None) -> No
             "Process 0 runs on HOST."
         )
     else:
-        place = {
+        options = {
             "coordinator_address": cluster,
             "num_processes": processes,
             "process_id": process,
             "coordinator_bind_address": cluster if address[1] in _LOOPBACK else None,
             "cluster_detection_method": "deactivate",
         }
-    # That service would swallow SIGTERM even while nothing is there to act on it.
+    # JAX's preemption service would swallow SIGTERM even while no code is checking for it.
     jax.config.update("jax_enable_preemption_service", False)
     try:
-        jax.distributed.initialize(**place, initialization_timeout=_START_SECONDS)
+        jax.distributed.initialize(**options, initialization_timeout=_START_SECONDS)
     except ValueError as error:
         raise UserError(
             f"Found no cluster ({first_line(error)}). Outside Cloud TPU, GKE, Slurm and Open MPI, "
@@ -51,13 +54,13 @@ def join_cluster(cluster: str, processes: int | None, process: int | None) -> No
         ) from error
     if not is_leader():
         log.setLevel(logging.ERROR)
-    gather(None)  # The first exchange waits only briefly, so make it while all are here.
+    gather(None)  # The first exchange has a short timeout, so make it while all are in step.
 
 
 def leave_cluster(status: int) -> None:
-    """Sees to it that this process ends with that status, even if it is the only one to end.
+    """Makes sure that this process exits with `status`, even if no other process exits.
 
-    At exit JAX waits for all the others, and aborts if they do not come.
+    At exit, JAX waits for all the other processes, and aborts if they do not arrive.
     """
     if jax.distributed.is_initialized():
         timer = threading.Timer(_EXIT_SECONDS, os._exit, [status])

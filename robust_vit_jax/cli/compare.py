@@ -1,4 +1,4 @@
-"""The command line of a comparison."""
+"""Parses the command line of `robust-vit-compare`."""
 
 import os
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from robust_vit_jax.text import printable
 
 
 def parse_arguments(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], Path]:
-    """Each name, which may be empty, with its work directory; and the folder to write to."""
+    """Returns each run's name (possibly empty) and work directory, and the output folder."""
     parser = FlagParser(
         prog="robust-vit-compare",
         usage="%(prog)s [NAME=]WORKDIR ... --out=FOLDER",
@@ -23,13 +23,13 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], Pa
         "runs",
         nargs="+",
         metavar="[NAME=]WORKDIR",
-        help="a folder or gs://BUCKET/FOLDER; by default, config keys name its row",
+        help="a folder or gs://BUCKET/FOLDER; without NAME, its row is named from its config",
     )
     parser.add_argument(
         "--out",
         required=True,
         metavar="FOLDER",
-        help="for table.md, table.csv, table.tex and curves.png",
+        help="the folder for table.md, table.csv, table.tex and curves.png",
     )
     parsed = parser.parse_intermixed_args(arguments)
     if not parsed.out:
@@ -44,8 +44,11 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], Pa
 
 
 def _name_and_path(argument: str) -> tuple[str, str]:
-    """Either may hold an equals sign, as in lr=0.1, so the path is the longest that exists."""
-    for start in (0, *(place + 1 for place, char in enumerate(argument) if char == "=")):
+    """Splits [NAME=]WORKDIR into its name and its path.
+
+    Either may contain an equals sign, as in lr=0.1, so the path is the longest one that exists.
+    """
+    for start in (0, *(index + 1 for index, char in enumerate(argument) if char == "=")):
         name, path = argument[:start].removesuffix("="), argument[start:]
         if in_bucket(path) or os.path.isdir(os.path.expanduser(path)):
             return printable(name).strip(), path

@@ -1,4 +1,4 @@
-"""Turns the way in which a run ends into an exit status and one message."""
+"""Turns the outcome of a run into an exit status and one message."""
 
 import signal
 import sys
@@ -14,7 +14,7 @@ from robust_vit_jax.runtime import signals
 from robust_vit_jax.runtime.console import show
 from robust_vit_jax.runtime.hosts import is_leader
 
-_TRY_AGAIN_LATER = 75  # EX_TEMPFAIL
+_TRY_AGAIN_LATER = 75  # This is EX_TEMPFAIL of sysexits.h.
 
 
 def run_program(work: Callable[[], str]) -> int:
@@ -37,7 +37,10 @@ def run_program(work: Callable[[], str]) -> int:
 
 
 def _explain(error: BaseException) -> tuple[int, str]:
-    """The exit status and the message. What nobody foresaw is raised again."""
+    """Returns the exit status and the message for an error.
+
+    An unexpected error is raised again, except in a cluster, where the message holds its traceback.
+    """
     if isinstance(error, UserError):
         return _TRY_AGAIN_LATER if isinstance(error, InUse) else 2, f"Error: {error}"
     if isinstance(error, OSError):

@@ -1,4 +1,4 @@
-"""The command line's flags."""
+"""Parses the command line of `robust-vit`."""
 
 import argparse
 import itertools
@@ -18,10 +18,8 @@ class FlagParser(argparse.ArgumentParser):
     """A parser that has --version, takes no abbreviations, and raises a UserError for a mistake."""
 
     def __init__(self, prog: str, usage: str, description: str, epilog: str | None = None) -> None:
-        layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(
-            prog, usage, description, epilog, formatter_class=layout, allow_abbrev=False
-        )
+        super().__init__(prog, usage, description, epilog, allow_abbrev=False)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
         self.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
 
     def error(self, message: str) -> NoReturn:
@@ -29,6 +27,7 @@ class FlagParser(argparse.ArgumentParser):
 
 
 def _describe_keys() -> str:
+    """Returns the part of --help that lists the config keys with their defaults."""
     lines = []
     for section, names in itertools.groupby(KEYS, lambda name: name.rpartition(".")[0]):
         lines.append(f"\n{section or 'general'} keys, with their defaults:")
@@ -39,6 +38,7 @@ def _describe_keys() -> str:
 
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """Returns the checked flags. Their `overrides` holds the --config.KEY values, as text."""
     parser = FlagParser(
         "robust-vit",
         "%(prog)s --config=FILE [--workdir=DIR] [--mode=MODE] [--config.KEY=VALUE ...]",
@@ -54,7 +54,7 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         default="train",
         help="train trains or resumes, then evaluates; eval only evaluates; export writes the "
         "model for PyTorch to WORKDIR/export; check validates the config, data and weights; plan "
-        "tells whether the run fits a GPU, and its least time there (default: train)",
+        "tells whether the run fits a GPU, and its shortest possible time there (default: train)",
     )
     plan = parser.add_argument_group("with --mode=plan").add_argument
     plan("--target", metavar="GPU", type=str.lower, help=f"the GPU: {', '.join(GPUS)}")
@@ -77,9 +77,7 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
 def _check_target(mode: str, target: str | None, devices: int | None) -> None:
     if mode != "plan":
         if target is not None or devices is not None:
-            raise UserError(
-                "--target and --devices are for --mode=plan. A run takes all that JAX finds."
-            )
+            raise UserError("--target and --devices are for --mode=plan. Runs use every device.")
     elif target is None:
         raise UserError(f"--mode=plan needs a GPU. Give --target, one of: {', '.join(GPUS)}.")
     elif target not in GPUS:
@@ -89,6 +87,7 @@ def _check_target(mode: str, target: str | None, devices: int | None) -> None:
 
 
 def _overrides(arguments: list[str], flags: Iterable[str]) -> dict[str, str]:
+    """Parses the arguments that argparse left over, which must all set config keys."""
     overrides = {}
     while arguments:
         flag, equals, value = arguments.pop(0).partition("=")

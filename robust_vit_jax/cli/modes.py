@@ -20,7 +20,10 @@ from robust_vit_jax.runtime.memory import explain_out_of_memory
 
 
 def run_mode(flags: argparse.Namespace) -> str:
-    """Returns the text to print. Each mode is imported on demand, so that --help need not wait."""
+    """Runs the mode that the flags choose, and returns the text to print.
+
+    Each mode is imported on demand, so that --help does not wait for it.
+    """
     base, workdir = _config_and_workdir(flags)
     if flags.target:
         from robust_vit_jax.experiment.plan import plan_run

@@ -1,4 +1,4 @@
-"""What every source of images gives."""
+"""The types that every source of images returns: a `Dataset` and its `Split`s."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,11 +9,12 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.text import verbatim
 
 ARRAYS = "arrays"  # The `data.name` of images that are given in Python.
-# uint8[height, width, 1 or 3] of any size, and a label.
-Example = tuple[np.ndarray, int]
+Example = tuple[np.ndarray, int]  # The pixels, as uint8[height, width, 1 or 3], and the label.
 
 
 class UnreadableImage(UserError):
+    """The error for an image that cannot be read or decoded."""
+
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(name, reason)
         self.name, self.reason = name, reason
@@ -24,11 +25,14 @@ class UnreadableImage(UserError):
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Examples in a fixed order, read on demand: `read(i)` for each i in `indices`.
+    """A sequence of examples that are read on demand, as `read(i)` for each i in `indices`.
 
-    `read` is sent to worker processes, so it should hold little. `name(i)` is the name of
-    example i, where the source has names, and `labels[i]` its label, where knowing that is free.
-    `loses_transparency(i)` tells whether reading it dropped an alpha channel that mattered.
+    Attributes:
+        read: returns example i. It is sent to worker processes, so it should hold little data.
+        indices: the indices, within the source, of the examples of this split.
+        name: returns the name of example i, if the source has names.
+        labels: the label of each example of the source, if they are known without reading it.
+        loses_transparency: returns whether reading example i drops an alpha channel that matters.
     """
 
     read: Callable[[int], Example]
@@ -44,32 +48,35 @@ class Split:
         return self.read(int(self.indices[position]))
 
     def shown_name(self, index: int) -> str:
-        """For a message or a report, in which it stays text."""
+        """Returns the name of an example, escaped for a message or a Markdown report."""
         return verbatim(self.name(index)) if self.name else f"image {index}"
 
     def divide(self, count: int, seed: int) -> tuple["Split", "Split"]:
-        """A seeded sample of `count` examples, and the rest."""
+        """Returns a seeded random sample of `count` examples, and the remaining examples."""
         order = np.random.RandomState(seed).permutation(self.indices)
         return self.only(np.sort(order[:count])), self.only(np.sort(order[count:]))
 
     def only(self, indices: np.ndarray) -> "Split":
+        """Returns the split that holds these indices of the same source."""
         return dataclasses.replace(self, indices=indices)
 
     def limit(self, count: int, seed: int) -> "Split":
-        """A seeded sample of at most `count` examples; all of them for 0."""
+        """Returns a seeded random sample of at most `count` examples, or all if `count` is 0."""
         return self.divide(count, seed)[0] if count else self
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """A source's splits.
+    """The training and test splits of a source, and what is known about them.
 
     Attributes:
-        fingerprint: changes with the training data, not with its location.
-        drawn_test: the test set was drawn from the same pool, so another pool divides otherwise.
-        medium: where the images are: in `memory`, on a `disk` or in a `bucket`.
-        ignored: the files that are neither images nor known clutter.
-        named_for_testing: the folder from which a test set was drawn has a test folder's name.
+        fingerprint: a string that changes with the training data, but not with its location.
+        drawn_test: whether the test set is a random sample of the source. If so, adding or removing
+            images changes which of them are test images.
+        medium: where the images are stored: `memory`, `disk` or `bucket`.
+        ignored: the files that are neither images nor known system or annotation files.
+        named_for_testing: whether the folder that the test set was sampled from has the name of a
+            test folder, such as `val`.
         by_extension: lists the folder again as some stored runs did; see `list_images`.
     """
 
@@ -85,13 +92,16 @@ class Dataset:
     by_extension: Callable[[], "Dataset"] | None = None
 
     def all_for_testing(self) -> "Dataset":
-        """Undoes the draw of a test set, for a model that has seen none of these images."""
+        """Undoes the sampling of a test set, for a model that has seen none of these images."""
         every = np.union1d(self.train.indices, self.test.indices)
         return dataclasses.replace(self, test=self.test.only(every), drawn_test=False)
 
 
-def draw_test_set(split: Split, seed: int) -> tuple[Split, Split]:
-    """Training and test parts for a source without them: a fifth, of each class if it can tell."""
+def sample_test_set(split: Split, seed: int) -> tuple[Split, Split]:
+    """Returns training and test splits for a source that has no test set.
+
+    The test split is a random fifth of the examples, and of each class if the labels are known.
+    """
     if split.labels is None:
         return split.divide(round(len(split) / 5), seed)[::-1]
     random, is_test = np.random.RandomState(seed), np.zeros(len(split), bool)

@@ -1,4 +1,4 @@
-"""From the bytes of an image file to its pixels."""
+"""Decodes image files into uint8 pixels."""
 
 import io
 from typing import BinaryIO
@@ -13,13 +13,13 @@ from robust_vit_jax.models.preprocessing import Colours
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-MAX_PIXELS = 500_000_000  # The largest camera sensors have 200 million.
-_JPEG = b"\xff\xd8"
+MAX_PIXELS = 500_000_000  # The largest camera sensors have 200 million pixels.
+_JPEG_MAGIC = b"\xff\xd8"
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels"
 
 
 def is_image(path: str) -> bool:
-    """By its content. A damaged file may pass."""
+    """Returns whether a file's header is that of a supported image. A damaged file may pass."""
     try:
         with open(path, "rb") as file:
             Image.open(file, formats=FORMATS)
@@ -31,13 +31,14 @@ def is_image(path: str) -> bool:
 
 
 def loses_transparency(path: str, colours: Colours) -> bool:
-    """Of a file that is known to be readable."""
+    """Returns whether decoding drops transparency that matters. The file must be readable."""
     with open(path, "rb") as file:
-        # A JPEG has none, and Pillow refuses some that simplejpeg reads.
-        return not file.peek(2).startswith(_JPEG) and colours.loses_transparency(_open(file))
+        # A JPEG has no transparency, and Pillow refuses some JPEGs that simplejpeg reads.
+        return not file.peek(2).startswith(_JPEG_MAGIC) and colours.loses_transparency(_open(file))
 
 
 def read_image(path: str, colours: Colours = Colours()) -> np.ndarray:
+    """Returns a file's upright pixels as uint8[height, width, 3], or raises UnreadableImage."""
     try:
         with open(path, "rb", buffering=0) as file:
             data = file.read()
@@ -49,9 +50,12 @@ def read_image(path: str, colours: Colours = Colours()) -> np.ndarray:
 def decode(
     data: bytes, name: str, *, grey: bool = False, rotate: bool = True, colours: Colours = Colours()
 ) -> np.ndarray:
-    """uint8[height, width, 3], or 1 if `grey`. With `rotate`, as its EXIF tag says."""
+    """Decodes an image to uint8[height, width, 3], or to one channel if `grey` is set.
+
+    With `rotate`, the image is turned as its EXIF tag says. `name` is used in errors.
+    """
     try:
-        pixels = None if grey else _plain_jpeg(data, rotate)
+        pixels = None if grey else _decode_plain_jpeg(data, rotate)
         if pixels is None:
             image = colours.upright_rgb(_open(io.BytesIO(data)), rotate)
             pixels = np.atleast_3d(np.asarray(image.convert("L") if grey else image))
@@ -65,8 +69,8 @@ def decode(
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    """Reads the header alone."""
-    # Pillow refuses twice its limit, which by default is less than a real photo may have.
+    """Opens an image by reading only its header, and checks its size."""
+    # Pillow refuses images of twice its limit, and by default a real photo can exceed that.
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
     image = Image.open(file, formats=FORMATS)
@@ -75,29 +79,30 @@ def _open(file: BinaryIO) -> Image.Image:
     return image
 
 
-def _plain_jpeg(data: bytes, rotate: bool) -> np.ndarray | None:
-    """Pillow's pixels from the same decoder, without its overhead. None leaves the file to it."""
-    if not data.startswith(_JPEG):
+def _decode_plain_jpeg(data: bytes, rotate: bool) -> np.ndarray | None:
+    """Decodes a common JPEG to the same pixels as Pillow, without Pillow's overhead.
+
+    Returns None for any file that Pillow has to handle.
+    """
+    if not data.startswith(_JPEG_MAGIC):
         return None
-    if (
-        rotate
-        and _may_have_exif(data)
-        and _open(io.BytesIO(data)).getexif().get(ExifTags.Base.Orientation, 1) != 1
-    ):
-        return None
+    if rotate and _may_have_exif(data):
+        exif = _open(io.BytesIO(data)).getexif()
+        if exif.get(ExifTags.Base.Orientation, 1) != 1:
+            return None
     try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-        plain = colours in ("YCbCr", "Gray") and height * width <= MAX_PIXELS
+        height, width, colour_space, _ = simplejpeg.decode_jpeg_header(data)
+        plain = colour_space in ("YCbCr", "Gray") and height * width <= MAX_PIXELS
         return simplejpeg.decode_jpeg(data) if plain else None
     except (ValueError, KeyError):
         return None
 
 
 def _may_have_exif(jpeg: bytes) -> bool:
-    """Walks the segments of the header. EXIF and XMP stand in APP1."""
-    at = 2
-    while (marker := jpeg[at : at + 2]) != b"\xff\xda":  # The start of the pixels.
+    """Returns whether a JPEG's header is irregular or has an APP1 segment (EXIF or XMP)."""
+    offset = 2
+    while (marker := jpeg[offset : offset + 2]) != b"\xff\xda":  # The pixel data starts here.
         if not b"\xff\xc0" <= marker < b"\xff\xff" or marker == b"\xff\xe1":
             return True
-        at += 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+        offset += 2 + int.from_bytes(jpeg[offset + 2 : offset + 4])
     return False

@@ -1,4 +1,7 @@
-"""Extra or generated images, from an `.npz` or a folder (Wang et al., 2023, arXiv 2302.04638)."""
+"""Loads extra or generated training images (Wang et al., 2023, arXiv 2302.04638).
+
+They come from an `.npz` file or from class folders.
+"""
 
 import dataclasses
 import functools
@@ -15,17 +18,17 @@ from robust_vit_jax.data.folder import TEST_FOLDERS, load_classes
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.preprocessing import Colours, to_pillow
 
-_FORM = "Save it with numpy.savez(file, image=images, label=labels)."
-_ZIP_HEADER = struct.Struct("<26x2H")  # It ends with the lengths of two fields that follow it.
+_CURE = "Save it with numpy.savez(file, image=images, label=labels)."
+_ZIP_HEADER = struct.Struct("<26x2H")  # It ends with the lengths of the two fields that follow it.
 
 
 @dataclasses.dataclass(frozen=True)
 class Extra:
-    """Images beside the dataset's.
+    """Training images that are added to those of the dataset.
 
     Attributes:
-        in_memory: each process that reads these images has to hold them all.
-        rows: how many of each batch's images are these.
+        in_memory: whether each process that reads these images has to hold them all in memory.
+        rows: the number of extra images in each batch.
     """
 
     split: Split
@@ -37,7 +40,10 @@ class Extra:
 def load_extra(
     path: str, dataset: Dataset, folder: str = "", rows: int = 0, colours: Colours = Colours()
 ) -> Extra:
-    """With the dataset's labels and channels. `folder` is the dataset's own."""
+    """Loads the extra images at `path`, with the dataset's labels and number of channels.
+
+    `folder` is the dataset's folder, whose images are refused as extra images.
+    """
     if "://" in path:
         raise UserError(f"data.extra_images must be local, and {path} is not. Copy it to a disk.")
     source = Path(path).expanduser()
@@ -45,12 +51,12 @@ def load_extra(
         raise UserError(
             f"{source} does not exist. Set data.extra_images to an .npz or to class folders."
         )
-    own = Path(folder).expanduser()
-    parts = [own, *(own / name for name in ("train", *TEST_FOLDERS))] if folder else []
-    if any(part.exists() and part.samefile(source) for part in parts):
+    root = Path(folder).expanduser()
+    in_dataset = [root, *(root / name for name in ("train", *TEST_FOLDERS))] if folder else []
+    if any(other.exists() and other.samefile(source) for other in in_dataset):
         raise UserError(
-            f"{source} holds the dataset's own images, of which some are tested or held out. Set "
-            "data.extra_images to others."
+            f"{source} holds the dataset's own images, some of which are test or held-out images. "
+            "Set data.extra_images to images from elsewhere."
         )
     try:
         if source.is_dir():
@@ -65,12 +71,13 @@ def load_extra(
             "or an uncompressed .npz with the arrays image and label."
         ) from error
     if not len(extra.split):
-        raise UserError(f"{source} has no images in a class folder. Give each class one.")
+        raise UserError(f"{source} has no images in class folders. Make one folder per class.")
     read = functools.partial(_with_channels, extra.split.read, dataset.channels)
     return dataclasses.replace(extra, split=dataclasses.replace(extra.split, read=read), rows=rows)
 
 
 def _with_channels(read: Any, channels: int, index: int) -> Example:
+    """Reads an example, and converts it to grey or RGB if it has another number of channels."""
     pixels, label = read(index)
     if pixels.shape[2] != channels:
         converted = to_pillow(pixels).convert("L" if channels == 1 else "RGB")
@@ -82,13 +89,13 @@ def _load_npz(file: Path, classes: int) -> Extra:
     with zipfile.ZipFile(file) as archive:
         members = {Path(member.filename).stem: member for member in archive.infolist()}
     if not {"image", "label"} <= members.keys():
-        raise UserError(f"{file} has the arrays {sorted(members)}, not image and label. {_FORM}")
-    images, labels = _Member(file, members["image"]), _Member(file, members["label"])
+        raise UserError(f"{file} has the arrays {sorted(members)}, not image and label. {_CURE}")
+    images, labels = _NpzArray(file, members["image"]), _NpzArray(file, members["label"])
     pixels, numbers = images.array, np.asarray(labels.array)
     if pixels.dtype != np.uint8 or pixels.ndim < 3 or pixels.shape[3:] not in ((), (1,), (3,)):
         raise UserError(
             f"The images in {file} are {pixels.dtype}{list(pixels.shape)}. Give uint8[images, "
-            f"height, width, 3], from 0 to 255. {_FORM}"
+            f"height, width, 3], from 0 to 255. {_CURE}"
         )
     if numbers.dtype.kind not in "iu" or numbers.shape != pixels.shape[:1] or not pixels.size:
         raise UserError(
@@ -110,20 +117,20 @@ def _load_npz(file: Path, classes: int) -> Extra:
 
 
 @dataclasses.dataclass
-class _Member:
-    """An array of an `.npz`. Unless it is compressed it stays on the disk, however large."""
+class _NpzArray:
+    """One array of an `.npz` file. It is memory-mapped, whatever its size, unless compressed."""
 
     file: Path
     entry: zipfile.ZipInfo
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"file": self.file, "entry": self.entry}  # Each worker opens it anew.
+        return {"file": self.file, "entry": self.entry}  # Each worker opens the array again.
 
     @functools.cached_property
     def array(self) -> np.ndarray:
         with zipfile.ZipFile(self.file) as archive, archive.open(self.entry) as member:
-            stored = self.entry.compress_type == zipfile.ZIP_STORED
-            if not stored or np.lib.format.read_magic(member) != (1, 0):
+            compressed = self.entry.compress_type != zipfile.ZIP_STORED
+            if compressed or np.lib.format.read_magic(member) != (1, 0):
                 member.seek(0)
                 return np.lib.format.read_array(member)
             shape, fortran, dtype = np.lib.format.read_array_header_1_0(member)

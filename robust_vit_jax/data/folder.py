@@ -1,6 +1,6 @@
-"""Images in class folders, with or without `train/` and a test folder above them.
+"""Loads images from class folders, with or without `train/` and a test folder above them.
 
-The listing is quick and small enough for millions of files.
+The listing is fast and compact enough for millions of files.
 """
 
 import array
@@ -13,22 +13,22 @@ from pathlib import Path
 
 import numpy as np
 
-from robust_vit_jax.data.dataset import Dataset, Example, Split, draw_test_set
+from robust_vit_jax.data.dataset import Dataset, Example, Split, sample_test_set
 from robust_vit_jax.data.decode import FORMATS, SUFFIXES, is_image, loses_transparency, read_image
 from robust_vit_jax.data.labels import match_names
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
 from robust_vit_jax.runtime.console import log
 
-_CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
-_THUMBNAILS = "/@eaDir/"  # Synology's
-# These often stand beside every image, and opening each would double the time.
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
+_THUMBNAILS = "/@eaDir/"  # Synology's file servers keep thumbnails there.
+# Such files often accompany every image, and opening each would double the time of a listing.
 _NEVER_IMAGES = (".txt", ".xml", ".json", ".csv", ".md", ".xmp", ".npy")
 TEST_FOLDERS = ("test", "val", "valid", "validation")
 
 
-class Names:
-    """Many strings in one buffer: a third of a list's memory, and quick to send to a worker."""
+class _PackedStrings:
+    """A list of strings in one buffer. It takes a third of the memory, and pickles quickly."""
 
     def __init__(self) -> None:
         self._text, self._ends = bytearray(), array.array("q", [0])
@@ -46,33 +46,38 @@ class Names:
 
 @dataclasses.dataclass(frozen=True)
 class Listing:
-    """Paths from the root, in sorted order, with each one's label and size in bytes."""
+    """The images' sorted relative paths, labels and sizes in bytes, and the ignored files."""
 
-    names: Names
+    names: _PackedStrings
     labels: np.ndarray
     sizes: np.ndarray
     ignored: list[str]
 
 
 def subfolders(root: Path) -> list[Path]:
+    """Returns the visible subfolders of `root`, sorted by name.
+
+    A broken link that may be a folder is an error: without that class, later labels would shift.
+    """
     found = []
     for entry in _entries(str(root)):
         if entry.is_dir() and entry.name != _THUMBNAILS.strip("/"):
             found.append(Path(entry.path))
-        elif _is_broken_folder_link(entry):
+        elif entry.is_symlink() and not os.path.exists(entry) and "." not in entry.name:
             raise UserError(f"{entry.path} is a broken link. Repair or remove it.")
     return found
 
 
 def list_images(root: Path, labels: dict[Path, int], by_extension: bool = False) -> Listing:
-    """The images at any depth in each of these folders of the root.
+    """Lists the images, at any depth, in the class folders that `labels` maps to labels.
 
-    `by_extension` takes exactly the files that have an image's, as some stored runs did.
+    A file without an image's extension is recognised by its content. With `by_extension`, only the
+    extension counts, as it did in some stored runs.
     """
-    names, sizes, counts, ignored = Names(), array.array("q"), [], []
+    names, sizes, counts, ignored = _PackedStrings(), array.array("q"), [], []
     for folder in labels:
         before, start = len(names), len(str(folder)) - len(folder.name)
-        for entry in _files(str(folder), {_identity(root)}):
+        for entry in _files(str(folder), {_inode(root)}):
             name = entry.name.lower()
             if name.endswith(_NEVER_IMAGES) or (_THUMBNAILS in entry.path and not by_extension):
                 continue
@@ -80,48 +85,41 @@ def list_images(root: Path, labels: dict[Path, int], by_extension: bool = False)
                 not by_extension and entry.is_file() and is_image(entry.path)
             ):
                 names.append(entry.path[start:])
-                # A broken link is listed, so that it is named when it is read.
+                # A broken link is listed, so that reading it gives an error with its name.
                 sizes.append(entry.stat().st_size if entry.is_file() else 0)
             else:
                 ignored.append(entry.path)
         counts.append(len(names) - before)
-    ignored += [entry.path for entry in _entries(str(root)) if _is_loose_image(entry)]
-    return Listing(
-        names, np.repeat(np.array([*labels.values()], int), counts), np.array(sizes), ignored
-    )
+    loose = [entry for entry in _entries(str(root)) if entry.name.lower().endswith(SUFFIXES)]
+    ignored += [entry.path for entry in loose if entry.is_file()]
+    image_labels = np.repeat(np.array([*labels.values()], int), counts)
+    return Listing(names, image_labels, np.array(sizes), ignored)
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
+    """Returns a folder's entries in sorted order, without hidden files and system files."""
     with os.scandir(folder) as entries:
-        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _CLUTTER]
+        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_FILES]
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def _files(folder: str, above: set[tuple[int, int]]) -> Iterator[os.DirEntry[str]]:
-    identity = _identity(folder)
-    if identity in above:  # A link back up would list the same files without end.
+def _files(folder: str, ancestors: set[tuple[int, int]]) -> Iterator[os.DirEntry[str]]:
+    """Yields the files at any depth in a folder, in sorted order, following links."""
+    identity = _inode(folder)
+    if identity in ancestors:  # A link to a parent would list the same files without end.
         return
     entries = _entries(folder)[::-1]
-    while entries:  # An entry keeps its status once asked, so let go of each.
+    while entries:  # An entry caches its stat result, so each is released after use.
         entry = entries.pop()
         if entry.is_dir():
-            yield from _files(entry.path, above | {identity})
+            yield from _files(entry.path, ancestors | {identity})
         else:
             yield entry
 
 
-def _identity(folder: str | Path) -> tuple[int, int]:
+def _inode(folder: str | Path) -> tuple[int, int]:
     status = os.stat(folder)
     return status.st_dev, status.st_ino
-
-
-def _is_broken_folder_link(entry: os.DirEntry[str]) -> bool:
-    """It may be a class, without which every later label would shift."""
-    return entry.is_symlink() and not os.path.exists(entry) and "." not in entry.name
-
-
-def _is_loose_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(SUFFIXES) and entry.is_file()
 
 
 def load_folder(
@@ -131,7 +129,10 @@ def load_folder(
     by_extension: bool = False,
     colours: Colours = Colours(),
 ) -> Dataset:
-    """Unless it is for `training`, a test folder alone will do, and so will a single class."""
+    """Loads a dataset from class folders. If it has no test folder, `seed` samples a test set.
+
+    Unless `training` is set, a test folder alone is enough, and so is a single class.
+    """
     if "://" in directory:
         raise UserError(
             f"An image folder must be local, and {directory} is not. Copy it to a disk, or mount "
@@ -144,17 +145,16 @@ def load_folder(
         )
     if not root.is_dir():
         raise UserError(f"The folder {root} does not exist. Set data.dir to your class folders.")
-    train_root, test_root = _layout(root, training)
+    train_root, test_root = _find_split_folders(root, training)
     folders = subfolders(train_root)
     class_names = tuple(folder.name for folder in folders)
     if len(class_names) < (2 if training else 1):
         raise UserError(
             f"{train_root} has {len(class_names)} class folders. Set data.dir to a folder that "
-            "holds one folder of images for each class, two or more."
+            "holds one folder of images for each class, and at least two classes."
         )
-    listing = list_images(
-        train_root, {folder: label for label, folder in enumerate(folders)}, by_extension
-    )
+    labels = {folder: label for label, folder in enumerate(folders)}
+    listing = list_images(train_root, labels, by_extension)
     for label in np.flatnonzero(np.bincount(listing.labels, minlength=len(folders)) == 0):
         raise UserError(
             f"The class folder {folders[label]} has no images ({', '.join(FORMATS)}). Fill it or "
@@ -165,7 +165,7 @@ def load_folder(
         test_listing = list_images(test_root, _known_labels(test_root, class_names), by_extension)
         test, ignored = _split(test_root, test_listing, colours), ignored + test_listing.ignored
     else:
-        train, test = draw_test_set(train, seed)
+        train, test = sample_test_set(train, seed)
     if not len(test) and (training or test_root):
         raise UserError(
             f"{test_root or root} gives no test images. Put some in test/<class>/ beside train/."
@@ -184,7 +184,7 @@ def load_folder(
 
 
 def load_classes(root: Path, class_names: tuple[str, ...], colours: Colours) -> tuple[Split, str]:
-    """The images in folders of known classes, and their fingerprint."""
+    """Returns the images in folders that are named after known classes, and their fingerprint."""
     listing = list_images(root, _known_labels(root, class_names))
     if listing.ignored:
         log.warning("%d files are ignored, such as %r.", len(listing.ignored), listing.ignored[0])
@@ -199,29 +199,33 @@ def _fingerprint(listing: Listing, split: Split) -> str:
     return digest.hexdigest()
 
 
-def _layout(root: Path, training: bool) -> tuple[Path, Path | None]:
-    """The folder that names the classes, and that of test classes if it is another."""
-    # A folder without subfolders is a class, even if it is a class of trains.
+def _find_split_folders(root: Path, training: bool) -> tuple[Path, Path | None]:
+    """Returns the folder whose subfolders name the classes, and any separate test folder.
+
+    A folder without subfolders is a class, even if it is called `train`.
+    """
     folders = subfolders(root)
     named = (folder for folder in folders if folder.name.lower() in ("train", *TEST_FOLDERS))
-    parts = {folder.name.lower(): folder for folder in named if subfolders(folder)}
-    test_root = next((parts[name] for name in TEST_FOLDERS if name in parts), None)
-    if "train" not in parts:
+    splits = {folder.name.lower(): folder for folder in named if subfolders(folder)}
+    train_root = splits.get("train")
+    test_root = next((splits[name] for name in TEST_FOLDERS if name in splits), None)
+    if not train_root:
         if test_root and training:
             raise UserError(
                 f"{root} has {test_root.name}/ but no train/. Put the training classes in train/."
             )
         return test_root or root, None
-    others = [folder.name for folder in folders if folder != parts["train"]]
+    others = [folder.name for folder in folders if folder != train_root]
     if others and not test_root:
         raise UserError(
             f"{root} has {others[0]}/ beside train/, but no test/ or val/ with class folders. Put "
-            f"the test classes in test/, or set data.dir={parts['train']} to test on a fifth of it."
+            f"the test classes in test/, or set data.dir={train_root} to test on a fifth of it."
         )
-    return parts["train"], test_root
+    return train_root, test_root
 
 
 def _known_labels(root: Path, class_names: tuple[str, ...]) -> dict[Path, int]:
+    """Maps each subfolder of `root` to the label of the training class of that name."""
     folders, labels = subfolders(root), {}
     found = match_names([folder.name for folder in folders], class_names)
     for folder, label in zip(folders, found, strict=True):

@@ -1,4 +1,4 @@
-"""A user's own images and labels, from Python."""
+"""Loads a dataset from images and labels that the user passes in Python."""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,14 +8,14 @@ import numpy as np
 from PIL import Image
 
 from robust_vit_jax.arrays import PIXEL_ROUNDING
-from robust_vit_jax.data.dataset import Dataset, Example, Split, draw_test_set
+from robust_vit_jax.data.dataset import Dataset, Example, Split, sample_test_set
 from robust_vit_jax.data.labels import match_names
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
 
 
 class Arrays(NamedTuple):
-    """The arguments of `train`, unchecked."""
+    """The data arguments of `rv.train`, as the user gave them."""
 
     images: Any
     labels: Any
@@ -25,45 +25,47 @@ class Arrays(NamedTuple):
 
 
 def load_arrays(arrays: Arrays, seed: int, colours: Colours = Colours()) -> Dataset:
-    images, labels, transparent = _checked(arrays.images, arrays.labels, "", colours)
-    names = _class_names(labels, arrays.class_names)
+    """Checks the arrays and returns their dataset. Without test images, `seed` samples some."""
+    images, labels, test_images, test_labels, class_names = arrays
+    images, labels, transparent = _checked(images, labels, "", colours)
+    names = _class_names(labels, class_names)
     channels = max(image.shape[-1] for image in images)
-    numbers = _numbers(labels, names, "labels")
+    numbers = _label_numbers(labels, names, "labels")
     empty = np.flatnonzero(np.bincount(numbers, minlength=len(names)) == 0)
     if len(names) < 2:
-        raise UserError("labels has one class. Give images of two or more.")
-    if len(empty) and arrays.class_names is None:
+        raise UserError("The labels have only one class. Give images of two or more classes.")
+    if len(empty) and class_names is None:
         raise UserError(
             f"No image has the label {empty[0]}. Number the classes from 0 without gaps, or give "
             "class_names if that class is meant to be empty."
         )
     train = _split(images, numbers, channels, transparent)
-    drawn = arrays.test_images is None and arrays.test_labels is None
-    if drawn:
-        train, test = draw_test_set(train, seed)
+    sampled = test_images is None and test_labels is None
+    if sampled:
+        train, test = sample_test_set(train, seed)
     else:
-        test_images, test_labels, transparent = _checked(
-            arrays.test_images, arrays.test_labels, "test_", colours
-        )
+        test_images, test_labels, transparent = _checked(test_images, test_labels, "test_", colours)
         if max(image.shape[-1] for image in test_images) > channels:
-            raise UserError("test_images are in colour and images are grey. Make them alike.")
-        test = _split(
-            test_images, _numbers(test_labels, names, "test_labels"), channels, transparent
-        )
+            raise UserError("test_images are in colour but images are grey. Convert one of them.")
+        test_numbers = _label_numbers(test_labels, names, "test_labels")
+        test = _split(test_images, test_numbers, channels, transparent)
     digest = hashlib.sha256(repr((names, numbers[train.indices].tolist())).encode())
     for index in train.indices:
         digest.update(repr(images[index].shape).encode() + images[index].tobytes())
-    return Dataset(train, test, names, channels, digest.hexdigest(), drawn, medium="memory")
+    return Dataset(train, test, names, channels, digest.hexdigest(), sampled, medium="memory")
 
 
 def _checked(
     images: Any, labels: Any, prefix: str, colours: Colours
 ) -> tuple[list[np.ndarray], np.ndarray, set[int]]:
-    """The pixels, the labels, and the places of the images that lost their transparency."""
+    """Checks images and labels, whose argument names start with `prefix`.
+
+    Returns the pixels, the labels, and the indices of the images that lost their transparency.
+    """
     if images is None or labels is None:
         raise UserError(f"Give both {prefix}images and {prefix}labels.")
     labels = np.asarray(labels)
-    if labels.shape[1:] == (1,):  # As Keras has CIFAR's.
+    if labels.shape[1:] == (1,):  # Keras returns CIFAR's labels in this shape.
         labels = labels[:, 0]
     if labels.dtype.kind == "O" and all(isinstance(label, str) for label in labels.flat):
         labels = labels.astype(str)
@@ -84,6 +86,7 @@ def _checked(
 
 
 def _pixels(image: Any, name: str, colours: Colours) -> np.ndarray:
+    """Converts a Pillow image or an array to uint8[height, width, 1 or 3]."""
     if isinstance(image, Image.Image):
         image = colours.upright_rgb(image).convert("L" if image.mode == "L" else "RGB")
     pixels = np.asarray(image)
@@ -96,8 +99,8 @@ def _pixels(image: Any, name: str, colours: Colours) -> np.ndarray:
         return np.atleast_3d(pixels)
     if pixels.dtype.kind != "f" or not np.abs(pixels - 0.5).max() <= 0.5 + PIXEL_ROUNDING:
         raise UserError(
-            f"{name} is {pixels.dtype} and not all floats in [0, 1]. Give uint8, or floats in that "
-            "range that are not normalised."
+            f"{name} is {pixels.dtype}, and its values are not all floats in [0, 1]. Give uint8 "
+            "pixels, or floats in that range, without normalisation."
         )
     return np.atleast_3d(np.round(pixels * np.float32(255)).astype(np.uint8))
 
@@ -110,11 +113,12 @@ def _class_names(labels: np.ndarray, given: Sequence[str] | None) -> tuple[str, 
         return names
     if labels.dtype.kind == "U":
         return tuple(np.unique(labels).tolist())
-    # No more than can have an image, so that a stray large label is refused and not counted to.
+    # The cap lets a stray huge label be refused later, instead of creating that many names.
     return tuple(map(str, range(min(int(labels.max()), len(labels)) + 1)))
 
 
-def _numbers(labels: np.ndarray, names: tuple[str, ...], argument: str) -> np.ndarray:
+def _label_numbers(labels: np.ndarray, names: tuple[str, ...], argument: str) -> np.ndarray:
+    """Converts labels, which are numbers or class names, to indices into `names`."""
     number: dict[Any, int] = {index: index for index in range(len(names))}
     if labels.dtype.kind == "U":
         given = np.unique(labels).tolist()
@@ -136,6 +140,5 @@ def _split(
         image = images[index]
         return image if image.shape[-1] == channels else image.repeat(3, -1), int(labels[index])
 
-    return Split(
-        read, np.arange(len(labels)), labels=labels, loses_transparency=transparent.__contains__
-    )
+    indices = np.arange(len(labels))
+    return Split(read, indices, labels=labels, loses_transparency=transparent.__contains__)

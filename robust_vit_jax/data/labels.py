@@ -1,4 +1,4 @@
-"""Finds a dataset's classes among a model's."""
+"""Matches a dataset's class names to a model's labels."""
 
 import collections
 import importlib.util
@@ -11,31 +11,31 @@ _USUAL_ORDER = "the model's 1,000 classes are taken to be ImageNet-1K's, in the 
 _BY_NUMBER = "each class folder's name is taken to be the number of the model's logit for it"
 
 
-def same_spelling(name: str) -> str:
-    """macOS spells accents in file names its own way."""
+def unicode_nfc(name: str) -> str:
+    """Returns a name with composed accents, since macOS decomposes them in file names."""
     return unicodedata.normalize("NFC", name)
 
 
 class Match(NamedTuple):
-    """The model's label for each name, or None, and what had to be assumed to find them."""
+    """The model's label, or None, for each name, and any assumption that the match rests on."""
 
     labels: list[int | None]
     guess: str | None = None
 
 
 def match_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
-    """The place of each name among the known ones. Where two would do, it has none.
+    """Returns the index of each name in `known`, or None if it is missing or ambiguous.
 
-    Case and Unicode forms count only where they alone tell two known names apart.
+    Case and Unicode form are ignored, unless they are all that tells two known names apart.
     """
     found: list[int | None] = [None] * len(names)
-    for spell in (_caseless, same_spelling, str):
-        places = collections.defaultdict(list)
-        for place, name in enumerate(known):
-            places[spell(name)].append(place)
+    for normalise in (_caseless, unicode_nfc, str):
+        labels = collections.defaultdict(list)
+        for label, name in enumerate(known):
+            labels[normalise(name)].append(label)
         for index, name in enumerate(names):
-            if len(places[spell(name)]) == 1:
-                found[index] = places[spell(name)][0]
+            if len(labels[normalise(name)]) == 1:
+                found[index] = labels[normalise(name)][0]
     return found
 
 
@@ -44,20 +44,21 @@ def _caseless(name: str) -> str:
 
 
 def find_classes(names: Sequence[str], model_names: Sequence[str], *, named: bool) -> Match:
-    """Unless the model's classes are `named`, its names are only the numbers of its logits.
+    """Returns the model's label for each of a dataset's class names.
 
-    A name is one of the model's, or else an ImageNet-1K wnid for a model with its 1,000 classes,
-    or else a label's number if there is one for every class.
+    The names are tried as the model's class names, then as ImageNet-1K wnids if the model has those
+    1,000 classes, and then as label numbers if there is one for every class. If `named` is false,
+    the model has no class names, and `model_names` only numbers its logits.
     """
     names, model_names = list(names), list(model_names)
-    if named and names == model_names:  # Even if a name stands twice, as "crane" does.
+    if named and names == model_names:  # This allows duplicates, such as ImageNet's "crane".
         return Match(list(range(len(names))))
     numbers = [str(label) for label in range(len(model_names))]
     candidates: list[tuple[list[str], str | None]] = [(model_names, None)] if named else []
-    # Sorted names come from folders, and so stand in an order of their own.
+    # Sorted names come from class folders, so they need not be in ImageNet's order.
     if len(numbers) == 1000 and (model_names == numbers or model_names != sorted(model_names)):
-        ends = (_caseless(model_names[0]), _caseless(model_names[-1]))
-        certain = ends[0].startswith("tench") and ends[1].startswith("toilet")
+        first, last = _caseless(model_names[0]), _caseless(model_names[-1])
+        certain = first.startswith("tench") and last.startswith("toilet")
         candidates.append((imagenet_wnids(), None if certain else _USUAL_ORDER))
     if len(names) == len(numbers):  # Otherwise the digit 3 might be taken for ImageNet's class 3.
         candidates.append((numbers, _BY_NUMBER))
@@ -69,7 +70,7 @@ def find_classes(names: Sequence[str], model_names: Sequence[str], *, named: boo
 
 
 def imagenet_wnids() -> list[str]:
-    """In the order of the labels. TFDS ships the list, and is slow to import."""
+    """Returns ImageNet-1K's wnids in label order, from TFDS's file, without its slow import."""
     spec = importlib.util.find_spec("tensorflow_datasets")
     assert spec is not None
     assert spec.origin is not None

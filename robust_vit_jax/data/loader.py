@@ -1,10 +1,11 @@
-"""Makes batches through Grain, on threads or in worker processes.
+"""Makes batches with Grain, on threads or in worker processes.
 
-A batch is uint8 pixels[batch, size, size, channels] and int32 labels[batch].
+A batch is a pair of uint8 pixels[batch, size, size, channels] and int32 labels[batch].
 """
 
 import contextlib
 import dataclasses
+import functools
 import importlib.machinery
 import multiprocessing
 import os
@@ -12,7 +13,7 @@ import shutil
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import grain
@@ -29,43 +30,48 @@ from robust_vit_jax.runtime.console import log
 Batch = tuple[Any, Any]
 Batches = Generator[Batch, None, None]
 UNREADABLE_SHARE = 0.01
-_TRIES = 100  # for one place in a batch
-_EXTRA_SEED = 2**30  # So that the two streams do not augment alike.
-_BUCKET_THREADS = 32  # A read waits for the network far longer than it works.
-BATCHES_PER_WORKER = 2
-_MOST_WORKERS = 16
+_MAX_FAILED_READS = 100  # This many failures for one row of a batch stop the training.
+_EXTRA_SEED = 2**30  # It keeps the extra images' augmentations independent of the dataset's.
+_BUCKET_THREADS = 32  # A read from a bucket spends most of its time waiting for the network.
+_BATCHES_PER_WORKER = 2
+_MAX_WORKERS = 16
 _SHARED_MEMORY = "/dev/shm"
 
 
 def too_many_unreadable(count: int, total: int) -> bool:
+    """Returns whether so many images are unreadable that training must stop. One is allowed."""
     return count > max(1, int(UNREADABLE_SHARE * total))
 
 
 @dataclasses.dataclass
 class Unreadable:
-    """The training images that were replaced, by index: out of `total`, and then of `extra`."""
+    """A record of the unreadable training images that were replaced by others.
+
+    Attributes:
+        total: the number of training images in the dataset.
+        extra: the number of extra images. Their indices start at `total`.
+        reasons: the error of each unreadable image, by index.
+    """
 
     total: int
     extra: int = 0
     reasons: dict[int, UnreadableImage] = dataclasses.field(default_factory=dict)
 
     def add(self, index: int, reason: UnreadableImage) -> None:
+        """Records and logs an unreadable image once. Raises a UserError if there are too many."""
         if index in self.reasons:
             return
         self.reasons[index] = reason
-        own = index < self.total
-        alike = sum((other < self.total) == own for other in self.reasons)
-        if too_many_unreadable(alike, self.total if own else self.extra):
+        is_extra = index >= self.total
+        count = sum((other >= self.total) == is_extra for other in self.reasons)
+        if too_many_unreadable(count, self.extra if is_extra else self.total):
             raise UserError(
                 f"More than {UNREADABLE_SHARE:.0%} of the training images are unreadable. Check "
-                f"the disk; --mode=check lists them all. The latest: {reason}"
+                f"the disk; --mode=check lists them all. The latest error: {reason}"
             )
-        # As an error, since another host than the one that logs may be the one to meet it.
-        log.error(
-            "Cannot read the image %s (%s). Training goes on with another in its place.",
-            reason.name,
-            reason.reason,
-        )
+        # Any host may meet the image, and hosts other than the leader log only errors.
+        message = "Cannot read the image %s (%s). Training continues with another in its place."
+        log.error(message, reason.name, reason.reason)
 
 
 def training_batches(
@@ -82,40 +88,37 @@ def training_batches(
     unreadable: Unreadable | None = None,
     extra: Extra | None = None,
 ) -> Batches:
-    """The batches of `steps`, from an endless stream that is shuffled anew on each pass.
+    """Yields the batches of `steps`, from an endless stream that is reshuffled on each pass.
 
-    A batch depends on the seed and its step alone, so resuming needs no saved position.
+    A batch depends only on the seed and its step, so resuming needs no saved position.
 
     Args:
-        rows: this host's part of each batch; all of it by default.
+        rows: the rows of each batch that this host reads. By default it reads them all.
         place: puts a batch on the devices, ahead of its step.
-        unreadable: notes the images that were replaced.
-        extra: other images, with a stream of their own, for each batch's last rows.
+        unreadable: records the images that were replaced.
+        extra: extra images, which fill the last rows of each batch from a separate stream.
     """
     unreadable = unreadable or Unreadable(len(split), len(extra.split) if extra else 0)
-    offsets = list(range(batch_size) if rows is None else rows)
+    host_rows = list(range(batch_size) if rows is None else rows)
     extra_rows = extra.rows if extra else 0
-    own_rows = batch_size - extra_rows
-    examples = others = _stream(split, augmentation, seed)
+    dataset_rows = batch_size - extra_rows
+    examples = extra_examples = _stream(split, augmentation, seed)
     if extra:
-        others = _stream(extra.split, augmentation, seed ^ _EXTRA_SEED, len(split))
+        extra_examples = _stream(extra.split, augmentation, seed ^ _EXTRA_SEED, len(split))
 
-    def example(place: tuple[int, int]) -> Any:
-        step, row = place
-        if row < own_rows:
-            return examples[step * own_rows + row]
-        return others[step * extra_rows + row - own_rows]
+    def example(step: int, row: int) -> Any:
+        if row < dataset_rows:
+            return examples[step * dataset_rows + row]
+        return extra_examples[step * extra_rows + row - dataset_rows]
 
     def batch(step: int) -> tuple[Batch, list[Any]]:
-        places = [(step, offset) for offset in offsets]
-        found: Iterable[Any] = map(example, places)
-        if in_bucket:
-            found = read_ahead(places, example, _BUCKET_THREADS)
-        # Each image goes into the batch while it is still in the cache.
-        pixels, labels, failures = np.empty(0), np.empty(len(places), np.int32), []
+        read = functools.partial(example, step)
+        found = read_ahead(host_rows, read, _BUCKET_THREADS) if in_bucket else map(read, host_rows)
+        # Each image is copied into the batch while it is still in the CPU's cache.
+        pixels, labels, failures = np.empty(0), np.empty(len(host_rows), np.int32), []
         for row, (image, labels[row], failed) in enumerate(found):
             if not row:
-                pixels = np.empty((len(places), *image.shape), np.uint8)
+                pixels = np.empty((len(host_rows), *image.shape), np.uint8)
             pixels[row] = image
             failures += failed
         return (pixels, labels), failures
@@ -124,15 +127,12 @@ def training_batches(
     batches = grain.MapDataset.source(steps).map(batch)
     prepared = batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads))
     if workers:
-        options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=BATCHES_PER_WORKER)
-        prepared = prepared.mp_prefetch(options, worker_init_fn=start_worker)
-    placed = grain.experimental.ThreadPrefetchIterDataset(
-        prepared.map(lambda made: (place(made[0]), made[1])), prefetch_buffer_size=2
-    )
-    with (
-        main_script_hidden() if workers else contextlib.nullcontext(),
-        contextlib.closing(iter(placed)) as iterator,
-    ):
+        options = grain.MultiprocessingOptions(workers, per_worker_buffer_size=_BATCHES_PER_WORKER)
+        prepared = prepared.mp_prefetch(options, worker_init_fn=_start_worker)
+    placed = prepared.map(lambda made: (place(made[0]), made[1]))
+    prefetched = grain.experimental.ThreadPrefetchIterDataset(placed, prefetch_buffer_size=2)
+    hidden = _main_script_hidden() if workers else contextlib.nullcontext()
+    with hidden, contextlib.closing(iter(prefetched)) as iterator:
         for ready, failures in iterator:
             for position, reason in failures:
                 unreadable.add(position, reason)
@@ -140,8 +140,12 @@ def training_batches(
 
 
 def _stream(split: Split, augmentation: Augmentation, seed: int, first: int = 0) -> Any:
-    """Endless augmented examples, each with the images that it replaces, counted from `first`."""
-    split = Split(split.read, split.indices)  # All that a worker needs.
+    """Returns an endless stream of augmented examples, as (pixels, label, failures).
+
+    An unreadable image is replaced by a random one. `failures` lists the error of each such image,
+    with its position in the split plus `first`.
+    """
+    split = Split(split.read, split.indices)  # Workers need none of the other fields.
 
     def augment(position: int, random: np.random.Generator) -> tuple[np.ndarray, int, list[Any]]:
         failures: list[tuple[int, UnreadableImage]] = []
@@ -151,11 +155,11 @@ def _stream(split: Split, augmentation: Augmentation, seed: int, first: int = 0)
                 return augmentation(pixels, random), label, failures
             except UnreadableImage as error:
                 failures.append((first + position, UnreadableImage(error.name, error.reason)))
-                if len(failures) == _TRIES:
+                if len(failures) == _MAX_FAILED_READS:
                     raise
                 position = int(random.integers(len(split)))
 
-    # Grain derives seeds from each operation's place here: another order gives other batches.
+    # Grain derives seeds from each operation's position, so reordering them changes the batches.
     stream = grain.MapDataset.source(range(len(split))).seed(seed).shuffle().repeat()
     return stream.random_map(augment)
 
@@ -168,7 +172,7 @@ def evaluation_batches(
     preprocessing: Preprocessing,
     in_bucket: bool = False,
 ) -> Batches:
-    """Every example once, in order. The last batch may be short."""
+    """Yields every example once, preprocessed and in order. The last batch may be smaller."""
 
     def batch(start: int) -> Batch:
         examples = map(split.__getitem__, range(start, min(start + batch_size, len(split))))
@@ -185,7 +189,7 @@ def reading_threads(in_bucket: bool) -> int:
 def read_ahead(
     items: Sequence[Any], read: Callable[[Any], Any], threads: int
 ) -> Generator[Any, None, None]:
-    """`map(read, items)` on threads. The decoders let go of the interpreter while they work."""
+    """Yields `map(read, items)`, computed ahead on threads. The decoders release the GIL."""
     options = grain.ReadOptions(threads, prefetch_buffer_size=2 * threads)
     results = grain.MapDataset.source(items).map(read).to_iter_dataset(options)
     with contextlib.closing(iter(results)) as iterator:
@@ -193,31 +197,37 @@ def read_ahead(
 
 
 def cores() -> int:
+    """Returns the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def count_workers(wanted: int | str, medium: str, batch_bytes: int) -> int:
-    """`auto` gives none where threads keep up: on a CPU, and for images in memory."""
-    room = _MOST_WORKERS if wanted == "auto" else int(wanted)
+    """Returns the number of worker processes for `data.workers`, within the shared memory.
+
+    `auto` gives 0 where threads are fast enough: on a CPU, and for images in memory.
+    """
+    room = _MAX_WORKERS if wanted == "auto" else int(wanted)
     if os.path.isdir(_SHARED_MEMORY):
-        # Each has its queue, the parent's, and a batch in hand. Running out is a bus error.
+        # A worker fills its queue and the parent's, and holds a batch. Running out is a bus error.
         batches = shutil.disk_usage(_SHARED_MEMORY).free // batch_bytes - 4
-        room = max(0, min(room, batches // (2 * BATCHES_PER_WORKER + 2)))
+        room = max(0, min(room, batches // (2 * _BATCHES_PER_WORKER + 2)))
     if wanted == "auto":
-        idle = medium == "memory" or jax.default_backend() == "cpu"
-        return 0 if idle else min(room, cores() - 1)
+        threads_suffice = medium == "memory" or jax.default_backend() == "cpu"
+        return 0 if threads_suffice else min(room, cores() - 1)
     if room < int(wanted):
         raise UserError(
             f"{_SHARED_MEMORY} has room for the batches of {room} workers, not {wanted}. Lower "
-            "data.workers, or enlarge it: docker run --shm-size=16g."
+            "data.workers, or enlarge the shared memory: docker run --shm-size=16g."
         )
     return room
 
 
-def start_worker(index: int, count: int) -> None:
-    """Runs first in each worker."""
+def _start_worker(index: int, count: int) -> None:
+    """Sets up a worker process to use only the CPU, and to end when its parent does.
+
+    It ignores signals, because the parent saves a checkpoint first and then stops its workers.
+    """
     jax.config.update("jax_platforms", "cpu")
-    # The parent saves first, and then stops its workers.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 
@@ -231,10 +241,10 @@ def start_worker(index: int, count: int) -> None:
 
 
 @contextlib.contextmanager
-def main_script_hidden() -> Iterator[None]:
-    """Keeps workers from running the user's script again, which they need nothing of.
+def _main_script_hidden() -> Iterator[None]:
+    """Keeps worker processes from running the user's script again, since they do not need it.
 
-    multiprocessing leaves a main module alone if it is called `__main__`, as a package's is.
+    multiprocessing does not import a main module whose spec is named `__main__`.
     """
     main = sys.modules["__main__"]
     spec = getattr(main, "__spec__", None)

@@ -1,4 +1,8 @@
-"""RandAugment (Cubuk et al., 2020, arXiv 1909.13719), on torchvision's scale of magnitudes."""
+"""RandAugment (Cubuk et al., 2020, arXiv 1909.13719), on torchvision's scale of magnitudes.
+
+An `Operation` takes an image and a strength in [-1, 1]. If it has no direction, it ignores the
+sign.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +13,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from robust_vit_jax.models.preprocessing import to_pillow
 
 MAX_MAGNITUDE = 30
-_FARTHEST = 150 / 331  # of the side
-# From an image and a strength in [-1, 1]. An operation without a direction ignores the sign.
+_MAX_SHIFT = 150 / 331  # This is a fraction of the side.
 Operation = Callable[[Image.Image, float], Image.Image]
 
 
@@ -29,8 +32,8 @@ OPERATIONS: dict[str, Operation] = {
     "Identity": lambda image, _: image,
     "ShearX": lambda image, s: _affine(image, shear_x=0.3 * s),
     "ShearY": lambda image, s: _affine(image, shear_y=0.3 * s),
-    "TranslateX": lambda image, s: _affine(image, right=_FARTHEST * s),
-    "TranslateY": lambda image, s: _affine(image, down=_FARTHEST * s),
+    "TranslateX": lambda image, s: _affine(image, right=_MAX_SHIFT * s),
+    "TranslateY": lambda image, s: _affine(image, down=_MAX_SHIFT * s),
     "Rotate": lambda image, s: image.rotate(30 * s),
     "Brightness": _enhance(ImageEnhance.Brightness),
     "Color": _enhance(ImageEnhance.Color),
@@ -46,7 +49,7 @@ OPERATIONS: dict[str, Operation] = {
 def randaugment(
     pixels: np.ndarray, count: int, magnitude: int, random: np.random.Generator
 ) -> np.ndarray:
-    """`count` operations, each drawn anew and with a random direction."""
+    """Applies `count` operations, each sampled independently and with a random direction."""
     image, operations = to_pillow(pixels), list(OPERATIONS.values())
     for _ in range(count):
         choice, sign = random.integers([len(operations), 2]).tolist()

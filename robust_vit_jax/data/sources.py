@@ -1,4 +1,4 @@
-"""Opens the dataset that `data.name` stands for."""
+"""Loads the dataset that `data.name` selects."""
 
 import dataclasses
 
@@ -7,7 +7,6 @@ import numpy as np
 from robust_vit_jax.data.dataset import ARRAYS, Dataset
 from robust_vit_jax.data.folder import load_folder
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
-from robust_vit_jax.data.tfds import load_tfds
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
 
@@ -21,9 +20,9 @@ def load_dataset(
     arrays: Arrays | None = None,
     colours: Colours = Colours(),
 ) -> Dataset:
-    """The seed divides a source that has no test set of its own.
+    """Loads a dataset by name. If the source has no test set, `seed` samples one.
 
-    Unless it is for `training`, the training split may be left empty.
+    Unless `training` is set, the training split may be left empty.
     """
     try:
         if name == ARRAYS:
@@ -34,12 +33,14 @@ def load_dataset(
                 )
             dataset = load_arrays(arrays, seed, colours)
             if not len(dataset.test):
-                raise UserError("There are too few images to test on a fifth. Give test_images.")
+                raise UserError("There are too few images to sample a test set. Give test_images.")
             return dataset
         if name == "digits":
             return load_digits(seed)
         if name == "folder":
             return load_folder(directory, seed, training, colours=colours)
+        from robust_vit_jax.data.tfds import load_tfds  # TFDS is slow to import.
+
         return load_tfds(name, directory, seed, training)
     except OSError as error:
         raise UserError(
@@ -49,7 +50,7 @@ def load_dataset(
 
 def load_digits(seed: int) -> Dataset:
     """Loads the 1,797 grey 8×8 digits that ship with scikit-learn (Alpaydin and Kaynak)."""
-    from sklearn import datasets  # Slow to import, and needed nowhere else.
+    from sklearn import datasets  # It is slow to import, and needed nowhere else.
 
     digits = datasets.load_digits()
     pixels = np.round(digits.images * 255 / 16).astype(np.uint8)

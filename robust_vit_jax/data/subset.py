@@ -1,4 +1,4 @@
-"""Chooses test images by a file of their names or indices."""
+"""Selects test images with a file that lists their names or indices."""
 
 import codecs
 import collections
@@ -8,21 +8,21 @@ from pathlib import Path
 import numpy as np
 
 from robust_vit_jax.data.dataset import Split
-from robust_vit_jax.data.labels import same_spelling
+from robust_vit_jax.data.labels import unicode_nfc
 from robust_vit_jax.data.loader import read_ahead
 from robust_vit_jax.errors import UserError
 
 
 def read_subset(file: str) -> dict[int, str]:
-    """The entries by line number, without blank lines and lines that start with #."""
+    """Returns the file's entries by line number, without blank lines and # comments."""
     try:
         data = Path(file).expanduser().read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
         raise UserError(f"Cannot read eval.subset ({error}). Check that path.") from error
     except UnicodeError as error:
-        raise UserError(f"{file} is not UTF-8 text. Save it as that.") from error
+        raise UserError(f"{file} is not UTF-8 text. Save it with that encoding.") from error
     lines = enumerate((line.strip() for line in text.splitlines()), start=1)
     entries = {number: line for number, line in lines if line and not line.startswith("#")}
     if not entries:
@@ -31,14 +31,19 @@ def read_subset(file: str) -> dict[int, str]:
 
 
 def select(split: Split, entries: dict[int, str], file: str) -> Split:
-    """The listed examples, in the split's own order. Each entry must mean one, and another."""
+    """Returns the listed examples, in the order of the split.
+
+    Each entry must match exactly one example, and no example may be listed twice.
+    """
     by_index = all(entry.isdecimal() for entry in entries.values())
-    find = _find_index(len(split)) if by_index else _find_name(split, file)
+    find = _index_finder(len(split)) if by_index else _name_finder(split, file)
     lines: dict[int, int] = {}
     for number, entry in entries.items():
         found, where = find(entry), f"{file}, line {number}: {entry[:200]!r}"
         if not found:
-            known = f"run from 0 to {len(split) - 1}" if by_index else _example(split)
+            known = f"run from 0 to {len(split) - 1}"
+            if split.name and not by_index:
+                known = f"have names such as {split.name(int(split.indices[0]))!r}"
             raise UserError(f"{where} is not among the test images, which {known}. Correct it.")
         if len(found) > 1:
             raise UserError(f"{where} names {len(found)} test images. Put its folder before it.")
@@ -48,37 +53,30 @@ def select(split: Split, entries: dict[int, str], file: str) -> Split:
     return split.only(split.indices[np.sort(list(lines))])
 
 
-def _find_index(count: int) -> Callable[[str], list[int]]:
+def _index_finder(count: int) -> Callable[[str], list[int]]:
     return lambda entry: [int(entry)] if len(entry) < 20 and int(entry) < count else []
 
 
-def _parts(name: str) -> tuple[str, ...]:
-    parts = same_spelling(name).replace("\\", "/").split("/")
+def _path_parts(name: str) -> tuple[str, ...]:
+    parts = unicode_nfc(name).replace("\\", "/").split("/")
     return tuple(part for part in parts if part not in ("", "."))
 
 
-def _find_name(split: Split, file: str) -> Callable[[str], list[int]]:
+def _name_finder(split: Split, file: str) -> Callable[[str], list[int]]:
+    """Returns a function that gives the positions of the examples that a path matches.
+
+    The path and the example's name must end alike; either may have more leading folders.
+    """
     if split.name is None:
         raise UserError(f"These test images have no names. List their indices in {file}.")
     by_file_name = collections.defaultdict(list)
-    # A name may be a read of its own, from a bucket.
-    for position, parts in enumerate(
-        map(_parts, read_ahead(split.indices.tolist(), split.name, 16))
-    ):
+    names = read_ahead(split.indices.tolist(), split.name, 16)  # Each may be a read from a bucket.
+    for position, parts in enumerate(map(_path_parts, names)):
         by_file_name[parts[-1]].append((parts, position))
 
     def find(entry: str) -> list[int]:
-        """Either may have more folders in front than the other."""
-        wanted = _parts(entry)
-        return [
-            position
-            for parts, position in (by_file_name.get(wanted[-1], ()) if wanted else ())
-            if parts[-len(wanted) :] == wanted[-len(parts) :]
-        ]
+        wanted = _path_parts(entry)
+        candidates = by_file_name.get(wanted[-1], []) if wanted else []
+        return [i for parts, i in candidates if parts[-len(wanted) :] == wanted[-len(parts) :]]
 
     return find
-
-
-def _example(split: Split) -> str:
-    assert split.name is not None
-    return f"have names such as {split.name(int(split.indices[0]))!r}"

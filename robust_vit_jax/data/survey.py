@@ -1,4 +1,4 @@
-"""Reads every image of a split, to find what would spoil a run."""
+"""Reads every image of a split, to find unreadable, duplicated and wrongly decoded images."""
 
 import contextlib
 import dataclasses
@@ -11,8 +11,8 @@ from robust_vit_jax.data.loader import read_ahead, reading_threads
 from robust_vit_jax.models.provenance import image_digest
 from robust_vit_jax.runtime.console import Progress
 
-_AT_A_TIME = 32
-_NEARLY_BLACK = 16  # The brightest that 12-bit data can be, when it is taken for 16-bit.
+_GROUP_SIZE = 32
+_NEARLY_BLACK = 16  # This is the brightest that 12-bit data can be when it is read as 16-bit.
 _ROW = np.dtype(
     [("index", "i8"), ("label", "i4"), ("digests", "u8", 2), ("transparent", "?"), ("dark", "?")]
 )
@@ -20,7 +20,7 @@ _ROW = np.dtype(
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """A row for each readable image, and the failures."""
+    """The facts about each readable image of a split, and the error of each unreadable one."""
 
     rows: np.ndarray
     unreadable: list[UnreadableImage]
@@ -35,7 +35,7 @@ class Survey:
 
     @property
     def digests(self) -> np.ndarray:
-        """uint64[images, 2]: of each image as it is, and as a model takes it."""
+        """The digests of each image before and after preprocessing, as uint64[images, 2]."""
         return self.rows["digests"]
 
     @property
@@ -45,11 +45,12 @@ class Survey:
 
     @property
     def dark(self) -> np.ndarray:
-        """The indices of the other images that are nearly black."""
+        """The indices of the images that are nearly black, other than the transparent ones."""
         return self.indices[self.rows["dark"] & ~self.rows["transparent"]]
 
     @staticmethod
     def joined(parts: "Sequence[Survey]") -> "Survey":
+        """Merges surveys of parts of a split into one, in the order of the indices."""
         rows = np.concatenate([np.empty(0, _ROW), *(part.rows for part in parts)])
         failures = [error for part in parts for error in part.unreadable]
         return Survey(rows[np.argsort(rows["index"])], failures)
@@ -61,26 +62,27 @@ def survey(
     in_bucket: bool = False,
     preprocess: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Survey:
-    def look(indices: np.ndarray) -> Survey:
+    """Reads every image of a split on threads, and shows the progress for a large split."""
+
+    def read_group(indices: np.ndarray) -> Survey:
         rows, failures = [], []
         for index in indices.tolist():
             try:
                 pixels, label = split.read(index)
             except UnreadableImage as error:
-                failures.append(UnreadableImage(error.name, error.reason))  # Without its frames.
+                failures.append(UnreadableImage(error.name, error.reason))  # Drop the traceback.
                 continue
-            own, taken = image_digest(pixels), preprocess(pixels) if preprocess else pixels
-            digests = own, own if taken is pixels else image_digest(taken)
+            digest, resized = image_digest(pixels), preprocess(pixels) if preprocess else pixels
+            digests = digest, digest if resized is pixels else image_digest(resized)
             transparent = bool(split.loses_transparency and split.loses_transparency(index))
             rows.append((index, label, digests, transparent, pixels.max() <= _NEARLY_BLACK))
         return Survey(np.array(rows, _ROW), failures)
 
-    groups = [split.indices[i : i + _AT_A_TIME] for i in range(0, len(split), _AT_A_TIME)]
-    parts, shown = [], len(split) > 1000
-    with contextlib.closing(
-        Progress(f"Reading {title}", len(split), "images", 0, shown)
-    ) as progress:
-        for part in read_ahead(groups, look, reading_threads(in_bucket)) if groups else ():
+    groups = [split.indices[i : i + _GROUP_SIZE] for i in range(0, len(split), _GROUP_SIZE)]
+    progress = Progress(f"Reading {title}", len(split), "images", shown=len(split) > 1000)
+    parts = []
+    with contextlib.closing(progress):
+        for part in read_ahead(groups, read_group, reading_threads(in_bucket)) if groups else ():
             parts.append(part)
             count = len(part.rows) + len(part.unreadable)
             progress.advance(count, count)
@@ -88,30 +90,30 @@ def survey(
 
 
 def in_both(first: Survey, second: Survey) -> list[tuple[int, int]]:
-    """The index of each image of the second that has the pixels of one in the first, and that's."""
+    """Returns a pair of indices, (in second, in first), for each image that both surveys have."""
     known = dict(zip(first.digests[:, 0].tolist(), first.indices.tolist(), strict=True))
     pairs = zip(second.digests[:, 0].tolist(), second.indices.tolist(), strict=True)
     return [(index, known[digest]) for digest, index in pairs if digest in known]
 
 
 def decoding_warnings(found: Survey, split: Split, title: str) -> list[str]:
-    """Of images that probably do not reach the model as they look."""
+    """Returns warnings about images that the model probably sees differently from a viewer."""
 
-    def some(indices: np.ndarray) -> str:
+    def describe(indices: np.ndarray) -> str:
         return f"{len(indices):,} of the {title} images, such as {split.shown_name(indices[0])},"
 
     warnings = []
     if len(found.transparent):
         warnings.append(
-            f"{some(found.transparent)} are partly transparent. The model sees the colour that is "
-            "stored under the transparency, which is often black. Set data.background=white, or "
-            "another colour, in a new run."
+            f"{describe(found.transparent)} are partly transparent. The model sees the colour "
+            "that is stored under the transparency, which is often black. Set "
+            "data.background=white, or another colour, in a new run."
         )
-    # A large set may have a few photos of the night.
+    # A large set may have a few photos that were taken at night.
     if len(found.dark) > len(found.rows) / 1000:
         warnings.append(
-            f"{some(found.dark)} are nearly black. If they are 16-bit grey files that hold fewer "
-            "bits, set data.bit_depth=12, or their own depth, in a new run. Otherwise scale their "
-            "values to the whole range."
+            f"{describe(found.dark)} are nearly black. If they are 16-bit grey files that hold "
+            "fewer bits, set data.bit_depth=12, or their own depth, in a new run. Otherwise scale "
+            "their values to the whole range."
         )
     return warnings

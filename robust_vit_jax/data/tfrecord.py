@@ -1,6 +1,6 @@
-"""Random access to TFRecord files, which have no index of their own.
+"""Gives random access to TFRecord files, which have no index.
 
-A record is a 64-bit length, that length's checksum, the data, and the data's checksum.
+A record consists of a 64-bit length, that length's checksum, the data, and the data's checksum.
 """
 
 import array
@@ -25,10 +25,10 @@ _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
 
 class TfRecords:
-    """The records of these files, of which each holds the given number, as one sequence."""
+    """The records of several files as one sequence. `counts` gives the number in each file."""
 
     def __init__(self, files: Sequence[str], counts: Sequence[int]) -> None:
-        self._files, self._firsts = list(files), np.cumsum([0, *counts])
+        self._files, self._first_indices = list(files), np.cumsum([0, *counts])
         self._offsets: list[np.ndarray] = []
         progress = Progress("Indexing", len(files), "files", shown=len(files) > 16)
         pool = ThreadPoolExecutor(16)
@@ -41,11 +41,11 @@ class TfRecords:
             progress.close()
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._first_indices[-1])
 
     def __getitem__(self, index: int) -> bytes:
-        shard = int(np.searchsorted(self._firsts, index, "right")) - 1
-        file, position = self._files[shard], index - self._firsts[shard]
+        shard = int(np.searchsorted(self._first_indices, index, "right")) - 1
+        file, position = self._files[shard], index - self._first_indices[shard]
         start, end = self._offsets[shard][position : position + 2].tolist()
         if in_bucket(file):
             record = bucket_files().cat_file(file, start, end)
@@ -59,12 +59,13 @@ class TfRecords:
 
 
 def _checksum(data: bytes) -> int:
+    """Returns TFRecord's masked CRC-32C of the data."""
     crc: int = google_crc32c.value(data)
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _cached_offsets(file: str, count: int) -> np.ndarray:
-    """Where each record starts, and where the last ends."""
+    """Returns the byte offset of each record and of the file's end, from the cache if possible."""
     if in_bucket(file):
         status = bucket_files().info(file)
         size, version = status["size"], status.get("generation")
@@ -89,6 +90,7 @@ def _cached_offsets(file: str, count: int) -> np.ndarray:
 
 
 def _scan(file: str, size: int) -> np.ndarray:
+    """Returns the offsets of a file's records, up to its end or its first damaged header."""
     offsets = array.array("q", [0])
     # In a bucket, reading everything in large blocks is quicker than a request for each header.
     opener: Any = bucket_files().open if in_bucket(file) else open

@@ -1,4 +1,4 @@
-"""Augmentation of one image on the host. Pixels stay uint8[height, width, channels]."""
+"""Augments one image on the host. Pixels stay uint8[height, width, channels] throughout."""
 
 import dataclasses
 import math
@@ -12,14 +12,19 @@ from robust_vit_jax.models.preprocessing import Preprocessing, pillow_resize, to
 
 CROPS = ("padded", "resized")
 _FILTERS = {"bilinear": simd.FilterType.bilinear, "bicubic": simd.FilterType.catmull_rom}
-_WIDEST = 4 / 3
+_MAX_ASPECT = 4 / 3
 _ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 
 
 @dataclasses.dataclass(frozen=True)
 class Augmentation:
-    """A `padded` crop of the preprocessed image, or a `resized` one of the original; then a flip,
-    colour jitter, `operations` of RandAugment's, and erasing."""
+    """The training augmentation: a crop, a flip, colour jitter, RandAugment, and random erasing.
+
+    Attributes:
+        crop: `padded` crops the preprocessed image after zero padding. `resized` crops at least
+            `min_area` of the original image, and resizes the crop.
+        operations: the number of RandAugment operations.
+    """
 
     size: int
     preprocessing: Preprocessing = Preprocessing()  # noqa: RUF009
@@ -35,8 +40,8 @@ class Augmentation:
     def __call__(self, pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
         if self.crop == "resized":
             top, left, height, width = draw_box(len(pixels), pixels.shape[1], self.min_area, random)
-            part = pixels[top : top + height, left : left + width]
-            pixels = quick_resize(part, self.size, self.size, self.preprocessing.interpolation)
+            box = pixels[top : top + height, left : left + width]
+            pixels = quick_resize(box, self.size, self.size, self.preprocessing.interpolation)
         else:
             pixels = self.preprocessing.apply(pixels, self.size, quick_resize)
             pixels = padded_crop(pixels, self.padding, random)
@@ -63,7 +68,7 @@ class Augmentation:
 
 
 def quick_resize(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
-    """Pillow's filters with vector instructions: four times as fast, and rounded differently."""
+    """Resizes with Pillow's filters in SIMD code, four times as fast but rounded differently."""
     if interpolation not in _FILTERS:
         return pillow_resize(pixels, height, width, interpolation)
     kind = simd.PixelType.U8x3 if pixels.shape[2] == 3 else simd.PixelType.U8
@@ -71,13 +76,12 @@ def quick_resize(pixels: np.ndarray, height: int, width: int, interpolation: str
     target = simd.ImageData(width, height, kind)
     options = simd.ResizeOptions(simd.ResizeAlg.convolution(_FILTERS[interpolation]))
     simd.Resizer().resize(source, target, options)
-    return np.frombuffer(target.get_buffer(), np.uint8)[: height * width * pixels.shape[2]].reshape(
-        height, width, -1
-    )
+    resized = np.frombuffer(target.get_buffer(), np.uint8)
+    return resized[: height * width * pixels.shape[2]].reshape(height, width, -1)
 
 
 def padded_crop(pixels: np.ndarray, padding: int, random: np.random.Generator) -> np.ndarray:
-    """A random crop of the same size, after zero padding."""
+    """Pads an image with zeros, and returns a random crop of its original size."""
     if not padding:
         return pixels
     shifts = random.integers(0, 2 * padding + 1, size=2) - padding
@@ -93,20 +97,23 @@ def padded_crop(pixels: np.ndarray, padding: int, random: np.random.Generator) -
 def draw_box(
     height: int, width: int, min_area: float, random: np.random.Generator
 ) -> tuple[int, int, int, int]:
-    """Top, left, height and width of Inception's crop (Szegedy et al., 2015, arXiv 1409.4842)."""
+    """Samples the top, left, height and width of an Inception-style crop.
+
+    See Szegedy et al., 2015, arXiv 1409.4842.
+    """
     for _ in range(10):
         area = height * width * random.uniform(min_area, 1)
-        aspect = _WIDEST ** random.uniform(-1, 1)
+        aspect = _MAX_ASPECT ** random.uniform(-1, 1)
         rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             top, left = random.integers([height - rows + 1, width - columns + 1]).tolist()
             return top, left, rows, columns
-    rows, columns = min(height, round(width * _WIDEST)), min(width, round(height * _WIDEST))
+    rows, columns = min(height, round(width * _MAX_ASPECT)), min(width, round(height * _MAX_ASPECT))
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
 def _mirrored(pixels: np.ndarray) -> np.ndarray:
-    # Channel by channel: NumPy is slow to copy runs of three bytes.
+    """Flips an image left to right, by channel, since NumPy copies runs of three bytes slowly."""
     mirrored = np.empty_like(pixels)
     for channel in range(pixels.shape[2]):
         mirrored[..., channel] = pixels[:, ::-1, channel]
@@ -122,7 +129,10 @@ def jitter(pixels: np.ndarray, strength: float, random: np.random.Generator) -> 
 
 
 def erase(pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Noise over 2% to a third of the area (Zhong et al., 2020, arXiv 1708.04896)."""
+    """Fills a random box of 2% to a third of the area with noise.
+
+    This is random erasing (Zhong et al., 2020, arXiv 1708.04896).
+    """
     height, width, channels = pixels.shape
     for _ in range(10):
         area, aspect = height * width * random.uniform(0.02, 1 / 3), 0.3 ** random.uniform(-1, 1)

@@ -10,7 +10,7 @@ from robust_vit_jax.runtime.console import log
 
 
 def cache_folder() -> Path:
-    """For files that save time and are safe to delete."""
+    """Returns the folder for files that save time and are safe to delete."""
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "robust_vit_jax"
 
 

@@ -1,4 +1,4 @@
-"""Works through a batch a part at a time, to save memory or to stay in a CPU's cache."""
+"""Processes a batch one chunk at a time, to save memory or to stay in a CPU's cache."""
 
 import math
 from collections.abc import Callable
@@ -10,32 +10,35 @@ from jax.sharding import Mesh
 
 from robust_vit_jax.runtime.devices import platform_of
 
-# About as many tokens as keep one block's activations in a CPU core's cache.
+# One block's activations for about this many tokens fit in a CPU core's cache.
 _TOKENS_PER_CHUNK = 640
-_VALUES_PER_TOKEN = 4 * 4 * 3  # for a model that is not a Classifier
+_VALUES_PER_TOKEN = 4 * 4 * 3  # This is assumed for a model that is not a Classifier.
 
 
 def chunk_count(mesh: Mesh, batch_size: int, tokens: int) -> int:
-    """Into how many equal chunks to cut a batch whose images have `tokens` tokens each."""
+    """Returns the number of equal chunks for a batch whose images have `tokens` tokens each."""
     if platform_of(mesh) != "cpu":
         return 1
-    local = batch_size // mesh.size
+    per_device = batch_size // mesh.size
     fits = max(1, _TOKENS_PER_CHUNK // tokens)
-    return local // max(size for size in range(1, fits + 1) if local % size == 0)
+    return per_device // max(size for size in range(1, fits + 1) if per_device % size == 0)
 
 
-def attack_batch_size(mesh: Mesh, most: int, shape: tuple[int, ...], model: object) -> int:
-    """How many of the images of that shape to attack at a time: a multiple of the devices."""
-    local = -(-min(most, shape[0]) // mesh.size)
+def attack_batch_size(mesh: Mesh, limit: int, shape: tuple[int, ...], model: object) -> int:
+    """Returns how many images to attack at a time, as a multiple of the number of devices.
+
+    `shape` is that of all the images. The result exceeds `limit` only by that rounding.
+    """
+    per_device = -(-min(limit, shape[0]) // mesh.size)
     if platform_of(mesh) == "cpu":
         guess = math.ceil(math.prod(shape[1:]) / _VALUES_PER_TOKEN)
         tokens = getattr(getattr(model, "network", None), "tokens", guess)
-        local = min(local, max(2, _TOKENS_PER_CHUNK // tokens))
-    return local * mesh.size
+        per_device = min(per_device, max(2, _TOKENS_PER_CHUNK // tokens))
+    return per_device * mesh.size
 
 
 def in_chunks(function: Callable[..., Any], chunks: int, *batch: jax.Array) -> Any:
-    """`function(*batch)` for a function that treats each example alone, a chunk at a time."""
+    """Computes `function(*batch)` chunk by chunk. It must treat each example independently."""
     if chunks == 1:
         return function(*batch)
     result = jax.lax.map(lambda chunk: function(*chunk), _strided(batch, chunks))
@@ -45,7 +48,7 @@ def in_chunks(function: Callable[..., Any], chunks: int, *batch: jax.Array) -> A
 def mean_over_chunks(
     function: Callable[..., tuple[Any, Any]], chunks: int, carry: Any, *batch: jax.Array
 ) -> tuple[Any, Any]:
-    """The last carry and the mean value of `carry, value = function(carry, *chunk)`."""
+    """Scans `carry, value = function(carry, *chunk)`. Returns the last carry and mean value."""
     if chunks == 1:
         return function(carry, *batch)
 
@@ -59,5 +62,5 @@ def mean_over_chunks(
 
 
 def _strided(batch: tuple[jax.Array, ...], chunks: int) -> list[jax.Array]:
-    """Strided chunks take equally from every device, so no example moves between devices."""
+    """Cuts a batch into strided chunks, so that no example has to move between devices."""
     return [jnp.moveaxis(x.reshape(-1, chunks, *x.shape[1:]), 1, 0) for x in batch]

@@ -1,4 +1,4 @@
-"""The result, on standard output; messages and progress, on standard error."""
+"""Prints results to standard output, and messages and progress to standard error."""
 
 import functools
 import logging
@@ -14,7 +14,7 @@ _SECONDS_BETWEEN_LINES = 10.0
 
 
 def show(text: str, stream: TextIO | None) -> None:
-    """Prints above any bar. A reader that has left, as `head` does, is no error."""
+    """Prints text above any progress bar. A pipe that is closed, as by `head`, is not an error."""
     if stream is None:
         return
     try:
@@ -39,7 +39,7 @@ def _attach_handler(logger: logging.Logger) -> None:
 
 
 class _Log(logging.LoggerAdapter[logging.Logger]):
-    """The package's logger. It is set up for its first message, since an import changes nothing."""
+    """The package's logger. It is set up at its first message, so an import changes nothing."""
 
     def isEnabledFor(self, level: int) -> bool:
         _attach_handler(self.logger)
@@ -55,7 +55,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 class Progress:
-    """Throughput and time left: a bar on a terminal or in a notebook, plain lines elsewhere."""
+    """Shows throughput and time left, as a bar on a terminal or in a notebook, or else as lines."""
 
     def __init__(
         self, title: str, total: int, unit: str, done: int = 0, shown: bool = True
@@ -78,6 +78,7 @@ class Progress:
         self._plain = shown and not interactive
 
     def advance(self, count: int, images: int, note: str = "") -> None:
+        """Records that `count` more units are done, which took `images` images."""
         self._done += count
         self._images += images
         now = time.monotonic()
@@ -88,11 +89,10 @@ class Progress:
             self._bar.update(count)
         elif now - self._printed >= _SECONDS_BETWEEN_LINES or self._done == self._total:
             self._printed = now
-            left = elapsed * (self._total - self._done) / (self._done - self._done_before)
+            seconds = elapsed * (self._total - self._done) / (self._done - self._done_before)
+            left = tqdm.format_interval(seconds)
             position = f"{self._done}/{self._total} {self._unit}"
-            log.info(
-                "%s: %s, %s left, %s", self._title, position, tqdm.format_interval(left), status
-            )
+            log.info("%s: %s, %s left, %s", self._title, position, left, status)
 
     def close(self) -> None:
         self._bar.close()

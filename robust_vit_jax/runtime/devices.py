@@ -1,4 +1,4 @@
-"""The device mesh, and what runs fastest on it."""
+"""Builds the device mesh, places arrays on it, and chooses the fastest settings for it."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-_FOR_GPUS = {
+_GPU_OPTIONS = {
     # cuBLAS adds biases and residuals within its matmuls, and needs no long search for a tiling.
     "xla_gpu_enable_triton_gemm": False,
     # Merged into one matmul, q, k and v would have to be copied apart again.
@@ -20,16 +20,16 @@ _FOR_GPUS = {
 
 
 def make_mesh(count: int | None = None) -> Mesh:
-    """A data-parallel mesh over the first `count` devices, or all."""
+    """Returns a data-parallel mesh over the first `count` devices, or over all of them."""
     devices = jax.devices()[:count]
-    # JAX knows the best ring through a TPU slice, and refuses several: each GPU host is one.
+    # JAX finds the best ring in one slice, but refuses several. Each GPU host is a slice.
     if len({getattr(device, "slice_index", 0) for device in devices}) > 1:
         return _mesh_in_order(devices)
     return jax.make_mesh((len(devices),), ("data",), axis_types=(AxisType.Auto,), devices=devices)
 
 
 def local_mesh() -> Mesh:
-    """One over this host's devices, for work that each host does alone."""
+    """Returns a mesh over this host's devices, for work that each host does alone."""
     return _mesh_in_order(jax.local_devices())
 
 
@@ -38,7 +38,7 @@ def _mesh_in_order(devices: list[Any]) -> Mesh:
 
 
 def platform_of(mesh: Mesh) -> str:
-    """`cpu`, `gpu` or `tpu`."""
+    """Returns the platform of the mesh's devices: `cpu`, `gpu` or `tpu`."""
     return str(mesh.devices.flat[0].platform)
 
 
@@ -47,15 +47,16 @@ def replicated(mesh: Mesh) -> NamedSharding:
 
 
 def split_by_example(mesh: Mesh) -> NamedSharding:
+    """Returns the sharding that divides an array's first axis among the devices."""
     return NamedSharding(mesh, PartitionSpec("data"))
 
 
 def with_whole_kernel(
     layer: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, kernel: jax.Array
 ) -> jax.Array:
-    """`layer(x, kernel)`. A sharded kernel is gathered for it, and again for its backward pass.
+    """Computes `layer(x, kernel)`, gathering a sharded kernel for the forward and backward pass.
 
-    Left to itself, the compiler would move the batch's far larger activations instead.
+    Otherwise the compiler would move the batch's activations, which are far larger.
     """
     if "data" not in jax.sharding.get_abstract_mesh().auto_axes:
         return layer(x, kernel)
@@ -63,28 +64,28 @@ def with_whole_kernel(
     def gathering(x: jax.Array, kernel: jax.Array) -> jax.Array:
         return layer(x, jax.lax.with_sharding_constraint(kernel, PartitionSpec()))
 
-    return jnp.asarray(
-        jax.checkpoint(gathering, prevent_cse=False, policy=_not_gathered)(x, kernel)
-    )
+    checkpointed = jax.checkpoint(gathering, prevent_cse=False, policy=_not_gathered)
+    return jnp.asarray(checkpointed(x, kernel))
 
 
 def _not_gathered(primitive: Any, *operands: Any, **options: Any) -> bool:
+    """Tells `jax.checkpoint` to save every value except the gathered kernel."""
     return bool(primitive.name != "sharding_constraint")
 
 
 def local_rows(mesh: Mesh, batch_size: int) -> list[int]:
-    """The rows of a batch that this host's devices hold. A pod's mesh may scatter them."""
-    parts = split_by_example(mesh).addressable_devices_indices_map((batch_size,)).values()
-    return sorted(row for part in parts if part for row in range(batch_size)[part[0]])
+    """Returns the rows of a batch that this host's devices hold. On a pod they may be scattered."""
+    shards = split_by_example(mesh).addressable_devices_indices_map((batch_size,)).values()
+    return sorted(row for shard in shards if shard for row in range(batch_size)[shard[0]])
 
 
 def from_local_rows(mesh: Mesh, batch: Any) -> Any:
-    """Arrays over all devices, from each host's `local_rows`."""
+    """Assembles a batch that is sharded over all devices from each host's `local_rows`."""
     return jax.make_array_from_process_local_data(split_by_example(mesh), batch)
 
 
 def place(tree: Any, shardings: Any) -> Any:
-    """Puts arrays that every host has whole on the devices. It consumes those that it shards."""
+    """Puts arrays that every host has in full on the devices. It deletes those that it shards."""
 
     def put(leaf: jax.Array, sharding: NamedSharding) -> jax.Array:
         if jax.process_count() == 1:
@@ -100,12 +101,12 @@ def place(tree: Any, shardings: Any) -> Any:
 
 
 def replicate(tree: Any, mesh: Mesh) -> Any:
-    """Whole on every device, from arrays that are sharded or that each host has."""
+    """Copies arrays in full to every device. They may be sharded, or held by each host."""
     return _replicator(mesh)(tree)
 
 
 def on_this_host(tree: Any, mesh: Mesh) -> Any:
-    """Arrays over all devices, each whole on one of this host's."""
+    """Returns a full copy of each distributed array, on one of this host's devices."""
     return jax.tree.map(lambda x: x.addressable_data(0), replicate(tree, mesh))
 
 
@@ -115,14 +116,14 @@ def _replicator(mesh: Mesh) -> Callable[[Any], Any]:
 
 
 def compiler_options(mesh: Mesh) -> dict[str, Any]:
-    """XLA's options for those devices. XLA_FLAGS overrules each."""
+    """Returns XLA's options for the mesh's devices, except for those that XLA_FLAGS sets."""
     flags = os.environ.get("XLA_FLAGS", "")
-    options = _FOR_GPUS if platform_of(mesh) == "gpu" else {}
+    options = _GPU_OPTIONS if platform_of(mesh) == "gpu" else {}
     return {name: value for name, value in options.items() if name not in flags}
 
 
 def fastest_precision() -> str:
-    """bfloat16 where the hardware multiplies it natively; emulating it is slower than float32."""
+    """Returns `bfloat16` if the hardware has it, or else `float32`, which beats emulating it."""
     device = jax.local_devices()[0]
     if device.platform == "cpu":
         cpuinfo = Path("/proc/cpuinfo")

@@ -1,6 +1,6 @@
-"""What the processes of a cluster tell each other. With one process, each is a plain call.
+"""Exchanges values between the processes of a cluster. With one process, nothing is sent.
 
-Every process has to make the same calls in the same order, from its main thread.
+Every process must make the same calls in the same order, from its main thread.
 """
 
 import collections
@@ -24,23 +24,26 @@ _SECONDS_BETWEEN_EXCHANGES = 5.0
 
 
 def is_leader() -> bool:
-    """The process that writes the logs and the work directory's small files."""
+    """Returns whether this process writes the logs and the work directory's small files."""
     return jax.process_index() == 0
 
 
 def gather(value: T) -> list[T]:
-    """Each process's value, in their order."""
+    """Returns the value of every process, in the order of the processes."""
     if jax.process_count() == 1:
         return [value]
     data = pickle.dumps(value)
     longest = int(process_allgather(np.int32(len(data))).max())
-    # Each size compiles once, so there are few. Unpickling ignores the padding.
+    # Each size is compiled, so padding keeps the sizes few. Unpickling ignores the padding.
     padded = np.frombuffer(data.ljust(max(4096, 1 << longest.bit_length())), np.uint8)
     return [pickle.loads(row.tobytes()) for row in process_allgather(padded)]
 
 
 def on_each(function: Callable[[], T]) -> list[T]:
-    """Each process's result. An error that a user can cure is raised in all, so none is left."""
+    """Calls a function in every process, and returns all their results.
+
+    A UserError or an OSError in one process is raised in all of them, so that none is left waiting.
+    """
     if jax.process_count() == 1:
         return [function()]
     outcome: tuple[Any, Exception | None]
@@ -56,27 +59,28 @@ def on_each(function: Callable[[], T]) -> list[T]:
 
 
 def together(function: Callable[[], T]) -> T:
-    """This process's own result, once all have theirs. Errors are shared as in `on_each`."""
+    """Returns this process's result once all have theirs. Errors are shared as in `on_each`."""
     results: list[T] = []
     on_each(lambda: results.append(function()))
     return results[0]
 
 
 def on_leader(function: Callable[[], T]) -> T:
-    """Runs in the leader alone, and gives all its result."""
-    results: list[Any] = on_each(lambda: function() if is_leader() else None)
-    return cast(T, results[0])
+    """Calls a function in the leader only, and returns its result in every process."""
+    return cast(T, on_each(lambda: function() if is_leader() else None)[0])
 
 
 def process_share(items: np.ndarray) -> np.ndarray:
+    """Returns the items that this process is responsible for."""
     return items[jax.process_index() :: jax.process_count()]
 
 
-def pooled(work: Iterator[list[T]], most: float = math.inf) -> Iterator[list[T]]:
-    """What the `work` of all processes gives, as it comes. Each goes at its own pace.
+def pooled(work: Iterator[list[T]], limit: float = math.inf) -> Iterator[list[T]]:
+    """Yields the items that `work` gives in all processes, while each runs at its own pace.
 
-    A signal that was put off in any process stops all, after they have what was done. Every
-    device holds a whole exchange, so large items need a limit, `most`, for each process.
+    A deferred signal in any process stops them all, after they have received the finished items.
+    Every device holds a whole exchange, so for large items set `limit`: a process starts an
+    exchange once it has that many.
     """
     seconds = _SECONDS_BETWEEN_EXCHANGES if jax.process_count() > 1 else 0
 
@@ -84,7 +88,7 @@ def pooled(work: Iterator[list[T]], most: float = math.inf) -> Iterator[list[T]]
         found, deadline = [], time.monotonic() + seconds
         for items in work:
             found += items
-            if time.monotonic() >= deadline or len(found) >= most or signals.received():
+            if time.monotonic() >= deadline or len(found) >= limit or signals.received():
                 return found, False, signals.received()
         return found, True, signals.received()
 
@@ -98,21 +102,22 @@ def pooled(work: Iterator[list[T]], most: float = math.inf) -> Iterator[list[T]]
 
 
 class ClusterMax:
-    """The largest of some numbers over all processes, once a step, without waiting for a step.
+    """Takes the maximum of some numbers over all processes at each step, without blocking.
 
-    With several processes, the answer is that of the call `delay` calls earlier.
+    With several processes, a call returns the result for the call `delay` calls earlier, or zeros
+    if there was none.
     """
 
     def __init__(self, mesh: Mesh, delay: int) -> None:
         self._mesh, self._delay = mesh, delay
-        self._count = jax.jit(lambda votes: votes.max(axis=0), out_shardings=replicated(mesh))
+        self._max = jax.jit(lambda rows: rows.max(axis=0), out_shardings=replicated(mesh))
         self._pending: collections.deque[jax.Array] = collections.deque()
 
     def __call__(self, *numbers: int) -> list[int]:
         if jax.process_count() == 1:
             return list(numbers)
-        votes = np.tile(np.array(numbers, np.int32), (len(self._mesh.local_devices), 1))
-        self._pending.append(self._count(from_local_rows(self._mesh, votes)))
+        rows = np.tile(np.array(numbers, np.int32), (len(self._mesh.local_devices), 1))
+        self._pending.append(self._max(from_local_rows(self._mesh, rows)))
         if len(self._pending) <= self._delay:
             return [0] * len(numbers)
         return list(np.asarray(self._pending.popleft()).tolist())

@@ -1,4 +1,4 @@
-"""How much memory a program needs, how much a device has, and how to know that it ran out."""
+"""Measures the memory that programs need and devices have, and explains out-of-memory errors."""
 
 import contextlib
 import ctypes
@@ -18,33 +18,33 @@ _OUT_OF_MEMORY = re.compile(r"out.of.memory|ALLOC_FAILED|RESOURCE_EXHAUSTED.*(al
 
 
 def needed_bytes(program: jax.stages.Compiled) -> int:
-    """On each device, arguments and results included. 0 if the compiler does not say."""
-    if (found := program.memory_analysis()) is None:
+    """Returns a program's memory per device, with arguments and results, or 0 if it is unknown."""
+    if (use := program.memory_analysis()) is None:
         return 0
-    ends = found.argument_size_in_bytes + found.output_size_in_bytes - found.alias_size_in_bytes
-    return int(ends + found.temp_size_in_bytes)
+    in_and_out = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    return int(in_and_out + use.temp_size_in_bytes)
 
 
 def free_bytes(mesh: Mesh) -> int | None:
-    """What is left on the fullest of this process's accelerators; None on a CPU."""
+    """Returns the free memory of this process's fullest accelerator, or None on a CPU."""
     stats = [device.memory_stats() or {} for device in mesh.local_devices]
     left = [s["bytes_limit"] - s["bytes_in_use"] for s in stats if s.get("bytes_limit")]
     return min(left, default=None)
 
 
 def check_fits(program: jax.stages.Compiled, mesh: Mesh) -> None:
-    """Raises a MemoryError beforehand, where Linux would kill the process without a word."""
+    """Raises a MemoryError if a program cannot fit, before Linux kills the process silently."""
     devices = mesh.local_devices
     if platform_of(mesh) == "cpu":
-        needed, there = needed_bytes(program) * len(devices), _host_bytes()
+        needed, limit = needed_bytes(program) * len(devices), _host_bytes()
     else:
-        needed, there = needed_bytes(program), (devices[0].memory_stats() or {}).get("bytes_limit")
-    if there and needed > there:
-        raise MemoryError(f"it needs {needed / GIB:,.1f} GiB, and may use {there / GIB:,.1f}")
+        needed, limit = needed_bytes(program), (devices[0].memory_stats() or {}).get("bytes_limit")
+    if limit and needed > limit:
+        raise MemoryError(f"it needs {needed / GIB:,.1f} GiB, and may use {limit / GIB:,.1f} GiB")
 
 
 class OutOfMemory(UserError):
-    """Its message names the settings that help."""
+    """The error for running out of memory. Its message names the settings that help."""
 
 
 @contextlib.contextmanager
@@ -62,8 +62,9 @@ def explain_out_of_memory(task: str, cure: str) -> Iterator[None]:
 
 
 def _out_of_memory_cause(error: BaseException | None) -> BaseException | None:
+    """Returns the out-of-memory error in an exception's chain of causes, if there is one."""
     while error is not None:
-        # XLA has one class for all errors, but for some that JAX turns into a ValueError.
+        # XLA raises one class for all its errors, and JAX turns some of them into a ValueError.
         from_xla = isinstance(error, jax.errors.JaxRuntimeError) or type(error) is ValueError
         if isinstance(error, MemoryError) or (from_xla and _OUT_OF_MEMORY.search(str(error))):
             return error
@@ -72,7 +73,7 @@ def _out_of_memory_cause(error: BaseException | None) -> BaseException | None:
 
 
 def _host_bytes() -> int | None:
-    """Linux's memory, or a container's share of it, and its swap."""
+    """Returns the machine's or container's memory plus swap on Linux, and None elsewhere."""
     machine, container = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
     if not machine.exists():
         return None
@@ -82,6 +83,6 @@ def _host_bytes() -> int | None:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps what the compiler has freed, hundreds of MiB, unless it is told not to."""
+    """Makes glibc return the memory that the compiler has freed, often hundreds of MiB."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

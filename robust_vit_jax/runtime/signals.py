@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, put off until there is a good place to stop."""
+"""Defers Ctrl-C and SIGTERM until the program reaches a safe point to stop."""
 
 import contextlib
 import signal
@@ -11,36 +11,40 @@ _depth = 0
 
 
 class Terminated(SystemExit):
-    """SIGTERM. Like KeyboardInterrupt, it passes `except Exception`."""
+    """The exception for SIGTERM. Like KeyboardInterrupt, `except Exception` does not catch it."""
 
     def __init__(self) -> None:
         super().__init__(128 + signal.SIGTERM)
 
 
 def stop(number: int, frame: Any = None) -> NoReturn:
-    """Raises what that signal stands for. It serves as a handler too."""
+    """Raises the exception for a signal. It also serves as a signal handler."""
     raise KeyboardInterrupt if number == signal.SIGINT else Terminated()
 
 
 def stop_if(number: int) -> None:
+    """Raises the exception for a signal, unless its number is 0."""
     if number:
         stop(number)
 
 
 def received() -> int:
-    """The first signal that was put off, or 0."""
+    """Returns the number of the first deferred signal, or 0 if there is none."""
     return _received[0] if _received else 0
 
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[None]:
-    """Notes a signal for `received`, and stops at the end. A second Ctrl-C stops at once."""
+    """Records signals for `received`, and raises the first when the outermost block ends.
+
+    A second Ctrl-C raises at once.
+    """
     global _depth
     if threading.current_thread() is not threading.main_thread():
         yield  # Only the main thread gets signals.
         return
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
-    before = {number: signal.signal(number, _note) for number in numbers}
+    handlers = {number: signal.signal(number, _record) for number in numbers}
     _depth += 1
     try:
         yield
@@ -50,12 +54,12 @@ def deferred_signals() -> Iterator[None]:
         _depth -= 1
         if not _depth:
             _received.clear()
-        for number, handler in before.items():
+        for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
-def _note(number: int, frame: Any) -> None:
-    # Schedulers repeat SIGTERM without meaning any more by it.
+def _record(number: int, frame: Any) -> None:
+    # Only Ctrl-C escalates, because schedulers routinely repeat SIGTERM.
     if number == signal.SIGINT and number in _received:
         stop(number)
     _received.append(number)

@@ -1,4 +1,4 @@
-"""Google Cloud Storage. Nothing here runs, or looks for credentials, before a `gs://` path does."""
+"""Gives access to Google Cloud Storage. Credentials are looked for only once a bucket is used."""
 
 import contextlib
 import os
@@ -13,18 +13,18 @@ def in_bucket(path: str | os.PathLike[str]) -> bool:
 
 
 def use_buckets() -> None:
-    """Settles how Orbax and TFDS reach a bucket. Call it before they open any path."""
+    """Configures how Orbax and TFDS reach a bucket. Call it before they open any path."""
     import fsspec
 
-    # One client, whether or not TensorFlow happens to be installed.
+    # The same client is used whether or not TensorFlow is installed.
     os.environ.setdefault("EPATH_USE_TF", "0")
-    # Other hosts and other clients write too, so a remembered listing would be wrong.
+    # Other hosts and other clients write too, so a cached listing could be stale.
     for protocol in ("gs", "gcs"):
         fsspec.config.conf.setdefault(protocol, {}).setdefault("use_listings_cache", False)
 
 
 def bucket_files() -> Any:
-    """The fsspec file system."""
+    """Returns the fsspec file system of Google Cloud Storage."""
     import fsspec
 
     use_buckets()
@@ -35,18 +35,19 @@ def bucket_files() -> Any:
 def explain_bucket_errors(
     path: str | os.PathLike[str], kind: type[Exception] = UserError
 ) -> Iterator[None]:
-    """Gives the errors of Google's clients, which share no base class, one message.
+    """Raises the errors of Google's clients, which share no base class, as one clear `kind`.
 
-    An outage is an OSError, which the launchers try again, as they do not a user's mistake.
+    An outage is raised as an OSError instead, because the launchers retry after an OSError but not
+    after a UserError.
     """
     try:
         yield
     except Exception as error:
         if isinstance(error, OSError):
-            theirs = in_bucket(path)
+            from_bucket = in_bucket(path)
         else:
-            theirs = type(error).__module__.startswith(("google.", "gcsfs", "aiohttp"))
-        if not theirs:
+            from_bucket = type(error).__module__.startswith(("google.", "gcsfs", "aiohttp"))
+        if not from_bucket:
             raise
         raise (OSError if is_transient(error) else kind)(
             f"Cannot use {path} ({first_line(error)[:200]}). Check the bucket's name, the "

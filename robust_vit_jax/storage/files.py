@@ -1,4 +1,4 @@
-"""Small files, read and written whole, in a folder on a disk or in a bucket."""
+"""Reads and writes small files whole, in a folder on a disk or in a bucket."""
 
 import json
 import os
@@ -15,7 +15,7 @@ _SECONDS_BETWEEN_UPLOADS = 60.0
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the JSON object in a file, or an empty dictionary if there is no such file."""
     if not path.is_file():
         return {}
     try:
@@ -29,7 +29,7 @@ def to_json(value: Mapping[str, Any]) -> str:
 
 
 def write_whole(path: Path, contents: str | bytes) -> None:
-    """Whole or not at all."""
+    """Writes a file atomically, so that a reader never sees a part of it."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)
     partial.replace(path)
@@ -38,12 +38,14 @@ def write_whole(path: Path, contents: str | bytes) -> None:
 def as_workdir(
     path: str | os.PathLike[str], allowed: str = "a folder on this machine", writable: bool = True
 ) -> Path:
+    """Returns the path of a local work directory, after checking that it can be a folder.
+
+    `allowed` tells the user what to give instead of a URL.
+    """
     if "://" in os.fspath(path):
         raise UserError(f"The work directory {path} is not local. Give {allowed}.")
     workdir = Path(path).expanduser()
-    nearest = next(
-        folder for folder in (workdir, *workdir.absolute().parents) if os.path.lexists(folder)
-    )
+    nearest = next(filter(os.path.lexists, (workdir, *workdir.absolute().parents)))
     if not nearest.is_dir():
         raise UserError(
             f"{nearest} is a file or a broken link. Choose a folder as the work directory."
@@ -54,13 +56,18 @@ def as_workdir(
 
 
 class Folder:
-    """`folder / name` is a local path, and `str(folder)` is the place that the user named.
+    """A folder on a disk or in a bucket.
 
-    A bucket has no appends, renames or SQLite, so its small files are copied to a temporary folder
-    and uploaded as they change.
+    `folder / name` is a local path, and `str(folder)` is the location that the user gave. A bucket
+    supports no appends, renames or SQLite, so its small files are copied to a temporary folder and
+    uploaded as they change.
+
+    Attributes:
+        uploaded_last: the name of a file that must never be in the bucket without the others.
+        still_held: returns whether this process still holds the folder's lock.
     """
 
-    uploaded_last = ""  # The name of a file that must never stand without the others.
+    uploaded_last = ""
 
     def __init__(self, name: str, local: Path) -> None:
         self._name, self.local = name, local
@@ -75,15 +82,17 @@ class Folder:
         return self.local / name
 
     def fetch(self, wanted: Callable[[str], bool]) -> list[str]:
-        """Downloads the wanted files from the bucket, if it is one. Returns all names there."""
+        """Downloads the wanted files of a bucket, and returns the names of all its files.
+
+        For a folder on a disk, it does nothing and returns an empty list.
+        """
         if not in_bucket(self._name):
             return []
         with explain_bucket_errors(self._name):
             files, prefix = bucket_files(), self._name.removeprefix("gs://") + "/"
             files.ls(prefix.partition("/")[0])  # `find` takes a missing bucket for an empty one.
-            names = [
-                key.removeprefix(prefix) for key in files.find(self._name) if key.startswith(prefix)
-            ]
+            keys = files.find(self._name)
+            names = [key.removeprefix(prefix) for key in keys if key.startswith(prefix)]
             for name in names:
                 if wanted(name) and not {"", ".."} & set(name.split("/")):
                     (self / name).parent.mkdir(parents=True, exist_ok=True)
@@ -92,12 +101,15 @@ class Folder:
         return names
 
     def upload(self, *, only_if_due: bool = False) -> None:
-        """Makes the bucket match the local files. A folder needs nothing."""
+        """Makes the bucket match the local files. For a folder on a disk, it does nothing.
+
+        With `only_if_due`, it skips an upload soon after the last, and only warns of a failure.
+        """
         started = time.monotonic()
         if not in_bucket(self._name) or (only_if_due and started < self._next_upload):
             return
         if not self.still_held():
-            raise InUse(f"Another run has taken over {self}. Let that one go on.")
+            raise InUse(f"Another run has taken over {self}. Let that run continue.")
         try:
             self._upload_changes()
         except OSError as error:
@@ -108,16 +120,17 @@ class Folder:
         self._next_upload = ended + max(_SECONDS_BETWEEN_UPLOADS, 20 * (ended - started))
 
     def _upload_changes(self) -> None:
-        now = self._versions()
+        versions = self._versions()
         with explain_bucket_errors(self._name, OSError):
-            for name in sorted(now, key=lambda name: name == self.uploaded_last):
-                if now[name] != self._uploaded.get(name):
+            for name in sorted(versions, key=lambda name: name == self.uploaded_last):
+                if versions[name] != self._uploaded.get(name):
                     bucket_files().put_file(self / name, f"{self}/{name}")
-            for name in self._uploaded.keys() - now.keys():
+            for name in self._uploaded.keys() - versions.keys():
                 bucket_files().rm_file(f"{self}/{name}")
-        self._uploaded = now
+        self._uploaded = versions
 
     def _versions(self) -> dict[str, tuple[int, int]]:
+        """Returns the modification time and size of each local file that is to be uploaded."""
         statuses = {
             str(path.relative_to(self.local)): path.stat()
             for path in self.local.rglob("*")
@@ -127,7 +140,10 @@ class Folder:
 
 
 def wait_for_file(path: Any) -> bool:
-    """Waits for a file that another host has made. NFS may deny it for a minute."""
+    """Waits for a file that another host has written, and returns whether it appeared.
+
+    NFS may report a new file as missing for up to a minute.
+    """
     deadline = time.monotonic() + 90
     while not path.exists():
         if time.monotonic() > deadline:

@@ -1,7 +1,8 @@
-"""Locks that end with the process that holds them, on a disk or in a bucket."""
+"""Locks on a disk or in a bucket, which are released when the process that holds them ends."""
 
 import contextlib
 import fcntl
+import itertools
 import os
 import threading
 import time
@@ -13,7 +14,6 @@ from typing import Any
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.storage.buckets import in_bucket
 
-# A lock in a bucket is an object that its holder keeps rewriting. It lapses when that stops.
 RENEW_SECONDS = 10.0
 LAPSE_SECONDS = 120.0
 
@@ -24,19 +24,20 @@ class Busy(Exception):
 
 @contextlib.contextmanager
 def locked(path: str, *, wait_message: str | None = None) -> Iterator[Callable[[], bool]]:
-    """Raises Busy, or with a message waits. Gives a function that says if it is still held."""
+    """Holds the lock at `path`, and yields a function that says whether it is still held.
+
+    If another process holds the lock, this raises Busy, or logs `wait_message` and waits.
+    """
     with contextlib.ExitStack() as stack:
-        told = False
-        while True:
+        for attempt in itertools.count():
             try:
                 held = stack.enter_context(_lease(path) if in_bucket(path) else _file_lock(path))
                 break
             except Busy:
                 if wait_message is None:
                     raise
-                if not told:
+                if attempt == 0:
                     log.info("%s", wait_message)
-                told = True
                 time.sleep(1)
         yield held
 
@@ -47,13 +48,13 @@ def _file_lock(path: str) -> Iterator[Callable[[], bool]]:
     with open(path, "a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # A holder removes the file before it lets go, and then this is a lock on nothing.
+            # A holder deletes the file before it unlocks, so this lock may be on a deleted file.
             if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                 raise Busy
         except (BlockingIOError, FileNotFoundError) as error:
             raise Busy from error
         except OSError as error:
-            log.warning("Cannot lock %s (%s). Start no second run there.", path, error.strerror)
+            log.warning("Cannot lock %s (%s). Start only one run there.", path, error.strerror)
         try:
             yield lambda: True
         finally:
@@ -62,6 +63,7 @@ def _file_lock(path: str) -> Iterator[Callable[[], bool]]:
 
 @contextlib.contextmanager
 def _lease(path: str) -> Iterator[Callable[[], bool]]:
+    """Holds a lock in a bucket: an object that lapses unless its holder keeps rewriting it."""
     from google.api_core import exceptions
     from google.cloud import storage
 
@@ -74,7 +76,7 @@ def _lease(path: str) -> Iterator[Callable[[], bool]]:
         try:
             lease.upload_from_string(token, if_generation_match=generation)
         except exceptions.PreconditionFailed:
-            # A write whose answer was lost is sent again, and then fails against itself.
+            # A write whose reply was lost is retried, and then conflicts with its first attempt.
             current = bucket.get_blob(name)
             if current is None or current.download_as_bytes() != token:
                 return False
@@ -86,7 +88,7 @@ def _lease(path: str) -> Iterator[Callable[[], bool]]:
             try:
                 if not write(lease.generation):
                     return lost.set()
-            except Exception as error:  # An outage: the next try may pass.
+            except Exception as error:  # After an outage, the next attempt may succeed.
                 log.debug("Could not renew %s: %s", path, error)
 
     if not write(_lapsed_generation(bucket, name, path)):
@@ -98,12 +100,15 @@ def _lease(path: str) -> Iterator[Callable[[], bool]]:
     finally:
         done.set()
         thread.join()
-        with contextlib.suppress(exceptions.GoogleAPIError, OSError):  # Then it lapses.
+        with contextlib.suppress(exceptions.GoogleAPIError, OSError):  # The lease lapses anyway.
             lease.delete(if_generation_match=lease.generation)
 
 
 def _lapsed_generation(bucket: Any, name: str, path: str) -> int:
-    """That of a lease which nobody renews, or 0 for none. Watching it needs no common clock."""
+    """Returns the generation of a lease that nobody renews, or 0 if there is no lease.
+
+    Raises Busy if the lease is renewed. Watching it for changes needs no clock that hosts share.
+    """
     first = bucket.get_blob(name)
     if first is None:
         return 0
@@ -111,9 +116,9 @@ def _lapsed_generation(bucket: Any, name: str, path: str) -> int:
     deadline = time.monotonic() + LAPSE_SECONDS
     while time.monotonic() < deadline:
         time.sleep(RENEW_SECONDS / 4)
-        now = bucket.get_blob(name)
-        if now is None:
+        current = bucket.get_blob(name)
+        if current is None:
             return 0
-        if now.generation != first.generation:
+        if current.generation != first.generation:
             raise Busy
     return int(first.generation)

@@ -1,4 +1,4 @@
-"""Replaces files without losing any: the earlier ones move to a numbered place."""
+"""Replaces files without losing any, by moving the earlier ones to a numbered path."""
 
 import contextlib
 import fcntl
@@ -23,25 +23,25 @@ def replacing_files(
     endings: Mapping[str, str],
     prefix: str,
     main: str = "",
-    after_moving: Callable[[str], None] = lambda place: None,
+    after_moving: Callable[[str], None] = lambda target: None,
 ) -> Iterator[Path]:
-    """Gives a staging folder to write into. Its files then replace those in `folder`, in order.
+    """Yields a staging folder to write into, whose files then replace those in `folder`.
 
     Args:
-        folder: where the files belong.
-        endings: the name of each file that may be written, with its ending for `set_aside`.
-        prefix: see `set_aside`. An earlier file is set aside if the new one differs from it.
+        folder: the folder in which the files belong.
+        endings: maps the name of each file that may be written to its ending for `set_aside`. The
+            files are moved into `folder` in this order.
+        prefix: the prefix for `set_aside`. An earlier file is set aside if the new one differs.
         main: the file that the others belong to. If it changes, they are all set aside.
-        after_moving: is called with what `set_aside` returns, if it moved anything.
+        after_moving: is called with the result of `set_aside`, if any file was set aside.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with staging_folder(folder, endings) as new:
         yield new
         same, _, _ = filecmp.cmpfiles(new, folder, endings, shallow=False)
-        whole = bool(main) and main not in same
-        changed = [
-            name for name in endings if whole or (name not in same and (new / name).exists())
-        ]
+        changed = [name for name in endings if name not in same and (new / name).exists()]
+        if main and main not in same:
+            changed = list(endings)
         if earlier := [name for name in changed if os.path.lexists(folder / name)]:
             after_moving(set_aside({folder / name: endings[name] for name in earlier}, prefix))
         for name in changed:
@@ -53,14 +53,13 @@ def set_aside(endings: Mapping[Any, str], prefix: str) -> str:
     """Moves each path to prefix + N + its ending, for the first unused N. Returns prefix + N."""
     parent, start = os.path.split(prefix)
     entries = epath.Path(parent).iterdir() if epath.Path(parent).is_dir() else ()
-    used = {
-        e.name.removeprefix(start).partition(".")[0] for e in entries if e.name.startswith(start)
-    }
-    place = next(f"{prefix}{n}" for n in itertools.count(1) if str(n) not in used)
+    names = [entry.name for entry in entries if entry.name.startswith(start)]
+    used = {name.removeprefix(start).partition(".")[0] for name in names}
+    target = next(f"{prefix}{n}" for n in itertools.count(1) if str(n) not in used)
     for path, ending in endings.items():
-        _move(path, place + ending)
-    log.info("Moved the earlier %s to %s.", ", ".join(path.name for path in endings), place)
-    return place
+        _move(path, target + ending)
+    log.info("Moved the earlier %s to %s.", ", ".join(path.name for path in endings), target)
+    return target
 
 
 def _move(path: os.PathLike[str], target: str) -> None:
@@ -73,28 +72,28 @@ def _move(path: os.PathLike[str], target: str) -> None:
 
 @contextlib.contextmanager
 def staging_folder(parent: Path, names: Iterable[str]) -> Iterator[Path]:
-    """A temporary folder in `parent`, for files of those names that are to appear there whole.
+    """Yields a temporary folder in `parent`, in which to write the named files before moving them.
 
-    It first removes any such folder that a killed program has left.
+    It first removes any such folder that a killed program has left behind.
     """
-    ours = {name.partition("/")[0] for name in names}
+    expected = {name.partition("/")[0] for name in names}
     for folder in parent.glob(".partial" + "?" * 8):
-        with _held(folder) as abandoned:
-            if abandoned and folder.is_dir() and ours.issuperset(os.listdir(folder)):
+        with _try_lock(folder) as abandoned:
+            if abandoned and folder.is_dir() and expected.issuperset(os.listdir(folder)):
                 shutil.rmtree(folder, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=parent) as name, _held(Path(name)):
+    with tempfile.TemporaryDirectory(prefix=".partial", dir=parent) as name, _try_lock(Path(name)):
         yield Path(name)
 
 
 @contextlib.contextmanager
-def _held(folder: Path) -> Iterator[bool]:
-    """Whether this process got the folder's lock, which ends with its holder."""
+def _try_lock(folder: Path) -> Iterator[bool]:
+    """Yields whether this process got the folder's lock, which is released if its holder ends."""
     with contextlib.ExitStack() as stack:
         try:
             descriptor = os.open(folder, os.O_RDONLY)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            got = True
+            acquired = True
         except OSError:
-            got = False
-        yield got
+            acquired = False
+        yield acquired
