@@ -1,4 +1,4 @@
-"""Attacks on any JAX function from [0, 1] images to logits."""
+"""Attacks on any JAX function that maps images in [0, 1] to logits."""
 
 from robust_vit_jax.attacks.interface import apgd, autoattack, fab, pgd, square
 from robust_vit_jax.attacks.prm import prm_mask

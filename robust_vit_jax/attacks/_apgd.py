@@ -7,28 +7,41 @@ import jax.numpy as jnp
 from flax import struct
 
 from robust_vit_jax.attacks._pgd import loss_and_gradient
-from robust_vit_jax.attacks.protocol import Context, Finding, gradient_faults, per_image, where
+from robust_vit_jax.attacks.protocol import Context, Finding, per_image, where
 from robust_vit_jax.threat import Threat
 
 
 class Point(NamedTuple):
+    """A perturbation δ, with the gradient and the loss there."""
+
     delta: jax.Array
     gradient: jax.Array
     loss: jax.Array
 
 
 class Window(NamedTuple):
-    """The iterations from one checkpoint to the next."""
+    """The iterations from one of APGD's checkpoints to the next, where it may halve the step size.
+
+    Attributes:
+        end: the iteration of the next checkpoint.
+        length: the number of iterations in the window.
+        rises: how many of its steps have raised the loss so far.
+        step_size: the step size within it.
+        halved: whether the previous checkpoint halved the step size.
+        best_loss: the highest loss up to the previous checkpoint.
+    """
 
     end: jax.Array
     length: jax.Array
-    rises: jax.Array  # the steps so far in which the loss rose
+    rises: jax.Array
     step_size: jax.Array
-    halved: jax.Array  # whether the checkpoint before it halved the step
-    best_loss: jax.Array  # at that checkpoint
+    halved: jax.Array
+    best_loss: jax.Array
 
 
 class Memory(NamedTuple):
+    """What APGD carries from one iteration to the next."""
+
     delta: jax.Array
     last_delta: jax.Array
     last_loss: jax.Array
@@ -37,10 +50,17 @@ class Memory(NamedTuple):
 
 
 class Apgd(struct.PyTreeNode):
-    """With several `draws` of a randomised model it follows their mean, and never stops early."""
+    """Auto-PGD, which adds momentum to PGD and adapts its step size.
+
+    Attributes:
+        steps: the number of gradient steps in a run.
+        loss: the loss to maximise, as `loss_number` numbers it.
+        draws: the number of random samples of a randomised model to average over. With more than
+            one, the attack never stops early.
+    """
 
     steps: int
-    loss: int  # see loss_number
+    loss: int
     draws: int = struct.field(pytree_node=False, default=1)
 
     @property
@@ -53,6 +73,7 @@ class Apgd(struct.PyTreeNode):
         return self.first_memory(delta, threat)
 
     def first_memory(self, delta: jax.Array, threat: Threat) -> Memory:
+        """Returns the memory of a run that starts from that δ."""
         ones = jnp.ones(len(delta))
         first, worst = self._percent(22) * ones.astype(int), -jnp.inf * ones
         window = Window(first, first, 0 * first, 2 * threat.eps * ones, ones > 0, worst)
@@ -65,7 +86,7 @@ class Apgd(struct.PyTreeNode):
         after = self.move(memory, loss, gradient, iteration, context.threat, context.jobs.images)
         broken = (logits.argmax(axis=-1) != context.jobs.labels) & (self.draws == 1)
         proposal = where(broken, memory.delta, after.best.delta)
-        return after, Finding(proposal, broken, *gradient_faults(logits, gradient))
+        return after, Finding.of(proposal, broken, logits, gradient)
 
     def move(
         self,
@@ -76,7 +97,7 @@ class Apgd(struct.PyTreeNode):
         threat: Threat,
         images: jax.Array,
     ) -> Memory:
-        """One iteration, given the loss and its gradient at `memory.delta`."""
+        """Returns the memory after one iteration, given the loss and gradient at `memory.delta`."""
         here = Point(memory.delta, gradient, loss)
         best = where(loss > memory.best.loss, here, memory.best)
 
@@ -85,9 +106,9 @@ class Apgd(struct.PyTreeNode):
         window = where(at_checkpoint, self._next_window(window, best.loss), window)
         delta, direction, _ = where(at_checkpoint & window.halved, best, here)
 
-        plain = threat.step(delta, direction, per_image(window.step_size, delta))
+        ascended = threat.step(delta, direction, per_image(window.step_size, delta))
         weight = per_image(jnp.where(iteration == 0, 1.0, 0.75), delta)
-        move = weight * (threat.project(plain, images) - delta)
+        move = weight * (threat.project(ascended, images) - delta)
         moved = threat.project(delta + move + (1 - weight) * (delta - memory.last_delta), images)
         return Memory(moved, delta, loss, best, window)
 
@@ -98,13 +119,16 @@ class Apgd(struct.PyTreeNode):
         step_size = jnp.where(halved, window.step_size / 2, window.step_size)
         return Window(window.end + length, length, 0 * window.rises, step_size, halved, best_loss)
 
-    def _percent(self, share: int) -> jax.Array:
-        return jnp.maximum(share * self.steps // 100, 1)
+    def _percent(self, percent: int) -> jax.Array:
+        """Returns that percentage of the number of steps, rounded down, but at least 1."""
+        return jnp.maximum(percent * self.steps // 100, 1)
 
     def _measure(self, context: Context, delta: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
-        def draw(key: jax.Array) -> tuple[jax.Array, ...]:
+        """Returns the loss, the logits and the gradient at δ, averaged over `draws` samples."""
+
+        def sample(key: jax.Array) -> tuple[jax.Array, ...]:
             return loss_and_gradient(context, self.loss, delta, key)
 
         if self.draws == 1:
-            return draw(key)
-        return tuple(x.mean(axis=0) for x in jax.lax.map(draw, jax.random.split(key, self.draws)))
+            return sample(key)
+        return tuple(x.mean(axis=0) for x in jax.lax.map(sample, jax.random.split(key, self.draws)))

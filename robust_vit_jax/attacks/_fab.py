@@ -5,21 +5,18 @@ import jax.numpy as jnp
 from flax import struct
 
 from robust_vit_jax.attacks.losses import logit_of
-from robust_vit_jax.attacks.protocol import (
-    Context,
-    Finding,
-    any_per_image,
-    gradient_faults,
-    per_image,
-    where,
-)
+from robust_vit_jax.attacks.protocol import Context, Finding, any_per_image, per_image, where
 
 
 class Fab(struct.PyTreeNode):
-    """Untargeted, a step takes one backward pass for each class."""
+    """The Fast Adaptive Boundary attack, which projects onto the linearised decision boundary.
+
+    If it is not targeted, each step takes one backward pass for every class. For each target, the
+    first of the `restarts` runs starts at the clean image, and the others start at random.
+    """
 
     steps: int
-    restarts: int  # All but the first for a target start at random.
+    restarts: int
     targeted: bool = struct.field(pytree_node=False)
 
     @property
@@ -29,9 +26,8 @@ class Fab(struct.PyTreeNode):
     def start(self, context: Context) -> jax.Array:
         images = context.jobs.images
         noise = context.threat.sample_surface(context.run_keys(), images.shape[1:]) / 2
-        return where(
-            context.jobs.runs % self.restarts > 0, context.threat.project(noise, images), 0 * noise
-        )
+        is_restart = context.jobs.runs % self.restarts > 0
+        return where(is_restart, context.threat.project(noise, images), 0 * noise)
 
     def step(
         self, context: Context, memory: jax.Array, iteration: jax.Array, key: jax.Array
@@ -50,24 +46,25 @@ class Fab(struct.PyTreeNode):
         adversarial = context.victim(images + moved, key).argmax(axis=-1) != labels
 
         broken = adversarial & (norm.length(moved) <= threat.eps)
-        not_finite, zero = gradient_faults(logits, normal)
-        # FAB strays from the ball, and a fault out there says nothing about this threat.
-        not_finite = (not_finite | any_per_image(jnp.isinf(normal))) & (
-            norm.length(delta) <= threat.eps
-        )
-        finding = Finding(where(broken, moved, jnp.zeros_like(moved)), broken, not_finite, zero)
+        finding = Finding.of(where(broken, moved, jnp.zeros_like(moved)), broken, logits, normal)
+        # FAB strays outside the ε-ball, and a fault out there says nothing about this threat model.
+        faulty = finding.not_finite | any_per_image(jnp.isinf(normal))
+        finding = finding._replace(not_finite=faulty & (norm.length(delta) <= threat.eps))
         return where(adversarial, 0.9 * moved, moved), finding
 
     def _boundary(self, context: Context, x: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
-        """The logits, and z_k − z_y with its gradient, for the target or else the nearest k."""
+        """Returns the logits z, the gap z_k − z_y to the true class y, and the gap's gradient.
+
+        The class k is the target, or else the class whose linearised boundary is nearest.
+        """
         labels, targets = context.jobs.labels, context.jobs.targets
         logits, pull_back = jax.vjp(lambda x: context.victim(x, key), x)
         classes = logits.shape[-1]
 
-        def towards(rivals: jax.Array) -> tuple[jax.Array, jax.Array]:
-            weights = jax.nn.one_hot(rivals, classes) - jax.nn.one_hot(labels, classes)
+        def towards(others: jax.Array) -> tuple[jax.Array, jax.Array]:
+            weights = jax.nn.one_hot(others, classes) - jax.nn.one_hot(labels, classes)
             (normal,) = pull_back(weights.astype(logits.dtype))
-            return logit_of(logits, rivals) - logit_of(logits, labels), normal
+            return logit_of(logits, others) - logit_of(logits, labels), normal
 
         if self.targeted:
             return logits, *towards(targets)
@@ -77,9 +74,9 @@ class Fab(struct.PyTreeNode):
             dual = context.threat.geometry.dual_order
             slope = jnp.linalg.norm(normal.reshape(len(x), -1), dual, axis=1)
             distance = jnp.abs(gap) / (slope + 1e-12)
-            # NaN wins, so that it is reported.
+            # A NaN counts as the nearest, so that it is reported.
             closer = (distance < nearest[0]) | jnp.isnan(distance)
             return tuple(where(closer, (distance, gap, normal), nearest))
 
-        none = (jnp.full(len(x), jnp.inf), jnp.zeros(len(x)), jnp.zeros_like(x))
-        return logits, *jax.lax.fori_loop(1, classes, nearer, none)[1:]
+        initial = (jnp.full(len(x), jnp.inf), jnp.zeros(len(x)), jnp.zeros_like(x))
+        return logits, *jax.lax.fori_loop(1, classes, nearer, initial)[1:]

@@ -4,15 +4,19 @@ import jax
 from flax import struct
 
 from robust_vit_jax.attacks.losses import chosen_loss
-from robust_vit_jax.attacks.protocol import Context, Finding, gradient_faults, where
+from robust_vit_jax.attacks.protocol import Context, Finding, where
 
 
 class Pgd(struct.PyTreeNode):
-    """Steps of a fixed size from a uniform start. The last point is proposed unseen."""
+    """Projected gradient descent with a fixed step size, from a uniform random start.
+
+    It proposes the point after its last step without classifying it. `loss` is the loss to
+    maximise, as `loss_number` numbers it.
+    """
 
     steps: int
     step_size: float
-    loss: int  # see loss_number
+    loss: int
 
     @property
     def iterations(self) -> int:
@@ -20,8 +24,8 @@ class Pgd(struct.PyTreeNode):
 
     def start(self, context: Context) -> jax.Array:
         images, threat = context.jobs.images, context.threat
-        draw = jax.vmap(lambda key: threat.sample(key, (1, *images.shape[1:]))[0])
-        return threat.project(draw(context.image_keys()), images)
+        sample = jax.vmap(lambda key: threat.sample(key, (1, *images.shape[1:]))[0])
+        return threat.project(sample(context.image_keys()), images)
 
     def step(
         self, context: Context, memory: jax.Array, iteration: jax.Array, key: jax.Array
@@ -31,13 +35,13 @@ class Pgd(struct.PyTreeNode):
         broken = logits.argmax(axis=-1) != jobs.labels
         moved = threat.project(threat.step(delta, gradient, self.step_size), jobs.images)
         delta = where(broken, delta, moved)
-        return delta, Finding(delta, broken, *gradient_faults(logits, gradient))
+        return delta, Finding.of(delta, broken, logits, gradient)
 
 
 def loss_and_gradient(
     context: Context, loss: int, delta: jax.Array, key: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each image's loss, logits and input gradient at x + δ."""
+    """Returns each image's loss, logits and input gradient at x + δ."""
     jobs = context.jobs
 
     def total(images: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:

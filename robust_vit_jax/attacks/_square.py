@@ -12,18 +12,20 @@ from robust_vit_jax.attacks.losses import margin
 from robust_vit_jax.attacks.protocol import Context, Finding, any_per_image, where
 from robust_vit_jax.threat.norm import ImageShape, Norm
 
-# The share of pixels in a square halves after each of these iterations, whatever the budget.
+# A square's area halves after each of these iterations, whatever the number of queries.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
 
 
 class Memory(NamedTuple):
+    """Each image's best δ so far, the margin loss there, and the data of its random key."""
+
     delta: jax.Array
     margin: jax.Array
     keys: jax.Array
 
 
 class Square(struct.PyTreeNode):
-    """Random search, without gradients. Each image draws its own squares."""
+    """A random search that needs no gradients. Each image samples its squares independently."""
 
     queries: int
 
@@ -45,8 +47,8 @@ class Square(struct.PyTreeNode):
         shape = _as_image(images.shape[1:])
 
         def propose(delta: jax.Array, key_data: jax.Array, iteration: jax.Array) -> jax.Array:
-            own = jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(context.key))
-            uniform = jax.random.uniform(jax.random.fold_in(own, iteration), (5 + shape[2],))
+            run_key = jax.random.wrap_key_data(key_data, impl=jax.random.key_impl(context.key))
+            uniform = jax.random.uniform(jax.random.fold_in(run_key, iteration), (5 + shape[2],))
             side = square_side(iteration - 1, shape, threat.geometry)
             changed = threat.geometry.square_change(delta.reshape(shape), threat.eps, side, uniform)
             return changed.reshape(delta.shape)
@@ -54,22 +56,23 @@ class Square(struct.PyTreeNode):
         candidate = threat.project(jax.vmap(propose)(memory.delta, memory.keys, iteration), images)
         candidate = where(iteration == 0, memory.delta, candidate)
         logits = context.victim(images + candidate, key)
-        broken, gain = logits.argmax(axis=-1) != labels, margin(logits, labels)
-        kept = broken | (gain > memory.margin)
-        memory = where(kept, Memory(candidate, gain, memory.keys), memory)
+        broken, loss = logits.argmax(axis=-1) != labels, margin(logits, labels)
+        accepted = broken | (loss > memory.margin)
+        memory = where(accepted, Memory(candidate, loss, memory.keys), memory)
         not_finite = any_per_image(~jnp.isfinite(logits))
         return memory, Finding(memory.delta, broken, not_finite, jnp.zeros_like(broken))
 
 
 def square_side(iteration: jax.Array, shape: ImageShape, norm: Norm) -> jax.Array:
-    shares = 0.8 / 2 ** np.arange(len(_HALVINGS) + 1)
-    sides = norm.square_sides(np.round(np.sqrt(shares * shape[0] * shape[1])).astype(int))
+    """Returns the side of the square at that iteration, in pixels."""
+    fractions = 0.8 / 2 ** np.arange(len(_HALVINGS) + 1)
+    sides = norm.square_sides(np.round(np.sqrt(fractions * shape[0] * shape[1])).astype(int))
     halvings = jnp.sum(iteration > jnp.array(_HALVINGS))
     return jnp.asarray(np.minimum(sides, min(shape[:2])))[halvings]
 
 
 def _as_image(shape: tuple[int, ...]) -> ImageShape:
-    """Height, width and channels. A vector is one row, and a matrix has one channel."""
+    """Returns the height, width and channels. A vector is one row; a matrix has one channel."""
     if len(shape) < 3:
         return math.prod(shape[:-1]), shape[-1], 1
     return math.prod(shape[:-2]), shape[-2], shape[-1]

@@ -1,4 +1,4 @@
-"""How many images a device can attack at a time, by the compiler's account of their memory."""
+"""Estimates how many images a device can attack at a time, from the compiler's memory analysis."""
 
 import math
 
@@ -11,8 +11,8 @@ from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.runtime.devices import compiler_options, split_by_example
 
 _TRIAL_IMAGES = 4
-_COPIES_OF_AN_IMAGE = 24  # What an attack remembers and proposes, beside the model's activations.
-_USABLE_SHARE = 0.8  # Free memory is not all in one piece.
+_COPIES_OF_AN_IMAGE = 24  # An attack holds these copies besides the model's activations.
+_USABLE_FRACTION = 0.8  # Free memory is fragmented, so not all of it can be used.
 
 
 @jax.jit
@@ -28,19 +28,22 @@ def _input_gradient(victim: Victim, images: jax.Array) -> jax.Array:
 
 
 def bytes_per_image(victim: Victim, image_shape: tuple[int, ...], mesh: Mesh) -> int:
-    """The working memory of an attack on one image. The victim may be arrays, or their shapes."""
+    """Returns the working memory of an attack per image. The victim may hold only array shapes."""
     shape = (_TRIAL_IMAGES * mesh.size, *image_shape)
     images = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=split_by_example(mesh))
     try:
         lowered = _input_gradient.lower(victim, images)
     except (ValueError, TypeError, NotImplementedError):  # Square still works without a gradient.
         lowered = _logits.lower(victim, images)
-    found = lowered.compile(compiler_options(mesh)).memory_analysis()
-    activations = found.temp_size_in_bytes // _TRIAL_IMAGES if found else 0
+    analysis = lowered.compile(compiler_options(mesh)).memory_analysis()
+    activations = analysis.temp_size_in_bytes // _TRIAL_IMAGES if analysis else 0
     return int(activations + _COPIES_OF_AN_IMAGE * 4 * math.prod(image_shape))
 
 
 def images_that_fit(wanted: int, each: int, free: int) -> int:
-    """`wanted`, or else a power of two, so that a little more or less memory changes nothing."""
-    most = max(1, int(_USABLE_SHARE * free / each))
+    """Returns how many of the `wanted` images, of `each` bytes, fit into `free` bytes.
+
+    If not all fit, it is a power of two, so that a little more or less memory changes nothing.
+    """
+    most = max(1, int(_USABLE_FRACTION * free / each))
     return wanted if wanted <= most else 1 << (most.bit_length() - 1)

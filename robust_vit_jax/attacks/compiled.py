@@ -1,4 +1,4 @@
-"""The compiled loops that run any attack, and the check of what it proposes."""
+"""The compiled loops that run any attack, and the independent check of what it proposes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,41 +6,44 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.attacks.losses import wrong_logits
-from robust_vit_jax.attacks.protocol import (
-    MASKED,
-    NO_TARGET,
-    Attack,
-    Context,
-    Finding,
-    Jobs,
-    Victim,
-    any_per_image,
-    where,
-)
+from robust_vit_jax.attacks.losses import rank_wrong_classes
+from robust_vit_jax.attacks.protocol import NO_TARGET, Attack, Context, Finding, Jobs, Victim, where
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.threat import Threat
+from robust_vit_jax.threat.norm import pixel_axes
 
-# GPUs and TPUs would round float32 operands, and a rounded gradient is a weaker one.
+# By default GPUs and TPUs round float32 operands, and a rounded gradient weakens the attack.
 PRECISION = "highest"
+_Carry = tuple[jax.Array, jax.Array]  # This holds the proposed images, and which are still robust.
 
 
 class Slots(NamedTuple):
+    """The state of an attack on a batch, with one row, or slot, for each image."""
+
     iteration: jax.Array
     finding: Finding
     memory: Any
 
     def running(self, attack: Attack) -> jax.Array:
-        return (
-            (self.iteration < attack.iterations) & ~self.finding.broken & ~self.finding.not_finite
-        )
+        """Returns bool[batch]: whether the run in each slot has yet to end."""
+        stopped = self.finding.broken | self.finding.not_finite
+        return (self.iteration < attack.iterations) & ~stopped
 
 
 class Judgement(NamedTuple):
-    images: jax.Array  # x + δ
+    """The result of checking a batch of perturbations.
+
+    Attributes:
+        images: the perturbed images x + δ.
+        logits: the model's logits for them.
+        finite: whether an image and its logits are all finite.
+        allowed: whether the threat model allows an image.
+    """
+
+    images: jax.Array
     logits: jax.Array
     finite: jax.Array
-    allowed: jax.Array  # by the threat model
+    allowed: jax.Array
 
 
 @jax.jit
@@ -51,26 +54,27 @@ def judge(
     proposed = images + delta
     with jax.default_matmul_precision(PRECISION):
         logits = victim(proposed, key)
-    finite = ~any_per_image(~jnp.isfinite(proposed)) & jnp.isfinite(logits).all(axis=-1)
+    finite = jnp.isfinite(proposed).all(pixel_axes(proposed)) & jnp.isfinite(logits).all(axis=-1)
     return Judgement(proposed, logits, finite, threat.contains(proposed, images))
 
 
 def fresh_slots(attack: Attack, context: Context) -> Slots:
+    """Returns the slots of a batch in which every image is at the start of a run."""
     images = context.jobs.images
-    no = jnp.zeros(len(images), bool)
-    return Slots(
-        no.astype(jnp.int32), Finding(0 * images, no, no, no), _in_float32(attack.start(context))
-    )
+    false = jnp.zeros(len(images), bool)
+    finding = Finding(0 * images, false, false, false)
+    return Slots(false.astype(jnp.int32), finding, _in_float32(attack.start(context)))
 
 
 def _in_float32(tree: Any) -> Any:
-    """Under jax_enable_x64 a draw or a constant would widen what the loop carries."""
+    """Casts float64 to float32, since jax_enable_x64 would otherwise widen a loop's carry."""
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, tree)
 
 
 def _iterate(attack: Attack, context: Context, slots: Slots, key: jax.Array) -> Slots:
+    """Runs one iteration. A slot whose run has ended keeps its iteration and its finding."""
     memory, finding = _in_float32(attack.step(context, slots.memory, slots.iteration, key))
-    # Only the first gradient tells of masking: an attack may well end on a plateau.
+    # Only the first gradient is a sign of gradient masking, since an attack may end on a plateau.
     zero = jnp.where(slots.iteration == 0, finding.zero_gradient, slots.finding.zero_gradient)
     new = (slots.iteration + 1, finding._replace(zero_gradient=zero))
     iteration, finding = where(slots.running(attack), new, (slots.iteration, slots.finding))
@@ -82,28 +86,25 @@ def _victim_key(context: Context, key: jax.Array, count: jax.Array) -> jax.Array
 
 
 def advance(
-    attack: Attack,
-    context: Context,
-    slots: Slots,
-    restart: jax.Array,
-    iterations: int,
-    key: jax.Array,
+    attack: Attack, context: Context, slots: Slots, restart: jax.Array, burst: int, key: jax.Array
 ) -> tuple[Slots, jax.Array]:
-    """Starts the slots in `restart` anew, runs all for some ticks, and tells which still run."""
+    """Restarts the slots where `restart` is true, then runs all slots for `burst` iterations.
+
+    Returns the new slots, and which of them are still running.
+    """
 
     def body(count: jax.Array, slots: Slots) -> Slots:
         return _iterate(attack, context, slots, _victim_key(context, key, count))
 
     with jax.default_matmul_precision(PRECISION):
-        slots = jax.lax.fori_loop(
-            0, iterations, body, where(restart, fresh_slots(attack, context), slots)
-        )
+        slots = where(restart, fresh_slots(attack, context), slots)
+        slots = jax.lax.fori_loop(0, burst, body, slots)
     return slots, slots.running(attack)
 
 
 @jax.jit
 def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax.Array) -> Finding:
-    """One run on one batch, until none of the `wanted` images is running."""
+    """Runs the attack once on one batch, until it has ended for all the `wanted` images."""
 
     def body(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
         count, slots = carry
@@ -114,15 +115,6 @@ def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax
     return slots.finding
 
 
-def rank_rivals(logits: jax.Array, labels: jax.Array, count: int) -> jax.Array:
-    """int[batch, up to count]: the wrong classes, by falling logit.
-
-    The first stands in for any that the model rules out.
-    """
-    top, rivals = jax.lax.top_k(wrong_logits(logits, labels), min(count, logits.shape[-1] - 1))
-    return jnp.where(top > MASKED, rivals, rivals[:, :1])
-
-
 def attack_one_batch(
     stages: Sequence[Stage],
     victim: Victim,
@@ -131,36 +123,37 @@ def attack_one_batch(
     labels: jax.Array,
     key: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """Each image's last proposal, and whether it is broken. Unlike `pool`, this runs under jit."""
+    """Runs the stages on one batch. Unlike `Pool`, this works under `jax.jit`.
+
+    Returns the last adversarial image proposed for each image, and whether it is misclassified.
+    """
     keys = iter(jax.random.split(key, 1 + len(stages)))
     clean = judge(victim, threat, images, 0 * images, next(keys)).logits
-    carry = (images, clean.argmax(axis=-1) == labels)
-    for stage, stage_key in zip(stages, keys, strict=True):
-        rivals = rank_rivals(clean, labels, max(stage.targets, 1))
 
-        def one_run(
-            run: jax.Array,
-            carry: tuple[jax.Array, jax.Array],
-            stage: Stage = stage,
-            rivals: jax.Array = rivals,
-            stage_key: jax.Array = stage_key,
-        ) -> tuple[jax.Array, jax.Array]:
-            proposals, alive = carry
+    def run_stage(stage: Stage, stage_key: jax.Array, carry: _Carry) -> _Carry:
+        ranked = rank_wrong_classes(clean, labels, max(stage.targets, 1))
+
+        def one_run(run: jax.Array, carry: _Carry) -> _Carry:
+            proposals, robust = carry
             ones = jnp.ones(len(labels), jnp.int32)
-            targets = rivals[:, run // stage.restarts] if stage.targets else NO_TARGET * ones
+            targets = ranked[:, run // stage.restarts] if stage.targets else NO_TARGET * ones
             jobs = Jobs(images, labels, targets, jnp.arange(len(labels)), run * ones)
             attack_key, judge_key = jax.random.split(jax.random.fold_in(stage_key, run))
             context = Context(victim, threat, jobs, key)
             with jax.default_matmul_precision(PRECISION):
-                found = run_to_the_end(stage.attack, context, alive, attack_key)
-            seen = judge(victim, threat, images, poisoned(found), judge_key)
-            right = seen.finite & (seen.logits.argmax(axis=-1) == labels)
-            return where(alive, seen.images, proposals), alive & right
+                finding = run_to_the_end(stage.attack, context, robust, attack_key)
+            judged = judge(victim, threat, images, delta_or_nan(finding), judge_key)
+            correct = judged.finite & (judged.logits.argmax(axis=-1) == labels)
+            return where(robust, judged.images, proposals), robust & correct
 
-        carry = jax.lax.fori_loop(0, stage.runs(clean.shape[-1]), one_run, carry)
-    return carry[0], ~carry[1]
+        return jax.lax.fori_loop(0, stage.runs(clean.shape[-1]), one_run, carry)
+
+    proposals, robust = images, clean.argmax(axis=-1) == labels
+    for stage, stage_key in zip(stages, keys, strict=True):
+        proposals, robust = run_stage(stage, stage_key, (proposals, robust))
+    return proposals, ~robust
 
 
-def poisoned(finding: Finding) -> jax.Array:
-    """δ, with NaN where the attack met one: under jit there is no other way to tell."""
+def delta_or_nan(finding: Finding) -> jax.Array:
+    """Returns δ, with NaN for each image whose attack met a NaN: under jit, it cannot raise."""
     return where(finding.not_finite, jnp.nan * finding.delta, finding.delta)

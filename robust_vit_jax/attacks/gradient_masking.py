@@ -1,4 +1,4 @@
-"""Signs, in a model's own outputs, that it will look more robust than it is."""
+"""Detects signs of gradient masking, which make a model look more robust than it is."""
 
 import jax
 import numpy as np
@@ -21,7 +21,10 @@ BATCH_DEPENDENT = (
 
 
 def is_randomized(victim: Victim, images: np.ndarray) -> bool:
-    """Asks outside jit, which would freeze a draw from NumPy."""
+    """Checks whether two calls of the model on the same images give different logits.
+
+    It calls the model outside jit, which would freeze a random sample from NumPy.
+    """
     probe = jax.numpy.asarray(images[:8], np.float32)
     try:
         first, second = (np.asarray(victim(probe, jax.random.key(seed))) for seed in (0, 1))
@@ -34,7 +37,7 @@ def is_randomized(victim: Victim, images: np.ndarray) -> bool:
 
 
 def depends_on_batch(victim: Victim, image: np.ndarray) -> bool:
-    """Whether the image gets other logits among other neighbours, of a model that is not random."""
+    """Checks whether a deterministic model's logits for an image depend on its batch."""
     batches = (jax.numpy.stack([image, other, other]) for other in (image, 1 - image, 0 * image))
     key = jax.random.key(0)
     first, *others = (np.asarray(victim(x.astype(np.float32), key))[0] for x in batches)
@@ -42,7 +45,7 @@ def depends_on_batch(victim: Victim, image: np.ndarray) -> bool:
 
 
 def largest_logit(logits: np.ndarray) -> float:
-    """In size, but for those of classes that are ruled out with a large negative number."""
+    """Returns the largest absolute logit, ignoring the very negative ones that rule out a class."""
     return float(np.abs(logits[np.isfinite(logits) & (logits > -1e8)]).max(initial=0))
 
 
@@ -51,13 +54,15 @@ def _differ(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def are_probabilities(outputs: np.ndarray) -> bool:
-    # Wide enough for a softmax in bfloat16.
+    """Checks whether a model's outputs look like those of a softmax or a sigmoid."""
+    # The tolerance is wide enough for a softmax in bfloat16.
     sum_to_one = (np.abs(outputs.sum(axis=-1) - 1) < 0.01).all()
     like_sigmoids = outputs.min() < 0.1 and 0.9 < outputs.max() <= 1
     return bool(outputs.min() >= 0 and (sum_to_one or like_sigmoids))
 
 
 def zero_gradients(attack: str, zero: int, attacked: int) -> str | None:
+    """Returns a warning if the gradient was zero on more than 1% of the attacked images."""
     if zero <= 0.01 * attacked:
         return None
     return (

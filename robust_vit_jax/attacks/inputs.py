@@ -1,4 +1,4 @@
-"""Checks on what a caller hands to an attack or the evaluator."""
+"""Checks the arguments that a caller passes to an attack or to `evaluate`."""
 
 import inspect
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Model = Callable[..., jax.Array]
 
 
 class Problem(NamedTuple):
-    """A caller's arguments, checked. Arrays that are not traced are NumPy's."""
+    """The checked arguments of an attack. `images` and `labels` are NumPy arrays unless traced."""
 
     victim: Victim
     threat: Threat
@@ -27,10 +27,8 @@ class Problem(NamedTuple):
     key: jax.Array
 
 
-def checked_problem(
-    model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str
-) -> Problem:
-    """Refuses what would give a wrong number rather than an error."""
+def as_problem(model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str) -> Problem:
+    """Checks an attack's arguments, and refuses any that would silently give a wrong result."""
     if not hasattr(key, "dtype") or isinstance(key, Integral):
         raise UserError(f"key={key} is not a random key. Give jax.random.key({key or 0}).")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
@@ -46,16 +44,16 @@ def checked_problem(
 
 
 def as_victim(model: Model) -> Victim:
-    """The model in a form that can be an argument of a compiled function."""
+    """Wraps a model as a pytree that can be an argument of a compiled function."""
     try:
         parameter = inspect.signature(model).parameters.get("key")
-    except ValueError:  # It has no signature.
+    except ValueError:  # Some callables have no signature.
         parameter = None
-    # One with a default may switch dropout on when it is given.
+    # An optional `key` is not passed, because passing it may switch dropout on.
     takes_key = parameter is not None and parameter.default is parameter.empty
     if jax.tree_util.all_leaves([model]):
-        # A new function each time. JAX would reuse a trace of the old one, and with it the weights
-        # that it closed over then.
+        # The wrapper is a new function at each call. Otherwise JAX would reuse an earlier trace,
+        # and with it the weights that the model closed over at that time.
         return Victim(jax.tree_util.Partial(lambda x, **key: model(x, **key)), takes_key)
     leaves, structure = jax.tree.flatten(model)
     if all(isinstance(leaf, float) or _is_array(leaf) for leaf in leaves):
@@ -63,10 +61,8 @@ def as_victim(model: Model) -> Victim:
 
     # An Equinox module has functions and flags among its leaves, which cannot be traced.
     def call(arrays: list[Any], x: jax.Array, **key: Any) -> Any:
-        whole = (
-            leaf if array is None else array for leaf, array in zip(leaves, arrays, strict=True)
-        )
-        return jax.tree.unflatten(structure, whole)(x, **key)
+        merged = [old if new is None else new for old, new in zip(leaves, arrays, strict=True)]
+        return jax.tree.unflatten(structure, merged)(x, **key)
 
     arrays = [leaf if _is_array(leaf) else None for leaf in leaves]
     return Victim(jax.tree_util.Partial(call, arrays), takes_key)
@@ -95,9 +91,10 @@ def _check_images(images: Any) -> None:
 
 
 def _count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
+    """Returns the model's number of classes, and checks that it maps a batch to logits."""
     example = jax.ShapeDtypeStruct(shape, jnp.float32)
     try:
-        found = jax.eval_shape(lambda f, x: f(x, jax.random.key(0)), victim, example).shape
+        output = jax.eval_shape(lambda f, x: f(x, jax.random.key(0)), victim, example).shape
     except (UserError, jax.errors.JAXTypeError):
         raise
     except (TypeError, ValueError) as error:
@@ -105,12 +102,12 @@ def _count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
             f"The model fails on images of shape {shape} ({first_line(error)[:200]}). It must take "
             "a batch; if it takes one image, as Equinox modules do, give jax.vmap(model)."
         ) from error
-    if len(found) != 2 or found[0] != shape[0] or found[1] < 2:
+    if len(output) != 2 or output[0] != shape[0] or output[1] < 2:
         raise UserError(
-            f"The model returns shape {found}. It must return logits of shape (batch, classes), "
+            f"The model returns shape {output}. It must return logits of shape (batch, classes), "
             "for two classes or more."
         )
-    return int(found[1])
+    return int(output[1])
 
 
 def _check_labels(labels: Any, count: int, classes: int) -> None:
@@ -129,11 +126,15 @@ def _check_labels(labels: Any, count: int, classes: int) -> None:
 
 
 def check_counts(**counts: Any) -> None:
+    """Checks that each keyword argument is a whole number of at least 1."""
     for name, count in counts.items():
         if not isinstance(count, Integral) or int(count) < 1:
             raise UserError(f"{name}={count!r} is not a count. Give a whole number from 1 up.")
 
 
-def check_step_size(step_size: float) -> None:
+def as_step_size(step_size: float | None, eps: float) -> float:
+    """Checks and returns the step size of PGD, which is ε / 4 by default."""
+    step_size = eps / 4 if step_size is None else step_size
     if not is_traced(step_size) and (isinstance(step_size, str) or not 0 <= step_size < np.inf):
         raise UserError(f"step_size={step_size!r} is not a length. Give one such as eps / 4.")
+    return step_size

@@ -1,4 +1,4 @@
-"""The attacks as users call them."""
+"""The public attack functions of `rv.attacks`."""
 
 import itertools
 from collections.abc import Callable, Generator, Sequence
@@ -11,14 +11,8 @@ from jax.typing import ArrayLike
 from robust_vit_jax.arrays import is_traced
 from robust_vit_jax.attacks import gradient_masking
 from robust_vit_jax.attacks._pgd import Pgd
-from robust_vit_jax.attacks.compiled import attack_one_batch, poisoned, run_to_the_end
-from robust_vit_jax.attacks.inputs import (
-    Model,
-    Problem,
-    check_counts,
-    check_step_size,
-    checked_problem,
-)
+from robust_vit_jax.attacks.compiled import attack_one_batch, delta_or_nan, run_to_the_end
+from robust_vit_jax.attacks.inputs import Model, Problem, as_problem, as_step_size, check_counts
 from robust_vit_jax.attacks.losses import LOSSES, loss_number
 from robust_vit_jax.attacks.pool import Example, Pool, Verdict, run_stages
 from robust_vit_jax.attacks.protocol import Context, Jobs, where
@@ -28,7 +22,7 @@ from robust_vit_jax.runtime.chunks import attack_batch_size
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.devices import local_mesh
 
-_NAN = (
+_NAN_MESSAGE = (
     "The model's output or input gradient is NaN, so it cannot be attacked. Find the operation "
     "that makes it with JAX_DEBUG_NANS=1."
 )
@@ -77,18 +71,17 @@ def pgd(
         >>> model(adversarial).argmax(axis=1).tolist()
         [0, 0]
     """
-    victim, threat, x, y, key = checked_problem(model, images, labels, key, eps, norm)
+    victim, threat, x, y, key = as_problem(model, images, labels, key, eps, norm)
     check_counts(steps=steps)
-    step_size = eps / 4 if step_size is None else step_size
-    check_step_size(step_size)
-    attack = Pgd(steps, step_size, loss_number(_known(loss)))
-    x = images if isinstance(images, jax.Array) else x  # It stays on the caller's devices.
-    x, none = jnp.asarray(x, jnp.float32), jnp.zeros(len(y), jnp.int32)
-    context = Context(victim, threat, Jobs(x, jnp.asarray(y), none, jnp.arange(len(y)), none), key)
-    found = run_to_the_end(attack, context, none == 0, jax.random.fold_in(key, len(y)))
-    if not is_traced(found.delta) and not jnp.isfinite(poisoned(found)).all():
-        raise UserError(_NAN)
-    return x + poisoned(found)
+    attack = Pgd(steps, as_step_size(step_size, eps), loss_number(_checked_loss(loss)))
+    x = images if isinstance(images, jax.Array) else x  # A JAX array stays on its devices.
+    x, zeros = jnp.asarray(x, jnp.float32), jnp.zeros(len(y), jnp.int32)
+    jobs = Jobs(x, jnp.asarray(y), zeros, jnp.arange(len(y)), zeros)
+    context, victim_key = Context(victim, threat, jobs, key), jax.random.fold_in(key, len(y))
+    delta = delta_or_nan(run_to_the_end(attack, context, zeros == 0, victim_key))
+    if not is_traced(delta) and not jnp.isfinite(delta).all():
+        raise UserError(_NAN_MESSAGE)
+    return x + delta
 
 
 def apgd(
@@ -137,10 +130,9 @@ def apgd(
     check_counts(steps=steps, restarts=restarts)
     if targeted and loss not in (None, "dlr"):
         raise UserError(f"Targeted APGD has a DLR loss of its own. Leave out loss={loss!r}.")
-    stage = apgd_stage(_known(loss or "cross_entropy"), steps, restarts, targeted)
-    return _attack(
-        lambda _: [stage], checked_problem(model, images, labels, key, eps, norm), batch_size
-    )
+    stage = apgd_stage(_checked_loss(loss or "cross_entropy"), steps, restarts, targeted)
+    problem = as_problem(model, images, labels, key, eps, norm)
+    return _attack(lambda _: [stage], problem, batch_size)
 
 
 def fab(
@@ -189,9 +181,8 @@ def fab(
     """
     check_counts(steps=steps, restarts=restarts)
     stage = fab_stage(steps, restarts, targeted)
-    return _attack(
-        lambda _: [stage], checked_problem(model, images, labels, key, eps, norm), batch_size
-    )
+    problem = as_problem(model, images, labels, key, eps, norm)
+    return _attack(lambda _: [stage], problem, batch_size)
 
 
 def square(
@@ -235,9 +226,8 @@ def square(
     """
     check_counts(queries=queries, restarts=restarts)
     stage = square_stage(queries, restarts)
-    return _attack(
-        lambda _: [stage], checked_problem(model, images, labels, key, eps, norm), batch_size
-    )
+    problem = as_problem(model, images, labels, key, eps, norm)
+    return _attack(lambda _: [stage], problem, batch_size)
 
 
 def autoattack(
@@ -278,12 +268,12 @@ def autoattack(
         >>> model(adversarial).argmax(axis=1).tolist()
         [0, 0]
     """
-    ensemble(version)
-    problem = checked_problem(model, images, labels, key, eps, norm)
+    ensemble(version)  # This refuses an unknown version before the model runs.
+    problem = as_problem(model, images, labels, key, eps, norm)
     return _attack(lambda random: ensemble(version, random), problem, batch_size, restore=True)
 
 
-def _known(loss: str) -> str:
+def _checked_loss(loss: str) -> str:
     if loss not in LOSSES:
         raise unknown("loss", loss, LOSSES)
     return loss
@@ -295,10 +285,14 @@ def _attack(
     batch_size: int,
     restore: bool = False,
 ) -> jax.Array:
-    """`stages_for` takes whether the model is randomised; `restore` puts survivors back."""
+    """Runs the stages of an attack, and returns the adversarial images.
+
+    `stages_for` returns the stages, given whether the model is randomised. With `restore`, an image
+    that resists them all is returned unperturbed.
+    """
     check_counts(batch_size=batch_size)
     victim, threat, images, labels, key = problem
-    # The last term tells of a jit whose arguments all stay out of this call.
+    # The last term detects an enclosing jit even if none of its arguments reaches this call.
     if is_traced(*jax.tree.leaves(problem), jnp.add(0, 0)):
         x, stages = jnp.asarray(images, jnp.float32), stages_for(victim.takes_key)
         proposals, broken = attack_one_batch(stages, victim, threat, x, jnp.asarray(labels), key)
@@ -315,25 +309,24 @@ def _attack(
     starts = range(0, len(labels), pool.size)
     clean = pool.classify((images[i:][: pool.size], labels[i:][: pool.size]) for i in starts)
     if not clean.finite.all():
-        raise UserError(_NAN)
+        raise UserError(_NAN_MESSAGE)
     if clean.probabilities:
         log.warning(gradient_masking.PROBABILITIES)
 
     result = images.astype(np.float32)
 
     def attack(stage: Stage, robust: np.ndarray) -> Generator[Verdict, None, None]:
-        places = np.flatnonzero(robust).tolist()
-        examples = (Example(i, images[i], labels[i], clean.rivals[i]) for i in places)
+        indices = np.flatnonzero(robust).tolist()
+        examples = (Example(i, images[i], labels[i], clean.targets[i]) for i in indices)
         for verdict in itertools.chain.from_iterable(pool.attack(stage, examples, clean.classes)):
             if verdict.not_finite:
-                raise UserError(_NAN)
+                raise UserError(_NAN_MESSAGE)
             if verdict.broken or not restore:
                 result[verdict.place] = verdict.image
             yield verdict
 
-    for done in run_stages(stages, clean.correct, attack):
-        if sign := gradient_masking.zero_gradients(
-            done.stage.name, done.zero_gradients, done.attacked
-        ):
-            log.warning(sign)
+    for outcome in run_stages(stages, clean.correct, attack):
+        name, count = outcome.stage.name, outcome.zero_gradients
+        if warning := gradient_masking.zero_gradients(name, count, outcome.attacked):
+            log.warning(warning)
     return jnp.asarray(result)

@@ -1,4 +1,4 @@
-"""What an attack raises: float[batch] from logits[batch, classes] and integer labels[batch]."""
+"""The losses that attacks maximise: float[batch], from logits[batch, classes] and labels[batch]."""
 
 import jax
 import jax.numpy as jnp
@@ -7,38 +7,54 @@ from robust_vit_jax.attacks.protocol import MASKED
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    # Not optax's, which rounds a small loss to the spacing of the logits. APGD compares losses.
+    # APGD compares losses, and optax would round a small one to the float spacing of the logits.
     return -logit_of(jax.nn.log_softmax(logits), labels)
 
 
 def margin(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The best wrong logit minus the true one (Carlini and Wagner, 2017, arXiv 1608.04644)."""
+    """Returns the largest wrong logit minus the true one.
+
+    This is the loss of the CW attack (Carlini and Wagner, 2017, arXiv 1608.04644).
+    """
     return jnp.max(wrong_logits(logits, labels), axis=-1) - logit_of(logits, labels)
 
 
 def dlr(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The margin over z₁ − z₃, with logits sorted z₁ ≥ z₂ ≥ … (Croce and Hein, 2020, Eq. 6)."""
+    """Returns the difference of logits ratio (DLR): the margin divided by z₁ − z₃.
+
+    The logits are sorted, z₁ ≥ z₂ ≥ … (Croce and Hein, 2020, Eq. 6).
+    """
     return margin(logits, labels) / _spread(logits, 3)
 
 
 def targeted_dlr(logits: jax.Array, labels: jax.Array, targets: jax.Array) -> jax.Array:
-    """z_t − z_y over z₁ − (z₃ + z₄) / 2 (their Eq. 7)."""
+    """Returns z_t − z_y divided by z₁ − (z₃ + z₄) / 2 (Croce and Hein, 2020, Eq. 7)."""
     return (logit_of(logits, targets) - logit_of(logits, labels)) / _spread(logits, 4)
 
 
 def logit_of(logits: jax.Array, classes: jax.Array) -> jax.Array:
+    """Returns each image's logit for its entry of `classes`."""
     return jnp.sum(jnp.where(jax.nn.one_hot(classes, logits.shape[-1], dtype=bool), logits, 0), -1)
 
 
 def wrong_logits(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The logits, with −∞ for the true class."""
+    """Returns the logits with that of the true class set to −∞."""
     return jnp.where(jax.nn.one_hot(labels, logits.shape[-1], dtype=bool), -jnp.inf, logits)
 
 
-def _spread(logits: jax.Array, last: int) -> jax.Array | float:
-    """z₁ minus the mean of z₃ … z_last, or 1 if there are not that many classes in play.
+def rank_wrong_classes(logits: jax.Array, labels: jax.Array, count: int) -> jax.Array:
+    """Returns int[batch, up to count]: each image's wrong classes, from the largest logit down.
 
-    With z₃ alone in place of that mean, the loss towards the third class would be constant.
+    The first class stands in for any that the model rules out.
+    """
+    top, classes = jax.lax.top_k(wrong_logits(logits, labels), min(count, logits.shape[-1] - 1))
+    return jnp.where(top > MASKED, classes, classes[:, :1])
+
+
+def _spread(logits: jax.Array, last: int) -> jax.Array | float:
+    """Returns z₁ minus the mean of z₃ … z_last, or 1 if fewer than `last` classes are possible.
+
+    With z₃ alone in place of that mean, the targeted loss for the third class would be constant.
     """
     if logits.shape[-1] < last:
         return 1.0
@@ -52,10 +68,11 @@ LOSSES = {"cross_entropy": cross_entropy, "margin": margin, "dlr": dlr}
 def chosen_loss(
     number: int | jax.Array, logits: jax.Array, labels: jax.Array, targets: jax.Array
 ) -> jax.Array:
-    """The loss that `loss_number` gave that number. All share one compilation."""
+    """Computes the loss with that `loss_number`. All losses share one compiled program."""
     branches = [*LOSSES.values(), lambda z, y: targeted_dlr(z, y, targets)]
     return jax.lax.switch(number, branches, logits, labels)
 
 
 def loss_number(name: str) -> int:
+    """Returns the number by which an attack stores a loss and `chosen_loss` selects it."""
     return [*LOSSES, "targeted_dlr"].index(name)

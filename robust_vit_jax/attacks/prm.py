@@ -1,4 +1,4 @@
-"""The masks of PRM, Perturbation Random Masking."""
+"""The patch masks of Perturbation Random Masking (PRM)."""
 
 import math
 from fractions import Fraction
@@ -42,9 +42,9 @@ def prm_mask(images: ArrayLike, *, key: jax.Array, p: float, patch_size: int) ->
             "NHWC images, and a patch_size that divides their side."
         )
     if not is_traced(p) and not 0 <= p <= 1:
-        raise UserError(f"p is {p}. Give the share of the patches to mask, from 0 to 1.")
+        raise UserError(f"p is {p}. Give the fraction of the patches to mask, from 0 to 1.")
     grid = shape[1] // patch_size
-    # In floats, a whole J·p can round to the number below.
+    # In floating point, a J·p that is a whole number can be rounded down to the one below.
     masked: Any
     if is_traced(p):
         masked = jnp.floor(grid**2 * jnp.float32(p) * (1 + 2**-22))
@@ -57,14 +57,17 @@ def prm_mask(images: ArrayLike, *, key: jax.Array, p: float, patch_size: int) ->
 def draw_patch_mask(
     key: jax.Array, leading: tuple[int, ...], grid: int, masked: int | jax.Array
 ) -> jax.Array:
-    """bool[*leading, grid, grid], each False on exactly `masked` patches chosen uniformly."""
+    """Samples bool[*leading, grid, grid]: masks that are False on exactly `masked` patches.
+
+    The patches are chosen uniformly, and independently for each mask.
+    """
     ranks = jnp.broadcast_to(jnp.arange(grid**2), (*leading, grid**2))
     ranks = jax.random.permutation(key, ranks, axis=-1, independent=True)
     return (ranks >= masked).reshape(*leading, grid, grid)
 
 
 def apply_patch_mask(mask: jax.Array, delta: jax.Array) -> jax.Array:
-    """M ⊙ δ, for mask[batch or 1, grid, grid] and delta[batch, height, width, channels]."""
+    """Returns M ⊙ δ, for mask[batch or 1, grid, grid] and delta[batch, height, width, channels]."""
     for axis in (1, 2):
         mask = jnp.repeat(mask, delta.shape[axis] // mask.shape[axis], axis=axis)
     return jnp.where(mask[..., None], delta, 0.0)

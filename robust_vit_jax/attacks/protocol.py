@@ -1,6 +1,7 @@
-"""What an attack is: a start and a step, each for a batch in which every image has its own age.
+"""The protocol that every evaluation attack follows, and the types that it uses.
 
-That lets `pool` replace a finished image while the others go on.
+An attack has a `start` and a `step`. Both work on a batch in which each image may be at another
+iteration, so that `pool` can replace a finished image while the others go on.
 """
 
 from collections.abc import Mapping
@@ -14,11 +15,11 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.threat import Threat
 
 NO_TARGET = -1
-MASKED = -1e30  # The logit of a class that the model rules out. −∞ would make losses NaN.
+MASKED = -1e30  # This logit marks a class that the model rules out. −∞ would make losses NaN.
 
 
 class Victim(struct.PyTreeNode):
-    """The model under attack. One that needs an argument `key` gets a new one at each call."""
+    """The model under attack. If it needs an argument `key`, it gets a new one at each call."""
 
     model: Any
     takes_key: bool = struct.field(pytree_node=False, default=False)
@@ -28,41 +29,48 @@ class Victim(struct.PyTreeNode):
         logits = jnp.asarray(_logits_among(outputs), jnp.float32)
         if logits.ndim != 2:
             return logits
-        # With every class ruled out there is no answer, and the image stays not finite.
-        return jnp.where(
-            (logits < MASKED) & (logits > MASKED).any(1, keepdims=True), MASKED, logits
-        )
+        # If every class is ruled out there is no prediction, so logits of −∞ must stay infinite.
+        ruled_out = (logits < MASKED) & (logits > MASKED).any(1, keepdims=True)
+        return jnp.where(ruled_out, MASKED, logits)
 
 
 def _logits_among(outputs: Any) -> Any:
-    """The entry named `logits`, or else the only array that could be them."""
+    """Returns the model's output named `logits`, or else its only array that could be logits."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         return outputs["logits"]
     if hasattr(outputs, "logits") or hasattr(outputs, "shape"):
         return getattr(outputs, "logits", outputs)
     arrays = [leaf for leaf in jax.tree.leaves(outputs) if hasattr(leaf, "shape")]
-    tables = [array for array in arrays if len(array.shape) == 2]
-    if len(tables) != 1:
+    matrices = [array for array in arrays if len(array.shape) == 2]
+    if len(matrices) != 1:
         raise UserError(
             f"The model returns a {type(outputs).__name__} with arrays of the shapes "
             f"{[array.shape for array in arrays]}, and it is not clear which are the logits. "
             "Return those alone, as in lambda x: model(x)[0]."
         )
-    return tables[0]
+    return matrices[0]
 
 
 class Jobs(NamedTuple):
-    """One run of an attack on each of a batch of images."""
+    """A batch of images, each with the run of an attack that it is in.
+
+    Attributes:
+        images: the clean images.
+        labels: their true classes.
+        targets: each image's target class, or `NO_TARGET`.
+        indices: each image's index in the whole test set.
+        runs: how many runs, over all restarts and targets, each image has had before this one.
+    """
 
     images: jax.Array
     labels: jax.Array
-    targets: jax.Array  # a class, or NO_TARGET
-    indices: jax.Array  # each image's place in the whole set
-    runs: jax.Array  # the restarts and targets before this one
+    targets: jax.Array
+    indices: jax.Array
+    runs: jax.Array
 
 
 class Context(NamedTuple):
-    """All that stays the same during a run."""
+    """The inputs of an attack that stay the same during a run."""
 
     victim: Victim
     threat: Threat
@@ -70,53 +78,65 @@ class Context(NamedTuple):
     key: jax.Array
 
     def image_keys(self) -> jax.Array:
-        """A key for each image that does not depend on the batch that it is in."""
+        """Returns a random key for each image, which does not depend on the batch that it is in."""
         return jax.vmap(jax.random.fold_in, (None, 0))(self.key, self.jobs.indices)
 
     def run_keys(self) -> jax.Array:
+        """Returns a random key for each image, which also differs from run to run."""
         return jax.vmap(jax.random.fold_in)(self.image_keys(), self.jobs.runs)
 
 
 class Finding(NamedTuple):
-    """The perturbation that an attack proposes so far, and three bool[batch]."""
+    """What an attack has found so far. All fields but `delta` are bool[batch].
+
+    Attributes:
+        delta: the perturbation δ that it proposes.
+        broken: whether it claims that δ is adversarial, which ends the run.
+        not_finite: whether it met logits that are not finite or a NaN gradient, which also ends it.
+        zero_gradient: whether the input gradient was all zeros.
+    """
 
     delta: jax.Array
-    broken: jax.Array  # It claims that δ is adversarial, and stops.
+    broken: jax.Array
     not_finite: jax.Array
     zero_gradient: jax.Array
 
+    @staticmethod
+    def of(delta: jax.Array, broken: jax.Array, logits: jax.Array, grad: jax.Array) -> "Finding":
+        """Returns the finding for δ, with any faults that the logits and input gradient show."""
+        not_finite = any_per_image(~jnp.isfinite(logits)) | any_per_image(jnp.isnan(grad))
+        return Finding(delta, broken, not_finite, ~any_per_image(grad != 0))
+
 
 class Attack(Protocol):
-    """A pytree. Changing a leaf compiles nothing."""
+    """An evaluation attack. It is a pytree, so changing a leaf causes no recompilation."""
 
     @property
     def iterations(self) -> int:
-        """The calls of `step` in a whole run."""
+        """The number of calls to `step` in a whole run."""
 
     def start(self, context: Context) -> Any:
-        """The attack's memory: arrays with the batch on axis 0."""
+        """Returns the attack's initial memory, a pytree of arrays with the batch on axis 0."""
 
     def step(
         self, context: Context, memory: Any, iteration: jax.Array, key: jax.Array
     ) -> tuple[Any, Finding]:
-        """`iteration` is int[batch], from 0. `key` is for the victim."""
+        """Runs one iteration, and returns the new memory and the finding so far.
+
+        `iteration` is int[batch], counted from 0. `key` is the random key to pass to the victim.
+        """
 
 
 def where(condition: jax.Array, new: Any, old: Any) -> Any:
-    """Image by image, for any pytree of batches."""
+    """Chooses between two pytrees of batches, image by image."""
     return jax.tree.map(lambda a, b: jnp.where(per_image(condition, a), a, b), new, old)
 
 
 def per_image(values: jax.Array, like: jax.Array) -> jax.Array:
-    """values[batch], shaped to broadcast against `like`."""
+    """Reshapes values[batch] so that it broadcasts against `like`."""
     return jnp.expand_dims(values, range(1, like.ndim))
 
 
 def any_per_image(x: jax.Array) -> jax.Array:
+    """Returns bool[batch]: whether any of an image's values is true."""
     return x.reshape(len(x), -1).any(axis=1)
-
-
-def gradient_faults(logits: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """For each image: whether anything is NaN, and whether the gradient is all zeros."""
-    not_finite = any_per_image(~jnp.isfinite(logits)) | any_per_image(jnp.isnan(gradient))
-    return not_finite, ~any_per_image(gradient != 0)

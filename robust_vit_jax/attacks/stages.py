@@ -15,9 +15,9 @@ VERSIONS = ("standard", "plus", "rand", "fast")
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """An attack, run on an image until it succeeds: `restarts` times for each of `targets`.
+    """An attack that runs `restarts` times for each of `targets` classes, until it succeeds.
 
-    The targets are the wrong classes with the largest clean logits; 0 makes it untargeted.
+    The targets are the wrong classes with the largest clean logits. With 0, it is untargeted.
     """
 
     name: str
@@ -26,22 +26,22 @@ class Stage:
     targets: int = 0
 
     def runs(self, classes: int) -> int:
+        """Returns the number of runs on an image that resists, given the number of classes."""
         return self.restarts * max(min(self.targets, classes - 1), 1)
 
 
 def apgd_stage(
     loss: str, steps: int = 100, restarts: int = 1, targeted: bool = False, draws: int = 1
 ) -> Stage:
-    """If `targeted`, the loss is the targeted DLR."""
+    """Returns a stage of APGD. If it is `targeted`, it uses the targeted DLR instead of `loss`."""
     suffix = "t" if targeted else {"cross_entropy": "ce"}.get(loss, loss)
     number = loss_number("targeted_dlr" if targeted else loss)
     return Stage(f"apgd_{suffix}", Apgd(steps, number, draws), restarts, TARGETS * targeted)
 
 
 def fab_stage(steps: int = 100, restarts: int = 1, targeted: bool = False) -> Stage:
-    return Stage(
-        "fab_t" if targeted else "fab", Fab(steps, restarts, targeted), restarts, TARGETS * targeted
-    )
+    name = "fab_t" if targeted else "fab"
+    return Stage(name, Fab(steps, restarts, targeted), restarts, TARGETS * targeted)
 
 
 def square_stage(queries: int = 5000, restarts: int = 1) -> Stage:
@@ -62,7 +62,7 @@ COMPONENTS = {
 
 
 def ensemble(version: str, randomized: bool = False) -> list[Stage]:
-    """The stages of a version. Each attacks the survivors of those before it."""
+    """Returns the stages of a version of AutoAttack. Each attacks the survivors of those before."""
     if version == "standard":
         return [COMPONENTS[name] for name in ("apgd_ce", "apgd_t", "fab_t", "square")]
     if version == "plus":
@@ -70,7 +70,7 @@ def ensemble(version: str, randomized: bool = False) -> list[Stage]:
         rest = [COMPONENTS[name] for name in ("square", "apgd_t", "fab_t")]
         return [*first, fab_stage(restarts=5), *rest]
     if version == "rand":
-        draws = 20 if randomized else 1  # A model that is not would give the same 20 times.
+        draws = 20 if randomized else 1  # A deterministic model would give 20 equal samples.
         return [apgd_stage(loss, draws=draws) for loss in ("cross_entropy", "dlr")]
     if version == "fast":
         targeted = dataclasses.replace(apgd_stage("dlr", steps=19, targeted=True), targets=3)

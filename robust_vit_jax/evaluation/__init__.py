@@ -1,1 +1,1 @@
-"""Natural and robust accuracy, and the report of them."""
+"""Measures a model's natural and robust accuracy, and reports them."""

@@ -11,22 +11,21 @@ from robust_vit_jax.errors import UserError, unknown
 DEFAULT_ATTACKS = ("pgd20", "cw20", "pgd100")
 ENSEMBLES = {f"autoattack_{version}".removesuffix("_standard"): version for version in VERSIONS}
 _LOSSES = {"pgd": "cross_entropy", "cw": "margin"}
-_STEPPED = re.compile(r"(pgd|cw)([1-9]\d{0,5})")
+_PGD_OR_CW = re.compile(r"(pgd|cw)([1-9]\d{0,5})")
 _SPELLINGS = {
     **{name.replace("_", ""): name for name in (*ENSEMBLES, *COMPONENTS)},
-    **{
-        start + version: name for name, version in ENSEMBLES.items() for start in ("", "autoattack")
-    },
+    **{version: name for name, version in ENSEMBLES.items()},
+    "autoattackstandard": "autoattack",
     "aa": "autoattack",
 }
 
 
 def parse_attacks(names: str | Sequence[str]) -> list[str]:
-    """The proper names, from `PGD-20,autoattack` or from a sequence of such names."""
+    """Returns the attacks' canonical names, given a list or a string like `PGD-20,autoattack`."""
     attacks = []
     for written in names.split(",") if isinstance(names, str) else names:
         name = re.sub(r"[-_]", "", str(written).strip().lower())
-        if _STEPPED.fullmatch(name) or name in _SPELLINGS:
+        if _PGD_OR_CW.fullmatch(name) or name in _SPELLINGS:
             attacks.append(_SPELLINGS.get(name, name))
         elif name not in ("", "natural"):
             error = unknown("attack", name, (*DEFAULT_ATTACKS, *ENSEMBLES, *COMPONENTS))
@@ -35,20 +34,21 @@ def parse_attacks(names: str | Sequence[str]) -> list[str]:
 
 
 def steps_of(name: str) -> int | None:
-    """The steps of PGD or CW; None for an attack that chooses its own step size."""
-    match = _STEPPED.fullmatch(name)
+    """Returns the number of steps of a PGD or CW attack, and None for any other name."""
+    match = _PGD_OR_CW.fullmatch(name)
     return int(match[2]) if match else None
 
 
 def stages_of(name: str, step_size: float, randomized: bool) -> list[Stage]:
-    if match := _STEPPED.fullmatch(name):
+    """Returns the stages of the attack with that canonical name. Only an ensemble has several."""
+    if match := _PGD_OR_CW.fullmatch(name):
         return [Stage(name, Pgd(int(match[2]), step_size, loss_number(_LOSSES[match[1]])))]
     return ensemble(ENSEMBLES[name], randomized) if name in ENSEMBLES else [COMPONENTS[name]]
 
 
 def title(name: str) -> str:
-    """`pgd20` as papers print it: PGD-20."""
-    if match := _STEPPED.fullmatch(name):
+    """Returns an attack's name as papers print it, such as PGD-20 for `pgd20`."""
+    if match := _PGD_OR_CW.fullmatch(name):
         return f"{match[1].upper()}-{match[2]}"
     if name in ENSEMBLES:
         return "AutoAttack" if name == "autoattack" else f"AutoAttack ({ENSEMBLES[name]})"

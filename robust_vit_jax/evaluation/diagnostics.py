@@ -1,4 +1,4 @@
-"""What a reader of the figures has to be told."""
+"""The warnings of a report: attacks that are too weak, and signs of gradient masking."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from robust_vit_jax.threat import Threat
 
 
 def shortfall(reach: float, threat: Threat) -> str | None:
-    """What PGD's steps would have to add up to, such as `2ε`, if `reach` is less."""
+    """Returns the distance that PGD's steps must add up to, such as `2ε`, if `reach` is less."""
     radii = threat.geometry.pgd_reach
     if reach >= radii * threat.eps * (1 - 1e-6):
         return None
@@ -19,39 +19,39 @@ def shortfall(reach: float, threat: Threat) -> str | None:
 
 
 def weaknesses(evaluator: Evaluator) -> list[str]:
-    """What makes these attacks overstate any model's robustness."""
-    threat, found = evaluator.threat, []
+    """Returns a warning for each attack whose settings overstate the robustness of any model."""
+    threat, warnings = evaluator.threat, []
     for name in evaluator.attacks:
         if not (steps := steps_of(name)):
             continue
         reach = steps * evaluator.step_size
         if steps > 1 and evaluator.step_size > threat.eps > 0:
-            found.append(
+            warnings.append(
                 f"{title(name)} takes steps of {evaluator.step_size:.3g}, longer than "
                 f"ε = {threat.eps:.3g}, so it cannot settle and its accuracy may be too high. "
                 "Lower the step size."
             )
         elif needed := shortfall(reach, threat):
-            found.append(
+            warnings.append(
                 f"{title(name)} moves at most {reach:.3g}, less than {needed} for "
                 f"ε = {threat.eps:.3g}, so its accuracy is too high. Raise the step size."
             )
     if "autoattack_fast" in evaluator.attacks:
-        found.append(
+        warnings.append(
             "AutoAttack (fast) is a short version for use during research. Its accuracy is not "
             "comparable with published numbers."
         )
-    return found
+    return warnings
 
 
 def masking_flags(results: Results) -> dict[str, str]:
-    """The signs of a masked gradient that these results show, each with its sentence."""
+    """Returns the signs of gradient masking in the results, as a warning for each flag's name."""
     accuracy = {name: 100 * robust.mean() for name, robust in results.robust.items()}
-    # Under jit only a model that takes a key can draw anew, which rand relies on.
-    answered = results.takes_key and set(results.outcomes) <= {"autoattack_rand"}
+    # AutoAttack (rand) needs new randomness at each call, which under jit only a key can give.
+    handled = results.takes_key and set(results.outcomes) <= {"autoattack_rand"}
     flags = {
         "not_finite": _not_finite(results),
-        "randomized": gradient_masking.RANDOMIZED if results.randomized and not answered else None,
+        "randomized": gradient_masking.RANDOMIZED if results.randomized and not handled else None,
         "batch_dependent": gradient_masking.BATCH_DEPENDENT if results.batch_dependent else None,
         "probabilities": gradient_masking.PROBABILITIES if results.clean.probabilities else None,
         "zero_gradients": _zero_gradients(results),
@@ -65,27 +65,24 @@ def masking_flags(results: Results) -> dict[str, str]:
 def _not_finite(results: Results) -> str | None:
     counts = {"natural": int(np.sum(~results.clean.finite))}
     counts |= {name: sum(s.not_finite for s in stages) for name, stages in results.outcomes.items()}
-    found = [
+    warnings = [
         f"{title(name)}: the logits or gradients of {count} images were NaN or infinite."
         for name, count in counts.items()
         if count
     ]
-    return " ".join([*found, "Those images count as misclassified."]) if found else None
+    return " ".join([*warnings, "Those images count as misclassified."]) if warnings else None
 
 
 def _zero_gradients(results: Results) -> str | None:
-    signs = (
-        gradient_masking.zero_gradients(
-            title(outcome.stage.name), outcome.zero_gradients, outcome.attacked
-        )
-        for outcomes in results.outcomes.values()
-        for outcome in outcomes
-    )
-    return next(filter(None, signs), None)
+    for outcome in results.stage_outcomes:
+        name, count = title(outcome.stage.name), outcome.zero_gradients
+        if warning := gradient_masking.zero_gradients(name, count, outcome.attacked):
+            return warning
+    return None
 
 
 def _square(results: Results) -> str | None:
-    """Square counts where it breaks what all the gradient attacks before it left."""
+    """Warns if Square broke over 0.2% of the images after the gradient attacks failed on them."""
     for outcomes in results.outcomes.values():
         for outcome in outcomes[1:]:
             broken = outcome.attacked - int(outcome.robust.sum())
@@ -99,9 +96,9 @@ def _square(results: Results) -> str | None:
 
 
 def _pgd_names(names: Sequence[str]) -> list[str]:
-    """By rising number of steps."""
-    found = [name for name in names if name.startswith("pgd")]
-    return sorted(found, key=lambda name: steps_of(name) or 0)
+    """Returns the PGD attacks among the names, from the fewest steps to the most."""
+    pgds = [name for name in names if name.startswith("pgd")]
+    return sorted(pgds, key=lambda name: steps_of(name) or 0)
 
 
 def _more_steps_are_weaker(accuracy: dict[str, float]) -> str | None:

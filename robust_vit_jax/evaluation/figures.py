@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""Draws the figures of a report, and a batch of training images."""
 
 import warnings
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from robust_vit_jax.text import format_length, printable
 
 
 class Picture(NamedTuple):
+    """A clean image and its adversarial version, each with the name of its predicted class."""
+
     clean: np.ndarray
     adversarial: np.ndarray
     clean_class: str
@@ -19,10 +21,12 @@ class Picture(NamedTuple):
 
 
 def can_show(image_shape: tuple[int, ...]) -> bool:
+    """Checks whether arrays of that shape can be drawn as greyscale or RGB images."""
     return len(image_shape) == 2 or (len(image_shape) == 3 and image_shape[2] in (1, 3))
 
 
 def draw_examples(pictures: Sequence[Picture], file: Path) -> None:
+    """Draws a column for each picture: the clean image, the magnified δ and the adversarial one."""
     figure = new_figure(0.6 + 1.7 * len(pictures), 5.8)
     grid = figure.subplots(3, len(pictures), squeeze=False)
     for column, picture in zip(grid.T, pictures, strict=True):
@@ -38,7 +42,7 @@ def draw_examples(pictures: Sequence[Picture], file: Path) -> None:
 
 
 def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> None:
-    """The first 64 of these uint8 images."""
+    """Draws the first 64 of these uint8 images in a grid, each under its class name."""
     count = min(len(pixels), 64)
     columns = min(count, 8)
     rows = -(-count // columns)
@@ -49,6 +53,7 @@ def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> No
 
 
 def draw_curve(report: Report, file: Path) -> None:
+    """Draws the report's accuracy against ε, with its 95% confidence interval."""
     figure = new_figure(6, 4)
     axes = figure.subplots()
     points = [(point["eps"], point["accuracy"], point["interval"]) for point in report["curve"]]
@@ -66,13 +71,14 @@ def draw_curve(report: Report, file: Path) -> None:
 def _show(axes: Any, image: np.ndarray, title: str) -> None:
     axes.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
     title = printable(title)
-    # A class name is text, even with dollar signs in it.
+    # A class name with dollar signs in it must not be read as mathematics.
     axes.set_title(title if len(title) <= 20 else f"{title[:19]}…", size=9, parse_math=False)
     axes.set(xticks=[], yticks=[])
 
 
 def new_figure(width: float, height: float) -> Any:
-    from matplotlib.figure import Figure  # Slow to import. Without pyplot it needs no display.
+    """Returns a figure of that size in inches. It bypasses pyplot, so it needs no display."""
+    from matplotlib.figure import Figure  # Matplotlib is slow to import.
 
     return Figure((width, height), layout="constrained")
 
@@ -80,6 +86,6 @@ def new_figure(width: float, height: float) -> Any:
 def save_figure(figure: Any, file: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     with warnings.catch_warnings():
-        # A name in a script that the font lacks shows as boxes; the report has it as text.
+        # Characters that the font lacks show as boxes, but the report also has the names as text.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(file, dpi=120)

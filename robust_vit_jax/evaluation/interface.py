@@ -1,4 +1,4 @@
-"""Evaluation of arrays in memory."""
+"""The public function `rv.evaluate`, which evaluates a model on arrays in memory."""
 
 import os
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from robust_vit_jax.attacks.inputs import Model, check_counts, check_step_size, checked_problem
+from robust_vit_jax.attacks.inputs import Model, as_problem, as_step_size, check_counts
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attacks
 from robust_vit_jax.evaluation.evaluator import Batches, Evaluator, Examples
@@ -66,29 +66,22 @@ def evaluate(
         >>> rv.evaluate(model, images, labels, eps=0.1, attacks="pgd20")["accuracy"]
         {'natural': 100.0, 'pgd20': 50.0}
     """
-    _, threat, x, y, _ = checked_problem(model, images, labels, jax.random.key(seed), eps, norm)
-    step_size = eps / 4 if step_size is None else step_size
-    check_step_size(step_size)
+    _, threat, x, y, _ = as_problem(model, images, labels, jax.random.key(seed), eps, norm)
+    step_size = float(as_step_size(step_size, eps))
     check_counts(batch_size=batch_size)
     radii = np.atleast_1d(curve).tolist()
     for radius in radii:
         checked_threat(norm, radius, x[0].size, "curve")
     if save_adversarial and workdir is None:
         raise UserError("save_adversarial has no folder to write to. Give workdir.")
+    names, mesh = parse_attacks(attacks), local_mesh()
     evaluator = Evaluator(
-        threat,
-        parse_attacks(attacks),
-        float(step_size),
-        int(seed),
-        local_mesh(),
-        batch_size,
-        radii,
-        save_adversarial,
+        threat, names, step_size, int(seed), mesh, batch_size, radii, save_adversarial
     )
 
-    def read(places: np.ndarray, size: int) -> Batches:
-        for start in range(0, len(places), size):
-            rows = places[start : start + size]
+    def read(positions: np.ndarray, size: int) -> Batches:
+        for start in range(0, len(positions), size):
+            rows = positions[start : start + size]
             yield x[rows].astype(np.float32), y[rows]
 
     class_names = model.class_names if isinstance(model, Classifier) else ()
@@ -104,10 +97,13 @@ def evaluate(
 
 
 def _overlap(model: Model, images: np.ndarray) -> tuple[Origins, list[str]]:
-    """The report's facts on training images among these, if the model has a record of its own."""
+    """Counts the test images that the model was trained on, if it records its training images.
+
+    Returns the count as a field of the report, and a warning unless it is 0.
+    """
     if not isinstance(model, Classifier) or model.provenance.training_images is None:
         return {}, []
     digests = (image_digest(np.round(255 * x.astype(np.float32)).astype(np.uint8)) for x in images)
     known = np.flatnonzero(model.provenance.trained_on(digests))
-    warnings = [overlap_warning(len(known), len(images), f"image {place}") for place in known[:1]]
+    warnings = [overlap_warning(len(known), len(images), f"image {index}") for index in known[:1]]
     return {"tested_training_images": len(known)}, warnings

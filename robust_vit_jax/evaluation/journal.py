@@ -1,4 +1,4 @@
-"""The verdict on each image in each stage, saved as it comes, so that an evaluation can resume."""
+"""Saves the verdict on each image in each stage as it comes, so that an evaluation can resume."""
 
 import contextlib
 import dataclasses
@@ -31,9 +31,10 @@ CREATE TABLE IF NOT EXISTS verdicts (
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """What verdicts depend on, besides their stage.
+    """Everything that an evaluation's verdicts depend on, besides their stage.
 
-    A plain function has no weights to digest, so `logits` holds its outputs at one point.
+    `weights` and `images` are digests. A plain function has no weights to digest, so `logits` holds
+    the model's outputs for one probe image.
     """
 
     weights: str
@@ -47,8 +48,9 @@ class Identity:
         return json.dumps(dataclasses.asdict(self))
 
     def differences(self, other: "Identity") -> list[str]:
-        ours, theirs = (np.maximum(side.logits, MASKED) for side in (self, other))
-        rounding = 1e-4 * largest_logit(ours)
+        """Returns the names of what differs between two evaluations, for use in a message."""
+        logits, others = (np.maximum(side.logits, MASKED) for side in (self, other))
+        rounding = 1e-4 * largest_logit(logits)
         same = {
             "test images": self.images == other.images,
             "threat": self.threat == other.threat,
@@ -56,21 +58,24 @@ class Identity:
         }
         same["model"] = self.weights == other.weights and (
             not same["test images"]
-            or (ours.shape == theirs.shape and np.allclose(ours, theirs, 0, rounding, True))
+            or (logits.shape == others.shape and np.allclose(logits, others, 0, rounding, True))
         )
-        return [what for what, alike in same.items() if not alike]
+        return [what for what, equal in same.items() if not equal]
 
 
 def digest_each(images: np.ndarray, labels: np.ndarray) -> bytes:
-    """An image at a time, so that it does not matter how a set is divided among hosts."""
+    """Digests each example separately, so that it does not matter how hosts divide the test set."""
     return b"".join(
         hashlib.sha256(np.ascontiguousarray(image, np.float32).data).digest() + b"%d " % label
         for image, label in zip(images, labels, strict=True)
     )
 
 
-def digest_in_sequence(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> str:
-    """The other digest that a stored identity may have, twice as long. One host must read all."""
+def digest_all(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> str:
+    """Digests a whole test set in one sequence, for which one host must read all of it.
+
+    A stored identity may hold a digest of this kind. It is twice as long as the usual one.
+    """
     pixels, labels = hashlib.sha256(), hashlib.sha256()
     for x, y in batches:
         pixels.update(np.ascontiguousarray(x, np.float32).data)
@@ -79,24 +84,29 @@ def digest_in_sequence(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> str:
 
 
 def stage_key(stage: Stage, eps: float) -> str:
+    """Returns the text that identifies a stage at that radius in the journal."""
     return json.dumps({**dataclasses.asdict(stage), "eps": eps}, sort_keys=True)
 
 
 class Journal:
+    """The SQLite database of an evaluation's verdicts. It calls `committed` after each commit."""
+
     def __init__(
         self, database: sqlite3.Connection, file: Path | None, committed: Callable[[], None]
     ) -> None:
         self._database, self._file, self._committed = database, file, committed
-        # Held until it closes, so that a second evaluation cannot change the subject meanwhile.
+        # The lock lasts until the database closes, so no other evaluation can change the identity.
         database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
-        if self._one("PRAGMA user_version")[0] > FORMAT_VERSION:
+        if self._first_row("PRAGMA user_version")[0] > FORMAT_VERSION:
             raise UserError(f"{file} is from a newer release. Upgrade robust_vit_jax.")
         database.executescript(_SCHEMA)
 
     def begin(self, identity: Identity, *, certain: bool) -> None:
-        """Keeps the verdicts if they are of this evaluation. Never drops unfinished work.
+        """Starts an evaluation, and discards the saved verdicts unless they belong to it.
 
-        Unless the identity is `certain` to tell models apart, it only serves to resume.
+        It never discards an unfinished evaluation, but refuses to start a different one. The
+        verdicts of a finished one are reused only if the identity is `certain` to tell models
+        apart.
         """
         if saved := self.saved_identity():
             unfinished = self._is_unfinished()
@@ -104,12 +114,12 @@ class Journal:
             if differences and unfinished:
                 raise self._refusal(f"which differs in its {' and '.join(differences)}")
             if unfinished and saved.release == "0.1.0" and len(saved.logits) == 3:
-                # That release's targeted APGD missed one of three classes, so it runs again.
+                # With three classes, that release's targeted APGD missed a target, so it is rerun.
                 self._database.execute(
                     "DELETE FROM verdicts WHERE NOT broken AND stage LIKE '%apgd_t%'"
                 )
                 self._database.execute("UPDATE subject SET identity = ?", (identity.to_json(),))
-            # A later release may have mended an attack.
+            # Finished verdicts of another release are discarded, as an attack may have been fixed.
             if unfinished or (certain and not differences and saved.release == identity.release):
                 return
         self._database.executescript(
@@ -119,15 +129,17 @@ class Journal:
         self._database.execute("INSERT INTO subject VALUES (?)", (identity.to_json(),))
 
     def saved_identity(self) -> Identity | None:
-        row = self._one("SELECT identity FROM subject")
+        """Returns the identity of the evaluation that the saved verdicts belong to, if any."""
+        row = self._first_row("SELECT identity FROM subject")
         return Identity(**json.loads(row[0])) if row else None
 
     def check_finished(self) -> None:
+        """Refuses further training if the journal holds an unfinished evaluation."""
         if self._is_unfinished():
-            raise self._refusal("which training would make void")
+            raise self._refusal("which training would invalidate")
 
     def verdicts(self, stage: str) -> Iterator[tuple[Verdict, bool]]:
-        """Each without its image, and whether it has one."""
+        """Returns each saved verdict of a stage without its image, and whether one is stored."""
         rows = self._database.execute(
             "SELECT place, broken, prediction, not_finite, zero_gradient, NULL, image IS NOT NULL "
             "FROM verdicts WHERE stage = ?",
@@ -136,7 +148,7 @@ class Journal:
         return ((Verdict._make(row[:-1]), row[-1]) for row in rows)
 
     def add(self, stage: str, verdict: Verdict) -> None:
-        """A second verdict on an image counts only if it is that the image broke."""
+        """Saves a verdict. It replaces an earlier one on that image only if it says `broken`."""
         image = None if verdict.image is None else verdict.image.astype("<f4").tobytes()
         self._database.execute("INSERT OR IGNORE INTO unfinished VALUES (?)", (stage,))
         self._database.execute(
@@ -145,13 +157,16 @@ class Journal:
             (stage, *map(int, verdict[:-1]), image),
         )
 
-    def adversarial(self, stages: Sequence[str], place: int) -> tuple[str, int, np.ndarray] | None:
-        """The first of these stages that kept an image for that place: it, its class and pixels."""
+    def adversarial(self, stages: Sequence[str], index: int) -> tuple[str, int, np.ndarray] | None:
+        """Finds the first of these stages that stored an adversarial image for that test image.
+
+        Returns the stage's key, the predicted class and the flattened pixels, or else None.
+        """
         for stage in stages:
-            if row := self._one(
+            if row := self._first_row(
                 "SELECT prediction, image FROM verdicts "
                 "WHERE stage = ? AND place = ? AND image IS NOT NULL",
-                (stage, place),
+                (stage, index),
             ):
                 return stage, row[0], np.frombuffer(row[1], "<f4")
         return None
@@ -161,20 +176,20 @@ class Journal:
         self._committed()
 
     def finish(self, stages: Sequence[str]) -> None:
-        """Ends the evaluation that ran these stages. Another's may still be unfinished."""
+        """Marks these stages as finished. Those of another evaluation may remain unfinished."""
         self._database.executemany("DELETE FROM unfinished WHERE stage = ?", zip(stages))
         self.commit()
 
     def _is_unfinished(self) -> bool:
-        return self._one("SELECT 1 FROM unfinished") is not None
+        return self._first_row("SELECT 1 FROM unfinished") is not None
 
-    def _one(self, query: str, values: tuple[Any, ...] = ()) -> Any:
+    def _first_row(self, query: str, values: tuple[Any, ...] = ()) -> Any:
         return self._database.execute(query, values).fetchone()
 
     def _refusal(self, reason: str) -> UserError:
         return UserError(
-            f"{self._file} holds an unfinished evaluation, {reason}. Finish that one with the "
-            "settings that started it, or delete the file to give it up."
+            f"{self._file} holds an unfinished evaluation, {reason}. Finish that evaluation with "
+            "the settings that started it, or delete the file to discard it."
         )
 
 
@@ -182,7 +197,10 @@ class Journal:
 def open_journal(
     folder: Path | None, committed: Callable[[], None] = lambda: None
 ) -> Iterator[Journal]:
-    """The journal in that folder, or one in memory. Whatever ends the block, its verdicts stay."""
+    """Opens the journal in that folder, or else one in memory.
+
+    Its verdicts are committed however the block ends, even by an exception.
+    """
     file = folder / JOURNAL if folder else None
     try:
         with contextlib.closing(sqlite3.connect(file or ":memory:", timeout=0.5)) as database:
@@ -191,7 +209,8 @@ def open_journal(
             finally:
                 database.commit()
     except sqlite3.Error as error:
-        cause, kind = f"Cannot use {file} ({first_line(error)})", _error_kind(error)
+        cause = f"Cannot use {file} ({first_line(error)})"
+        kind = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The higher bits only add detail.
         if kind in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED):
             raise InUse(f"{cause}. Wait for the other evaluation that is using it.") from error
         if kind in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_ERROR):
@@ -201,11 +220,8 @@ def open_journal(
         raise OSError(f"{cause}; the verdicts that it holds are intact") from error
 
 
-def _error_kind(error: sqlite3.Error) -> int:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF  # The rest is the extended code.
-
-
 def check_none_unfinished(folder: Path) -> None:
+    """Refuses further training if the folder holds an unfinished evaluation."""
     if (folder / JOURNAL).exists():
         with open_journal(folder) as journal:
             journal.check_finished()

@@ -1,4 +1,4 @@
-"""The report, for people."""
+"""Renders a report as Markdown."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _MOST_CLASSES = 100
 
 
 def accuracy_table(report: Report) -> str:
-    """The accuracies, and below them their intervals, which the first reports did not have."""
+    """Returns a table of the accuracies, above their confidence intervals if the report has any."""
     accuracy, intervals = dict(report["accuracy"]), dict(report["intervals"])
     if len(accuracy) > 2 and (worst := report.get("worst_case")):
         accuracy["worst_case"], intervals["worst_case"] = worst["accuracy"], worst["interval"]
@@ -34,6 +34,7 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def describe_checkpoint(checkpoint: CheckpointFacts) -> str:
+    """Returns a phrase that says which weights were evaluated."""
     if checkpoint["kind"] == "pretrained":
         return "the pretrained weights, without training"
     text = f"{checkpoint['kind']}, after epoch {checkpoint['epoch']} (step {checkpoint['step']})"
@@ -43,42 +44,46 @@ def describe_checkpoint(checkpoint: CheckpointFacts) -> str:
 
 
 def to_markdown(report: Report, figures: Sequence[str] = ()) -> str:
-    """`report.md`. `figures` are the files to show."""
+    """Returns the text of `report.md`. `figures` are the paths of the figures to show."""
     meaning = (
         "An image is robust only if it is classified correctly both clean and attacked; in the "
         "worst case, under every attack. A stronger attack can only lower these figures."
         if len(report["accuracy"]) > 1
         else "No attack was run for this table, so it says nothing of robustness."
     )
-    parts = [
+    blocks = [
         "# Robustness report",
         f"Accuracy in percent, over its 95% interval. {meaning}",
         accuracy_table(report),
         *(f"**Warning:** {warning}" for warning in report["warnings"]),
     ]
     if report.get("flags") == [] and len(report["accuracy"]) > 1:
-        parts.append("These attacks showed no sign of a masked gradient.")
-    parts.append("\n".join(f"- {name}: {fact}" for name, fact in _facts(report).items()))
+        blocks.append("These attacks showed no sign of a masked gradient.")
+    blocks.append("\n".join(f"- {name}: {fact}" for name, fact in _facts(report).items()))
     for name, stages in report["stages"].items():
         values = [f"{value:.2f}" for value in stages.values()]
-        parts += [f"## {title(name)}, after each stage", _table(list(map(title, stages)), [values])]
+        blocks += [
+            f"## {title(name)}, after each stage",
+            _table(list(map(title, stages)), [values]),
+        ]
     if curve := report["curve"]:
         radii = [format_length(point["eps"]) for point in curve]
-        parts += [
+        blocks += [
             "## Accuracy against ε",
             "Under AutoAttack (fast), which is not comparable with published numbers.",
             _table(radii, [[f"{point['accuracy']:.2f}" for point in curve]]),
         ]
     if figures:
-        parts += ["## Figures", *(f"![{_CAPTIONS[file]}]({file})" for file in figures)]
+        blocks += ["## Figures", *(f"![{_CAPTIONS[file]}]({file})" for file in figures)]
     if classes := report["per_class"]:
-        parts += _by_class(classes)
-    return "\n\n".join(parts) + "\n"
+        blocks += _by_class(classes)
+    return "\n\n".join(blocks) + "\n"
 
 
 def _facts(report: Report) -> dict[str, Any]:
+    """Returns the settings that `report.md` lists, by their labels."""
     threat, facts, images = report["threat"], {}, f"{report['examples']:,}"
-    if "checkpoint" in report:  # It is of a run, not of a function.
+    if "checkpoint" in report:  # Only the report of a run has these facts.
         model, data = report["model"], report["data"]
         facts = {
             "Checkpoint": describe_checkpoint(report["checkpoint"]),
@@ -110,15 +115,16 @@ def _facts(report: Report) -> dict[str, Any]:
 
 
 def _by_class(classes: list[ClassResult]) -> list[str]:
-    parts = ["## By class"]
+    """Returns the heading and the table of the accuracy in each class."""
+    blocks = ["## By class"]
     if len(classes) > _MOST_CLASSES:
-        parts.append(
+        blocks.append(
             f"The {_MOST_CLASSES} weakest of {len(classes):,}; `report.json` has them all."
         )
         classes = sorted(classes, key=lambda row: row["worst_case"])[:_MOST_CLASSES]
     rows = [
         [
-            # A table ends its cell at a bar, even inside a code span.
+            # In Markdown, a vertical bar ends a table's cell even inside a code span.
             verbatim(row["class"]).replace("|", "\\|"),
             f"{row['examples']:,}",
             *(f"{value:.1f}" for value in (*row["accuracy"].values(), row["worst_case"])),
@@ -127,4 +133,4 @@ def _by_class(classes: list[ClassResult]) -> list[str]:
     ]
     header = ["Class", "Images", *map(title, classes[0]["accuracy"]), "Worst case"]
     shown = slice(None if len(classes[0]["accuracy"]) > 1 else -1)
-    return [*parts, _table(header[shown], [row[shown] for row in rows])]
+    return [*blocks, _table(header[shown], [row[shown] for row in rows])]

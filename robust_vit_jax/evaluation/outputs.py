@@ -1,8 +1,7 @@
-"""Evaluates into a folder: the report, its figures and the adversarial images."""
+"""Runs an evaluation and writes its outputs: the report, its figures and the adversarial images."""
 
 import collections
 import contextlib
-import functools
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,8 +24,8 @@ from robust_vit_jax.storage.files import Folder, to_json
 from robust_vit_jax.storage.replacing import replacing_files
 
 _ADVERSARIAL = "adversarial.npz"
-# Each file, and what follows its number in earlier_reports/. report.json is last, so that it never
-# stands without the rest.
+# This maps each output to the ending that follows its number in earlier_reports/. report.json comes
+# last, so that it never exists without the others.
 _OUTPUTS = {
     CURVE_FIGURE: f".{CURVE_FIGURE}",
     EXAMPLES_FIGURE: f".{EXAMPLES_FIGURE}",
@@ -48,14 +47,16 @@ def evaluate_into(
 
     Without a folder, it writes nothing and cannot resume.
     """
+    # Only the leader keeps its journal in the folder. The others' are in memory, and never read.
+    local = folder.local if folder and is_leader() else None
+
+    def upload() -> None:
+        if folder and local:
+            folder.upload(only_if_due=True)
+
     with contextlib.ExitStack() as stack:
-        # The leader keeps the journal in the folder. Any other is in memory, and is never read.
-        place = folder.local if folder and is_leader() else None
-        upload = (
-            functools.partial(folder.upload, only_if_due=True) if folder and place else lambda: None
-        )
-        journal = together(lambda: stack.enter_context(open_journal(place, upload)))
-        # One process cannot stop by itself, with the others waiting for it.
+        journal = together(lambda: stack.enter_context(open_journal(local, upload)))
+        # A signal must not stop one process alone, because the others would wait for it.
         with deferred_signals() if jax.process_count() > 1 else contextlib.nullcontext():
             results = evaluator.run(model, examples, journal)
         report = summarize(evaluator, results, examples.class_names)
@@ -76,9 +77,9 @@ def _write(
     journal: Journal,
     save_adversarial: bool,
 ) -> None:
-    with replacing_files(
-        folder, _OUTPUTS, f"{folder}/earlier_reports/", REPORT_JSON, _relink
-    ) as new:
+    """Writes the outputs, and sets aside those of an earlier, different report."""
+    archive = f"{folder}/earlier_reports/"
+    with replacing_files(folder, _OUTPUTS, archive, REPORT_JSON, _relink) as new:
         if pictures := _pictures(results, examples, journal):
             figures.draw_examples(pictures, new / EXAMPLES_FIGURE)
         if report["curve"]:
@@ -90,59 +91,54 @@ def _write(
         (new / REPORT_JSON).write_bytes(to_json(report).encode())
 
 
-def _relink(place: str) -> None:
-    """Points an earlier report at its own figures, which were set aside with it."""
-    if (page := Path(f"{place}.md")).exists():
-        page.write_bytes(
-            page.read_bytes().replace(b"](figures/", f"]({page.stem}.figures/".encode())
-        )
+def _relink(stem: str) -> None:
+    """Points the links of an earlier report at its figures, which were set aside with it."""
+    if (page := Path(f"{stem}.md")).exists():
+        link = f"]({page.stem}.figures/".encode()
+        page.write_bytes(page.read_bytes().replace(b"](figures/", link))
 
 
 def _stage_names(results: Results) -> dict[str, str]:
-    stages = (outcome.stage for outcomes in results.outcomes.values() for outcome in outcomes)
+    """Returns the name of each stage that ran, by its key in the journal."""
+    stages = (outcome.stage for outcome in results.stage_outcomes)
     return {stage_key(stage, results.eps): stage.name for stage in stages}
 
 
 def _pictures(results: Results, examples: Examples, journal: Journal) -> list[figures.Picture]:
+    """Chooses the adversarial images for the figure of examples."""
     clean, stages, names = results.clean, list(_stage_names(results)), examples.class_names
     broken = np.flatnonzero(clean.correct & ~np.logical_and.reduce(list(results.robust.values())))
     # The classes take turns, since a test set is often sorted by class.
     turns: collections.Counter[int] = collections.Counter()
     ranked = []
-    for place in broken.tolist():
-        if turns[label := int(clean.labels[place])] < PICTURED and journal.adversarial(
-            stages, place
-        ):
+    for index in broken.tolist():
+        label = int(clean.labels[index])
+        if turns[label] < PICTURED and journal.adversarial(stages, index):
             turns[label] += 1
-            ranked.append((turns[label], place))
-    kept = ((place, journal.adversarial(stages, place)) for _, place in sorted(ranked)[:PICTURED])
-    selected = {place: row for place, row in kept if row}
+            ranked.append((turns[label], index))
+    kept = ((index, journal.adversarial(stages, index)) for _, index in sorted(ranked)[:PICTURED])
+    selected = {index: row for index, row in kept if row}
     if not (selected and figures.can_show(examples.image_shape)):
         return []
-    return [
-        figures.Picture(
-            image,
-            pixels.reshape(image.shape),
-            class_name(names, clean.predictions[place]),
-            class_name(names, prediction),
-        )
-        for (place, (_, prediction, pixels)), image in zip(
-            selected.items(), examples.images(np.array(list(selected))), strict=True
-        )
-    ]
+    pictures = []
+    for index, image in zip(selected, examples.images(np.array(list(selected))), strict=True):
+        _, prediction, pixels = selected[index]
+        titles = class_name(names, clean.predictions[index]), class_name(names, prediction)
+        pictures.append(figures.Picture(image, pixels.reshape(image.shape), *titles))
+    return pictures
 
 
 def _save_adversarial(file: Path, results: Results, examples: Examples, journal: Journal) -> None:
-    """As np.savez would, but an image at a time."""
+    """Writes `adversarial.npz` as `np.savez` would, but an image at a time to save memory."""
     clean, stages, count = results.clean, _stage_names(results), len(examples.indices)
     predictions, attacks = clean.predictions.copy(), [""] * count
     header = {"descr": "<f4", "fortran_order": False, "shape": (count, *examples.image_shape)}
     with zipfile.ZipFile(file, "w") as archive:
         with archive.open("images.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
-            for place, image in enumerate(examples.images(np.arange(count))):
-                if found := clean.correct[place] and journal.adversarial(list(stages), place):
-                    attacks[place], predictions[place], image = stages[found[0]], *found[1:]
+            for index, image in enumerate(examples.images(np.arange(count))):
+                if found := clean.correct[index] and journal.adversarial(list(stages), index):
+                    attacks[index], predictions[index], image = stages[found[0]], *found[1:]
                 member.write(image.astype("<f4").tobytes())
         columns = {
             "labels": clean.labels,

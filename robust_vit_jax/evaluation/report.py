@@ -1,4 +1,4 @@
-"""The report of an evaluation: its type, and how one that any release stored is read."""
+"""The type of an evaluation's report, and the parser of the `report.json` of any release."""
 
 import json
 import math
@@ -10,6 +10,8 @@ REPORT_JSON, REPORT_MARKDOWN = "report.json", "report.md"
 
 
 class Estimate(TypedDict):
+    """An accuracy and the bounds of its 95% confidence interval, in percent."""
+
     accuracy: float
     interval: list[float]
 
@@ -32,7 +34,9 @@ class ThreatFacts(TypedDict):
 
 
 class CheckpointFacts(TypedDict):
-    kind: str  # best, last or pretrained
+    """The weights that were evaluated. `kind` is `best`, `last` or `pretrained`."""
+
+    kind: str
     step: NotRequired[int]
     epoch: NotRequired[int]
 
@@ -59,7 +63,10 @@ class DataFacts(TypedDict):
 
 
 class Origins(TypedDict, total=False):
-    """What a report says of where its model and its images come from. A function has none of it."""
+    """The fields of a report that say where its model and its images come from.
+
+    The report on a plain function has none of them.
+    """
 
     checkpoint: CheckpointFacts
     method: str | None
@@ -70,7 +77,10 @@ class Origins(TypedDict, total=False):
 
 
 class Report(Origins):
-    """What `report.json` holds. Accuracies are percentages. Early reports lack what is optional."""
+    """The contents of `report.json`, with accuracies in percent.
+
+    Reports of early releases lack the optional fields.
+    """
 
     format_version: int
     examples: int
@@ -101,7 +111,7 @@ def parse_report(contents: bytes) -> Report:
     report: Any = {"intervals": {}, "stages": {}, "per_class": [], "curve": [], **stored}
     if isinstance(report.get("data"), dict):
         report["data"] = {"subset": "", "extra_images": False, **report["data"]}
-        # Before the field `training`, only this warning told of an unfinished run.
+        # In a report without the field `training`, only this warning marks an unfinished run.
         unfinished = "'Training is unfinished" in str(report.get("warnings"))
         report.setdefault("training", {"unfinished": unfinished, "precisions": []})
     _check_type(report, Report, "it")
@@ -111,6 +121,7 @@ def parse_report(contents: bytes) -> Report:
 
 
 def _check_type(value: Any, kind: Any, name: str) -> None:
+    """Raises a ValueError unless a JSON value has that type. A float must be finite and ≥ 0."""
     outer, inner = typing.get_origin(kind) or kind, typing.get_args(kind)
     if type(None) in inner:
         return None if value is None else _check_type(value, inner[0], name)
@@ -121,9 +132,9 @@ def _check_type(value: Any, kind: Any, name: str) -> None:
     if kind is float and not 0 <= value < math.inf:
         raise ValueError(f"{name} is {value}")
     if is_record:
-        for field, its_kind in typing.get_type_hints(kind).items():
+        for field, field_kind in typing.get_type_hints(kind).items():
             if field in value:
-                _check_type(value[field], its_kind, field)
+                _check_type(value[field], field_kind, field)
             elif field in kind.__required_keys__:
                 raise ValueError(f"{name} lacks {field!r}")
     for item in (value.values() if outer is dict else value) if inner else ():

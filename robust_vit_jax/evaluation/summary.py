@@ -1,4 +1,4 @@
-"""From each image's results to the figures of a report."""
+"""Computes the numbers of a report from the results for each image."""
 
 import math
 from collections.abc import Sequence
@@ -11,40 +11,41 @@ from robust_vit_jax import __version__
 from robust_vit_jax.evaluation.attack_names import ENSEMBLES
 from robust_vit_jax.evaluation.diagnostics import masking_flags, weaknesses
 from robust_vit_jax.evaluation.evaluator import Evaluator, Results
-from robust_vit_jax.evaluation.report import FORMAT_VERSION, Report
+from robust_vit_jax.evaluation.report import FORMAT_VERSION, ClassResult, Report
 
-_Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations.
+_Z = 1.959963984540054  # 95% of a normal distribution is within this many standard deviations.
 
 
 def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]) -> Report:
+    """Returns the report of these results, without the fields of `Origins`."""
     robust, labels, flags = results.robust, results.clean.labels, masking_flags(results)
     worst = np.logical_and.reduce(list(robust.values()))
     curve = {0.0: robust["natural"], **results.curve} if results.curve else {}
+
+    def class_result(label: int) -> ClassResult:
+        rows = labels == label
+        return {
+            "class": class_name(class_names, label),
+            "examples": int(rows.sum()),
+            "accuracy": {name: _percent(correct[rows]) for name, correct in robust.items()},
+            "worst_case": _percent(worst[rows]),
+        }
+
     return {
         "format_version": FORMAT_VERSION,
         "examples": len(labels),
-        "accuracy": {name: _percent(right) for name, right in robust.items()},
-        "intervals": {name: interval(right) for name, right in robust.items()},
+        "accuracy": {name: _percent(correct) for name, correct in robust.items()},
+        "intervals": {name: interval(correct) for name, correct in robust.items()},
         "worst_case": {"accuracy": _percent(worst), "interval": interval(worst)},
         "stages": {
             name: {outcome.stage.name: _percent(outcome.robust) for outcome in outcomes}
             for name, outcomes in results.outcomes.items()
             if name in ENSEMBLES
         },
-        "per_class": [
-            {
-                "class": class_name(class_names, label),
-                "examples": int(np.sum(labels == label)),
-                "accuracy": {
-                    name: _percent(right[labels == label]) for name, right in robust.items()
-                },
-                "worst_case": _percent(worst[labels == label]),
-            }
-            for label in np.unique(labels).tolist()
-        ],
+        "per_class": [class_result(label) for label in np.unique(labels).tolist()],
         "curve": [
-            {"eps": eps, "accuracy": _percent(right), "interval": interval(right)}
-            for eps, right in curve.items()
+            {"eps": eps, "accuracy": _percent(correct), "interval": interval(correct)}
+            for eps, correct in curve.items()
         ],
         "threat": {"norm": evaluator.threat.norm, "eps": float(evaluator.threat.eps)},
         "step_size": evaluator.step_size,
@@ -61,16 +62,20 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
 
 
 def class_name(class_names: Sequence[str], label: int) -> str:
+    """Returns the name of a class, or its index as text if the classes have no names."""
     return class_names[label] if class_names else str(label)
 
 
-def interval(right: np.ndarray) -> list[float]:
-    """Wilson's 95% interval, in percent. Unlike the normal one, it holds near 0 and 100."""
-    count, hits = len(right), int(right.sum())
+def interval(correct: np.ndarray) -> list[float]:
+    """Returns Wilson's 95% confidence interval of the accuracy, in percent.
+
+    Unlike the normal approximation, it is valid near 0 and 100.
+    """
+    count, hits = len(correct), int(correct.sum())
     centre, half = hits + _Z**2 / 2, _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4)
     low, high = (100 * (centre + sign * half) / (count + _Z**2) for sign in (-1, 1))
     return [low if hits else 0.0, high if hits < count else 100.0]
 
 
-def _percent(right: np.ndarray) -> float:
-    return 100 * int(right.sum()) / len(right)
+def _percent(correct: np.ndarray) -> float:
+    return 100 * int(correct.sum()) / len(correct)

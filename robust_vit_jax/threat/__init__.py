@@ -18,13 +18,17 @@ NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2()}
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Threat:
-    """The perturbations δ with ‖δ‖ ≤ eps and x + δ in [0, 1]. `Norm` describes the methods."""
+    """A threat model, which allows the perturbations δ with ‖δ‖ ≤ eps and x + δ in [0, 1].
+
+    `sample`, `sample_surface` and `project` call the methods of `Norm` with this radius.
+    """
 
     norm: str = dataclasses.field(metadata={"static": True})
     eps: Radius
 
     @property
     def geometry(self) -> Norm:
+        """The `Norm` that the field `norm` names."""
         return NORMS[self.norm]
 
     def sample(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -47,7 +51,11 @@ class Threat:
 
 
 def checked_threat(norm: str, eps: float, values: int, name: str = "eps") -> Threat:
-    """Returns the threat for images of that many values. Refuses a radius that covers any image."""
+    """Checks a norm and a radius for images of that many values, and returns the threat model.
+
+    It refuses a radius within which any image can become any other. `name` is what the messages
+    call the radius.
+    """
     if norm not in NORMS:
         raise unknown("norm", norm, NORMS)
     if is_traced(eps):

@@ -20,8 +20,8 @@ from robust_vit_jax.threat.norm import (
 
 class L2(Norm):
     per_pixel = False
-    # PGD starts near the sphere and across the gradient. From there, steps that add up to r·ε gain
-    # only tanh(r) of the best loss of a linear model.
+    # PGD starts near the sphere, almost orthogonal to the gradient. From there, steps that add up
+    # to r·ε gain only the fraction tanh(r) of the highest loss of a linear model.
     pgd_reach = 2
     dual_order = 2
 
@@ -60,9 +60,8 @@ class L2(Norm):
         tile = bumps(jnp.arange(side)[:, None], jnp.arange(side)[None], side, side)
         uniform = jax.random.uniform(key, (height // side, 1, width // side, 1, 1 + channels))
         tiles = jnp.where(uniform[..., :1] < 0.5, tile[:, None, :, None], tile.T[:, None, :, None])
-        tiles = (tiles * random_signs(uniform[..., 1:])).reshape(
-            height // side * side, -1, channels
-        )
+        tiles = tiles * random_signs(uniform[..., 1:])
+        tiles = tiles.reshape(height // side * side, -1, channels)
         margins = [(length % side // 2, length % side - length % side // 2) for length in shape[:2]]
         return _unit(jnp.pad(tiles, (*margins, (0, 0))), (0, 1, 2))
 
@@ -72,7 +71,7 @@ class L2(Norm):
     def square_change(
         self, delta: jax.Array, eps: Radius, side: jax.Array, uniform: jax.Array
     ) -> jax.Array:
-        """Moves the mass of one square into another, with any that clipping to [0, 1] cut off."""
+        """Moves the mass of δ from one square into another, with any mass that clipping removed."""
         rows, columns, filled = random_square(delta.shape, side, uniform[:2])
         _, _, emptied = random_square(delta.shape, side, uniform[2:4])
         rotated = uniform[4] < 0.5
@@ -107,6 +106,7 @@ def _length(x: jax.Array) -> jax.Array:
 
 
 def _direction(x: jax.Array) -> jax.Array:
+    """Scales each image to a length of 1, and leaves an image of zeros as it is."""
     # A confident model's gradient can be so small that its squares underflow: rescale it first.
     largest = jnp.max(jnp.abs(x), pixel_axes(x), keepdims=True)
     x /= jnp.where(largest == 0, 1.0, largest)

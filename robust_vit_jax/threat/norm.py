@@ -14,7 +14,7 @@ _NEWTON_STEPS = 12
 
 
 class Norm(abc.ABC):
-    """All that depends on the norm of a threat model. Unless said, arrays are batches."""
+    """The operations that depend on a threat model's norm. Arrays are batches unless stated."""
 
     @property
     @abc.abstractmethod
@@ -85,10 +85,12 @@ class Norm(abc.ABC):
 
 
 def pixel_axes(x: jax.Array) -> tuple[int, ...]:
+    """Returns all axes of a batch but the first."""
     return tuple(range(1, x.ndim))
 
 
 def random_signs(uniform: jax.Array) -> jax.Array:
+    """Turns uniform samples from [0, 1) into −1 and 1, with equal probability."""
     return jnp.where(uniform < 0.5, -1.0, 1.0)
 
 

@@ -11,17 +11,27 @@ from robust_vit_jax.attacks._apgd import Apgd, Memory
 from robust_vit_jax.attacks.protocol import where
 from robust_vit_jax.threat import Threat
 
-# Takes δ and one iteration's random samples for ARD and PRM. Returns δ as PRM leaves it, each
-# image's loss there, and the gradient of that loss under ARD.
+# This takes δ and one iteration's random samples for ARD and PRM. It returns δ after PRM's masking,
+# each image's loss there, and the gradient of that loss under ARD.
 LossAndGradient = Callable[[jax.Array, Any], tuple[jax.Array, jax.Array, jax.Array]]
 Start = Callable[[Threat, jax.Array, tuple[int, ...]], jax.Array]
 
 
 class AttackInputs(NamedTuple):
-    """What a training attack is given. Each array in `samples` has one row for each iteration."""
+    """The inputs of a training attack.
+
+    Attributes:
+        loss_and_gradient: computes the loss and its input gradient, with ARD and PRM applied.
+        start: the initial δ.
+        x: the clean images.
+        threat: the threat model to project into.
+        steps: the number of iterations.
+        step_size: the length of each step.
+        samples: the random samples of ARD and PRM. Each array has one row for each iteration.
+    """
 
     loss_and_gradient: LossAndGradient
-    start: jax.Array  # The first δ.
+    start: jax.Array
     x: jax.Array
     threat: Threat
     steps: int
@@ -31,7 +41,7 @@ class AttackInputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingAttack:
-    """One value of `attack.name`.
+    """A training attack, which `attack.name` selects.
 
     Attributes:
         title: its name in messages.
@@ -39,7 +49,7 @@ class TrainingAttack:
         start: samples the first δ, in place of the uniform noise of standard adversarial training.
         takes_step_size: whether `attack.step_size` applies. If not, `run` gets ε as its step size.
         cure_for_overfitting: what to tell a user whose model has learnt to fool this attack alone.
-        always_starts: whether `start` also replaces the faint noise of TRADES and MART.
+        always_starts: whether `start` also replaces the small Gaussian start of TRADES and MART.
         reach: the radius of the ball that δ is projected into, as a multiple of ε.
         single_step: whether `attack.steps` must be 1.
         per_pixel_only: whether it needs a norm that bounds each pixel, as L∞ does.
@@ -57,7 +67,7 @@ class TrainingAttack:
 
 
 def _pgd(given: AttackInputs) -> jax.Array:
-    """Projected gradient ascent (Madry et al., 2018, arXiv 1706.06083)."""
+    """Returns δ after projected gradient ascent (Madry et al., 2018, arXiv 1706.06083)."""
     threat = given.threat
 
     def iterate(delta: jax.Array, samples: Any) -> tuple[jax.Array, None]:
@@ -68,17 +78,20 @@ def _pgd(given: AttackInputs) -> jax.Array:
 
 
 def _apgd(given: AttackInputs) -> jax.Array:
-    """Returns each image's δ of the highest loss, as in Singh et al., 2023, arXiv 2303.01870."""
-    rule, threat, x = Apgd(given.steps, loss=0), given.threat, given.x
+    """Runs APGD, and returns the δ with the highest loss for each image.
+
+    This follows Singh et al., 2023, arXiv 2303.01870.
+    """
+    apgd, threat, x = Apgd(given.steps, loss=0), given.threat, given.x
 
     def iterate(memory: Memory, inputs: tuple[jax.Array, Any]) -> tuple[Memory, None]:
         delta, loss, gradient = given.loss_and_gradient(memory.delta, inputs[1])
         iteration = jnp.full(len(x), inputs[0])
-        return rule.move(memory._replace(delta=delta), loss, gradient, iteration, threat, x), None
+        return apgd.move(memory._replace(delta=delta), loss, gradient, iteration, threat, x), None
 
-    first = rule.first_memory(given.start, threat)
+    first = apgd.first_memory(given.start, threat)
     memory, _ = jax.lax.scan(iterate, first, (jnp.arange(given.steps), given.samples))
-    # The compiler drops this gradient, which nothing uses.
+    # Only the loss is used here, so the compiler drops the backward pass.
     _, loss, _ = given.loss_and_gradient(memory.delta, (None, None))
     return where(loss > memory.best.loss, memory.delta, memory.best.delta)
 

@@ -12,13 +12,16 @@ from robust_vit_jax.models.network import STACKED, is_kernel
 
 @dataclasses.dataclass(frozen=True)
 class WeightPerturbation:
-    """One step of ascent to the edge of ‖v_l‖ ≤ γ‖w_l‖, for the kernel of each layer l."""
+    """Perturbs the kernel w_l of each layer l by one step of gradient ascent, of length γ‖w_l‖.
+
+    It applies from training step `first_step` on. A `gamma` of 0 turns it off.
+    """
 
     gamma: float = 0.0
     first_step: int = 0
 
     def apply(self, params: Any, gradient_at: Callable[[Any], Any], step: jax.Array) -> Any:
-        """w + v, where v_l = γ·‖w_l‖·g_l / ‖g_l‖."""
+        """Returns the perturbed weights w + v, where v_l = γ·‖w_l‖·g_l / ‖g_l‖ for gradient g."""
         if not self.gamma:
             return params
 
@@ -33,5 +36,5 @@ class WeightPerturbation:
         if not is_kernel(path):
             return weight
         axes = tuple(range(1 if STACKED.fullmatch(path[0].key) else 0, weight.ndim))
-        size, slope = (jnp.sqrt(jnp.sum(x * x, axes, keepdims=True)) for x in (weight, gradient))
-        return weight + self.gamma * size * gradient / jnp.where(slope == 0, 1.0, slope)
+        w_norm, g_norm = (jnp.sqrt(jnp.sum(x * x, axes, keepdims=True)) for x in (weight, gradient))
+        return weight + self.gamma * w_norm * gradient / jnp.where(g_norm == 0, 1.0, g_norm)

@@ -1,6 +1,7 @@
-"""What AT, TRADES, MART and natural training each put into the shared step.
+"""The training methods: standard adversarial training (AT), TRADES, MART and natural training.
 
-Below, q and q' are the clean and the adversarial probabilities, and y is float[batch, classes].
+All share one step, and differ in their `Objective`. Below, q and q' are the predicted probabilities
+for the clean and the adversarial image, and the target y is float[batch, classes].
 """
 
 import dataclasses
@@ -16,9 +17,9 @@ from robust_vit_jax.models.classifier import Classifier, TrainingMode
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training.attacks import Start
 
-# (model, x, x + δ, y, β) to the loss of each example and the logits at x + δ.
+# A loss maps (model, x, x + δ, y, β) to the loss of each example and the logits at x + δ.
 Loss = Callable[[Model, jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-# A user's has no β.
+# A user's loss is the same, but takes no β.
 UserLoss = Callable[[Model, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
@@ -28,8 +29,8 @@ class Objective:
 
     Attributes:
         loss: the training loss.
-        start: draws the attack's first δ; None for no attack.
-        attack_target: (model, x, y) to the distribution t; the attack raises CE(q', t).
+        start: samples the attack's initial δ, or is None if the method has no attack.
+        attack_target: maps (model, x, y) to the distribution t. The attack maximises CE(q', t).
         mixes: whether mixup and CutMix apply.
     """
 
@@ -44,20 +45,23 @@ def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def with_user_loss(objective: Objective, loss: UserLoss) -> Objective:
+    """Returns the objective with a user's loss in place of its training loss."""
     return dataclasses.replace(objective, loss=lambda *arguments: loss(*arguments[:-1]))
 
 
 def attack_gradient(
     model: Classifier, skip: jax.Array | None, x: jax.Array, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """What the attack raises, for each example, and its gradient in x."""
+    """Returns the loss that the attack maximises, for each example, and its gradient in x."""
     losses, pull_back = jax.vjp(lambda x: cross_entropy(model(x, skip), target), x)
     return losses, pull_back(jnp.ones_like(losses))[0]
 
 
 class Measured(NamedTuple):
+    """A batch's mean loss, its accuracy in percent, and the loss's gradient in the parameters."""
+
     loss: jax.Array
-    accuracy: jax.Array  # in percent
+    accuracy: jax.Array
     gradient: Any
 
 
@@ -69,20 +73,24 @@ def training_gradient(
     stats: Any,
     *batch: jax.Array,
 ) -> tuple[Any, Measured]:
-    """In training mode, which moves the statistics. `batch` is x, x + δ, y, and their rows."""
+    """Returns the updated batch statistics, and the loss, accuracy and gradient in training mode.
+
+    `batch` is x, x + δ, y, and each example's row in the whole batch.
+    """
     x, x_adv, y, rows = batch
 
     def mean_loss(params: Any) -> tuple[jax.Array, tuple[jax.Array, Any]]:
         train = TrainingMode(model.replace(params=params, batch_stats=stats), key, rows)
         losses, logits = objective.loss(train, x, x_adv, y, jnp.asarray(beta))
-        right = logits.argmax(axis=-1) == y.argmax(axis=-1)
-        return losses.mean(), (100 * right.mean(), train.model.batch_stats)
+        correct = logits.argmax(axis=-1) == y.argmax(axis=-1)
+        return losses.mean(), (100 * correct.mean(), train.model.batch_stats)
 
-    (loss, (accuracy, moved)), gradient = jax.value_and_grad(mean_loss, has_aux=True)(model.params)
-    return moved, Measured(loss, accuracy, gradient)
+    (loss, (accuracy, after)), gradient = jax.value_and_grad(mean_loss, has_aux=True)(model.params)
+    return after, Measured(loss, accuracy, gradient)
 
 
 def _kl(clean_logits: jax.Array, logits: jax.Array) -> jax.Array:
+    """Returns the Kullback–Leibler divergence KL(q ‖ q') for each example."""
     log_q, log_q_adv = jax.nn.log_softmax(clean_logits), jax.nn.log_softmax(logits)
     return jnp.asarray(optax.losses.kl_divergence_with_log_targets(log_q_adv, log_q))
 
@@ -90,7 +98,7 @@ def _kl(clean_logits: jax.Array, logits: jax.Array) -> jax.Array:
 def _plain_loss(
     model: Model, x: jax.Array, x_adv: jax.Array, y: jax.Array, beta: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """CE(q', y). Madry et al., 2018, arXiv 1706.06083."""
+    """Computes CE(q', y) (Madry et al., 2018, arXiv 1706.06083)."""
     logits = model(x_adv)
     return cross_entropy(logits, y), logits
 
@@ -98,7 +106,7 @@ def _plain_loss(
 def _trades_loss(
     model: Model, x: jax.Array, x_adv: jax.Array, y: jax.Array, beta: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """CE(q, y) + β·KL(q ‖ q'). Zhang et al., 2019, arXiv 1901.08573."""
+    """Computes CE(q, y) + β·KL(q ‖ q') (Zhang et al., 2019, arXiv 1901.08573)."""
     clean, logits = model(x), model(x_adv)
     return cross_entropy(clean, y) + beta * _kl(clean, logits), logits
 
@@ -106,7 +114,10 @@ def _trades_loss(
 def _mart_loss(
     model: Model, x: jax.Array, x_adv: jax.Array, y: jax.Array, beta: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """CE(q', y) − log(1.0001 − max_{k≠y} q'_k) + β·KL(q ‖ q')·(1 − q_y). Wang et al., ICLR 2020."""
+    """Computes MART's loss (Wang et al., ICLR 2020).
+
+    It is CE(q', y) − log(1.0001 − max_{k≠y} q'_k) + β·KL(q ‖ q')·(1 − q_y).
+    """
     clean, logits = model(x), model(x_adv)
     label = jax.nn.one_hot(y.argmax(axis=-1), y.shape[-1])  # y may be smoothed.
     best_wrong = jnp.max(jax.nn.softmax(logits) * (1 - label), axis=-1)

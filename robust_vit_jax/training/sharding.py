@@ -1,4 +1,4 @@
-"""Lays the training step out over the devices."""
+"""Shards the training step over the devices, and compiles it."""
 
 import functools
 import math
@@ -17,7 +17,11 @@ from robust_vit_jax.training.step import StepSettings, train_step
 
 
 def state_shardings(state: TrainState, mesh: Mesh, shard_parameters: bool) -> Any:
-    """Each kernel and its moments are cut along one of its last two axes, or else are copied."""
+    """Returns the sharding of each array in the state.
+
+    With `shard_parameters`, each kernel and its optimiser moments are split along one of their last
+    two axes, if the device count divides it. Everything else is replicated.
+    """
 
     def sharding(path: tuple[Any, ...], leaf: jax.Array) -> NamedSharding:
         if shard_parameters and is_kernel(path):
@@ -30,9 +34,9 @@ def state_shardings(state: TrainState, mesh: Mesh, shard_parameters: bool) -> An
 
 
 def jit_train_step(mesh: Mesh, shardings: Any = None) -> jax.stages.Wrapped:
-    """`train_step` with the batch split over the mesh. It consumes the state that it is given."""
-    whole, split = replicated(mesh), split_by_example(mesh)
-    state = whole if shardings is None else shardings
+    """Returns `train_step` jitted, with the batch split over the mesh and the state donated."""
+    copied, split = replicated(mesh), split_by_example(mesh)
+    state = copied if shardings is None else shardings
     sharded = any(not sharding.is_fully_replicated for sharding in jax.tree.leaves(state))
 
     @functools.wraps(train_step)
@@ -42,14 +46,14 @@ def jit_train_step(mesh: Mesh, shardings: Any = None) -> jax.stages.Wrapped:
 
     return jax.jit(
         on_the_mesh if sharded else train_step,
-        in_shardings=(state, split, split, whole),
-        out_shardings=(state, whole),
+        in_shardings=(state, split, split, copied),
+        out_shardings=(state, copied),
         donate_argnums=0,
     )
 
 
 def trace_step(mesh: Mesh, state: TrainState, settings: StepSettings) -> jax.stages.Traced:
-    """The state and the recipe may be arrays, or their shapes."""
+    """Traces the training step. The state and the step settings may hold arrays or only shapes."""
     step = jit_train_step(mesh, state_shardings(state, mesh, settings.shard_parameters))
     pixels = jax.ShapeDtypeStruct((settings.batch_size, *state.model.input_shape), jnp.uint8)
     labels = jax.ShapeDtypeStruct((settings.batch_size,), jnp.int32)
@@ -57,6 +61,7 @@ def trace_step(mesh: Mesh, state: TrainState, settings: StepSettings) -> jax.sta
 
 
 def compile_step(mesh: Mesh, state: TrainState, settings: StepSettings) -> jax.stages.Compiled:
+    """Compiles the training step, and checks that it fits in the devices' memory."""
     step = trace_step(mesh, state, settings).lower().compile(compiler_options(mesh))
     release_freed_memory()
     check_fits(step, mesh)
@@ -66,9 +71,10 @@ def compile_step(mesh: Mesh, state: TrainState, settings: StepSettings) -> jax.s
 def compile_steps(
     mesh: Mesh, state: TrainState, settings: StepSettings, steps: range
 ) -> Callable[[int, TrainState, jax.Array, jax.Array], tuple[TrainState, Any]]:
-    """A function that takes any of those steps, given its number from 0, the state and the batch.
+    """Compiles the programs that those steps need, and returns a function that takes one step.
 
-    The accelerator's layout has a second program for after the warm-up, without ARD and PRM.
+    The function's arguments are the step's number from 0, the state and the batch. The accelerator
+    layout has a second program for the steps after the warm-up, without ARD and PRM.
     """
     variants, switch = {False: settings}, math.inf
     if state.model.network.arithmetic.for_accelerator:

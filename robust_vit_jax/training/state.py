@@ -1,4 +1,4 @@
-"""What changes from step to step, and how a checkpoint holds it."""
+"""The training state, which changes from step to step, and its conversion to checkpoint items."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -9,22 +9,33 @@ import optax
 
 from robust_vit_jax.models.classifier import Classifier, variables
 
-# Each item of a checkpoint, by the field of an optimiser's state that it holds.
+# This maps each field of an optimiser's state to the checkpoint item that stores it.
 _MOMENTS = {"trace": "momentum", "mu": "momentum", "nu": "second_moment"}
 _LIVE = "live_"
 
 
 class TrainState(NamedTuple):
-    step: jax.Array  # steps complete
+    """Everything that changes from one training step to the next.
+
+    Attributes:
+        step: the number of completed steps.
+        model: the model that is being trained.
+        opt_state: the optimiser's state.
+        skipped: how many steps were skipped because their loss or gradient was not finite.
+        skips_in_a_row: how many of the latest steps were skipped in a row.
+        average: the model's exponential moving average (EMA), if one is kept.
+    """
+
+    step: jax.Array
     model: Classifier
     opt_state: optax.OptState
-    skipped: jax.Array  # of those steps, for a loss or gradient that was not finite
+    skipped: jax.Array
     skips_in_a_row: jax.Array
-    average: Classifier | None = None  # the model's moving average, if one is kept
+    average: Classifier | None = None
 
     @property
     def result(self) -> Classifier:
-        """The model to evaluate and to export."""
+        """The model to evaluate and to export: the moving average if there is one."""
         return self.model if self.average is None else self.average
 
 
@@ -34,28 +45,32 @@ def advance(
     finite: jax.Array,
     ema_decay: float,
 ) -> TrainState:
-    """The state after a step. One that was not finite moves the schedule on, and nothing else."""
+    """Returns the state after a step, whose new model and optimiser state `descend` computes.
+
+    A step that was not `finite` is skipped: it advances only the counters and the schedules.
+    """
     step = state.step + 1
 
-    def moved() -> tuple[Classifier, optax.OptState, Classifier | None]:
+    def updated() -> tuple[Classifier, optax.OptState, Classifier | None]:
         model, opt_state = descend()
         if state.average is None:
             return model, opt_state, None
-        # A low decay at first, or a short run would end near its initial weights.
+        # The decay starts low, or the average of a short run would stay near the initial weights.
         decay = jnp.minimum(ema_decay, step / (step + 9))
         return model, opt_state, optax.incremental_update(model, state.average, 1 - decay)
 
-    unmoved = state.model, state.opt_state, state.average
-    if state.model.network.arithmetic.for_accelerator:  # At a branch, a GPU waits for its host.
-        model, opt_state, average = optax.tree.where(finite, moved(), unmoved)
-    else:  # A branch updates in place. To choose between two results, a CPU would copy the state.
-        model, opt_state, average = jax.lax.cond(finite, moved, lambda: unmoved)
+    unchanged = state.model, state.opt_state, state.average
+    if state.model.network.arithmetic.for_accelerator:  # A branch makes a GPU wait for its host.
+        model, opt_state, average = optax.tree.where(finite, updated(), unchanged)
+    else:  # On a CPU, a branch updates in place, whereas `where` would copy the state.
+        model, opt_state, average = jax.lax.cond(finite, updated, lambda: unchanged)
     opt_state = _with_fields(opt_state, step, {})
     in_a_row = jnp.where(finite, 0, state.skips_in_a_row + 1)
     return TrainState(step, model, opt_state, state.skipped + ~finite, in_a_row, average)
 
 
 def to_items(state: TrainState) -> dict[str, Any]:
+    """Returns the pytrees that a checkpoint stores for this state, by their names."""
     items = variables(state.result)
     if state.average is not None:
         items |= {_LIVE + name: tree for name, tree in variables(state.model).items()}
@@ -78,19 +93,26 @@ def from_items(
     return TrainState(jnp.int32(step), model.replace(**live), opt_state, *counts, average)
 
 
-# optax's tree_get and tree_set would also find a user's layers that are named like these fields.
-def _is_part(node: Any) -> bool:
+def _is_optax_state(node: Any) -> bool:
+    """Checks whether a node is one of the optax states that hold a step count or moments.
+
+    optax's `tree_get` and `tree_set` would also find a user's layers that are named like those
+    fields.
+    """
     return isinstance(node, optax.TraceState | optax.ScaleByAdamState | optax.ScaleByScheduleState)
 
 
 def _moments(opt_state: optax.OptState) -> dict[str, Any]:
-    parts = jax.tree.leaves(opt_state, is_leaf=_is_part)
-    return {f: getattr(part, f) for part in parts for f in part._fields if f in _MOMENTS}
+    """Returns the optimiser's moments, by the names of their optax fields."""
+    nodes = jax.tree.leaves(opt_state, is_leaf=_is_optax_state)
+    return {f: getattr(node, f) for node in nodes for f in node._fields if f in _MOMENTS}
 
 
 def _with_fields(opt_state: optax.OptState, step: jax.Array, moments: dict[str, Any]) -> Any:
-    def replaced(part: Any) -> Any:
-        fields = {"count": jnp.copy(step), **moments}
-        return part._replace(**{name: fields[name] for name in part._fields if name in fields})
+    """Returns the optimiser's state with its step counts and those moments replaced."""
 
-    return jax.tree.map(replaced, opt_state, is_leaf=_is_part)
+    def replaced(node: Any) -> Any:
+        fields = {"count": jnp.copy(step), **moments}
+        return node._replace(**{name: fields[name] for name in node._fields if name in fields})
+
+    return jax.tree.map(replaced, opt_state, is_leaf=_is_optax_state)

@@ -21,12 +21,34 @@ from robust_vit_jax.training.optimizer import ramp
 from robust_vit_jax.training.state import TrainState, advance
 from robust_vit_jax.training.warmup import Warmup
 
-_MOST_SHARES = 2**24  # 64 MiB
+_MOST_LAMBDAS = 2**24  # That many values of λ take 64 MiB.
 Metrics = dict[str, jax.Array]
 
 
 class StepSettings(struct.PyTreeNode):
-    """The settings of a step. The first four and the last are traced, so they compile nothing."""
+    """The settings of a training step. Changing a traced one causes no recompilation.
+
+    Attributes:
+        key: the random key from which each step's keys derive. It is traced.
+        threat: the threat model of the attack. Its radius is traced.
+        step_size: the step size of the attack. It is traced.
+        beta: the weight of the KL term in TRADES and MART. It is traced.
+        attack_steps: the number of iterations of the attack.
+        objective: the training method.
+        warmup: the schedule of ARD and PRM.
+        mixing: the settings of mixup and CutMix.
+        optimizer: the optimiser, with its gradient clipping and learning rate schedule.
+        attack: the training attack.
+        batch_size: the number of images in a step, over all devices.
+        shard_parameters: whether the kernels are split over the devices.
+        chunks: the number of micro-batches in the attack.
+        accumulation: the number of micro-batches in the training loss.
+        eps_steps: the number of steps over which ε and the step size grow to their full values.
+        label_smoothing: the weight of the uniform distribution in the targets.
+        awp: the settings of adversarial weight perturbation.
+        ema_decay: the decay of the weights' moving average, or 0 for none.
+        mixing_shares: each step's mixing weight λ, if it was sampled beforehand. It is traced.
+    """
 
     key: jax.Array
     threat: Threat
@@ -40,44 +62,57 @@ class StepSettings(struct.PyTreeNode):
     attack: TrainingAttack = struct.field(pytree_node=False)
     batch_size: int = struct.field(pytree_node=False)
     shard_parameters: bool = struct.field(pytree_node=False, default=False)
-    chunks: int = struct.field(pytree_node=False, default=1)  # of the batch, in the attack
-    accumulation: int = struct.field(pytree_node=False, default=1)  # and in the loss
+    chunks: int = struct.field(pytree_node=False, default=1)
+    accumulation: int = struct.field(pytree_node=False, default=1)
     eps_steps: int = struct.field(pytree_node=False, default=0)
     label_smoothing: float = struct.field(pytree_node=False, default=0.0)
     awp: WeightPerturbation = struct.field(pytree_node=False, default=WeightPerturbation())
     ema_decay: float = struct.field(pytree_node=False, default=0.0)
-    mixing_shares: jax.Array | None = None  # see with_mixing_shares
+    mixing_shares: jax.Array | None = None
 
     def after_warmup(self) -> "StepSettings":
-        """The same recipe for the steps at which p is 0, with no trace of ARD or PRM."""
+        """Returns the settings for the steps at which p is 0, which compile without ARD or PRM."""
         return self.replace(warmup=dataclasses.replace(self.warmup, steps=0))
 
     def with_mixing_shares(self, steps: int) -> "StepSettings":
-        """With each step's λ drawn now. In the loops that draw it, a GPU waits for its host."""
-        if not (self.objective.mixes and self.mixing.happens) or steps > _MOST_SHARES:
+        """Returns the settings with the mixing weight λ of every step sampled in advance.
+
+        Sampling λ within the step takes loops in which a GPU waits for its host.
+        """
+        if not (self.objective.mixes and self.mixing.enabled) or steps > _MOST_LAMBDAS:
             return self
-        draw_share = jax.vmap(
-            lambda key, step: self.mixing.draw_share(_keys(key, step)[0]), (None, 0)
-        )
-        return self.replace(mixing_shares=jax.jit(draw_share)(self.key, jnp.arange(steps)))
+
+        def sample(key: jax.Array, step: jax.Array) -> jax.Array:
+            return self.mixing.sample_lambda(_keys(key, step)[0])
+
+        sample_all = jax.jit(jax.vmap(sample, (None, 0)))
+        return self.replace(mixing_shares=sample_all(self.key, jnp.arange(steps)))
 
     def at(self, step: jax.Array) -> "StepSettings":
-        """With ε and the step size as far as they have grown, over `eps_steps` steps."""
+        """Returns the settings with ε and the step size as far as they have grown by that step."""
         if not self.eps_steps:
             return self
-        share = ramp(step, self.eps_steps)
-        threat = Threat(self.threat.norm, share * self.threat.eps)
-        return self.replace(threat=threat, step_size=share * self.step_size)
+        fraction = ramp(step, self.eps_steps)
+        threat = Threat(self.threat.norm, fraction * self.threat.eps)
+        return self.replace(threat=threat, step_size=fraction * self.step_size)
 
 
 class RandomSamples(NamedTuple):
-    """All that is random in one step. A part that the recipe does not use is None."""
+    """The random samples of one step. Any that the step settings do not use is None.
 
-    kept: jax.Array | None  # see Mixing.draw
-    start: jax.Array | None  # the attack's first δ
-    skips: jax.Array | None  # see Warmup.draw_skips
-    masks: jax.Array | None  # see Warmup.draw_masks
-    paths: jax.Array  # the key of stochastic depth
+    Attributes:
+        kept: the weight that each pixel keeps under mixup or CutMix, from `Mixing.draw`.
+        start: the attack's initial δ.
+        skips: the blocks whose attention gradient ARD drops, from `Warmup.draw_skips`.
+        masks: PRM's patch masks, from `Warmup.draw_masks`.
+        paths: the random key of stochastic depth.
+    """
+
+    kept: jax.Array | None
+    start: jax.Array | None
+    skips: jax.Array | None
+    masks: jax.Array | None
+    paths: jax.Array
 
 
 def _keys(key: jax.Array, step: jax.Array) -> jax.Array:
@@ -87,10 +122,10 @@ def _keys(key: jax.Array, step: jax.Array) -> jax.Array:
 def draw_samples(
     settings: StepSettings, step: jax.Array, shape: tuple[int, ...], blocks: int
 ) -> RandomSamples:
-    """The draws for images of `shape`. They depend on the seed and the step alone."""
+    """Returns a step's random samples for a batch of that shape, from the seed and step alone."""
     keys, objective, warmup = _keys(settings.key, step), settings.objective, settings.warmup
-    share = None if settings.mixing_shares is None else settings.mixing_shares[step]
-    kept = settings.mixing.draw(keys[0], shape[1], shape[2], share) if objective.mixes else None
+    lam = None if settings.mixing_shares is None else settings.mixing_shares[step]
+    kept = settings.mixing.draw(keys[0], shape[1], shape[2], lam) if objective.mixes else None
     if objective.start is None:
         return RandomSamples(kept, None, None, None, keys[4])
     return RandomSamples(
@@ -106,15 +141,14 @@ def initial_state(model: Classifier, settings: StepSettings) -> TrainState:
     """Returns the state before the first step. The first step consumes the model's arrays."""
     average = jax.tree.map(jnp.copy, model) if settings.ema_decay else None
     step, skipped, in_a_row = (jnp.int32(0) for _ in range(3))
-    return TrainState(
-        step, model, settings.optimizer.init(model.params), skipped, in_a_row, average
-    )
+    opt_state = settings.optimizer.init(model.params)
+    return TrainState(step, model, opt_state, skipped, in_a_row, average)
 
 
 def attack(
     model: Classifier, x: jax.Array, y: jax.Array, settings: StepSettings, samples: RandomSamples
 ) -> jax.Array:
-    """The perturbation δ that the attack finds, weakened by ARD and PRM, in evaluation mode."""
+    """Returns the δ that the attack finds, weakened by ARD and PRM. The model is in eval mode."""
     threat, model = settings.threat, with_rounded_kernels(model)
     target_of = functools.partial(settings.objective.attack_target, model)
     target = in_chunks(target_of, settings.chunks, x, y)
@@ -130,9 +164,8 @@ def attack(
     assert samples.start is not None
     start, masks = threat.project(samples.start, x), (samples.skips, samples.masks)
     steps, size = settings.attack_steps, settings.step_size
-    return settings.attack.run(
-        AttackInputs(loss_and_gradient, start, x, threat, steps, size, masks)
-    )
+    inputs = AttackInputs(loss_and_gradient, start, x, threat, steps, size, masks)
+    return settings.attack.run(inputs)
 
 
 def update(
@@ -142,7 +175,11 @@ def update(
     settings: StepSettings,
     samples: RandomSamples,
 ) -> tuple[TrainState, Metrics]:
-    """Mix, attack, take the loss, clip, descend. x is float[batch, h, w, c] in [0, 1]."""
+    """Mixes the batch, attacks it, and takes one clipped gradient step on the training loss.
+
+    Returns the new state and the step's metrics. x is float[batch, height, width, channels] in [0,
+    1].
+    """
     model = state.model
     y = jax.nn.one_hot(labels, model.num_classes)
     if samples.kept is not None:
@@ -151,12 +188,10 @@ def update(
     batch = x, x_adv, optax.smooth_labels(y, settings.label_smoothing), jnp.arange(len(x))
 
     def measure(params: Any) -> Any:
-        at = model.replace(params=params)
-        part = functools.partial(
-            training_gradient, settings.objective, settings.beta, at, samples.paths
-        )
-        # Over every device and every part of the batch, so that clipping sees the global mean.
-        return mean_over_chunks(part, settings.accumulation, model.batch_stats, *batch)
+        arguments = settings.objective, settings.beta, model.replace(params=params), samples.paths
+        micro_batch = functools.partial(training_gradient, *arguments)
+        # The mean is over all devices and micro-batches, so that clipping sees the global gradient.
+        return mean_over_chunks(micro_batch, settings.accumulation, model.batch_stats, *batch)
 
     params = settings.awp.apply(model.params, lambda w: measure(w)[1].gradient, state.step)
     stats, (loss, accuracy, gradient) = measure(params)
@@ -167,9 +202,8 @@ def update(
         return model.replace(params=params, batch_stats=stats), opt_state
 
     grad_norm = optax.tree.norm(gradient)
-    after = advance(
-        state, descend, jnp.isfinite(loss) & jnp.isfinite(grad_norm), settings.ema_decay
-    )
+    finite = jnp.isfinite(loss) & jnp.isfinite(grad_norm)
+    after = advance(state, descend, finite, settings.ema_decay)
     return after, {
         "loss": loss,
         "accuracy": accuracy,
@@ -183,7 +217,7 @@ def update(
 def train_step(
     state: TrainState, pixels: jax.Array, labels: jax.Array, settings: StepSettings
 ) -> tuple[TrainState, Metrics]:
-    """`update` on uint8 pixels, with this step's own ε and draws."""
+    """Runs `update` on uint8 pixels, with the ε and the random samples of the current step."""
     settings = settings.at(state.step)
     samples = draw_samples(settings, state.step, pixels.shape, state.model.num_blocks)
     return update(state, pixels / jnp.float32(255), labels, settings, samples)
