@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 import robust_vit_jax as rv
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.experiment.plan import duration, figure, make_plan
-from robust_vit_jax.planning.compiler import with_compiler
+from robust_vit_jax.planning.compiler import call_with_compiler
 from robust_vit_jax.planning.gpus import GPUS, Gpu
 from robust_vit_jax.runtime.memory import GIB
 
@@ -43,7 +43,7 @@ def main() -> None:
     print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}")
     for name in options.configs or shipped:
         config = resolve(rv.load_config(str(name)), overrides)
-        found = with_compiler(cells, config, GPUS[options.target], options.devices)
+        found = call_with_compiler(cells, config, GPUS[options.target], options.devices)
         print(f"| `{Path(name).name}` | {' | '.join(found)} |", flush=True)
 
 

@@ -182,8 +182,14 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 @pytest.mark.slow
 def test_the_installed_quickstart_is_robust_and_natural_training_is_not(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    leave_out = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    shutil.copytree(Path(__file__).parents[1], source, ignore=leave_out)
+    leave_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    root = Path(__file__).parents[1]
+    # The checkout's runs/ holds work directories, but the package's runs/ is code.
+    shutil.copytree(
+        root,
+        source,
+        ignore=lambda at, names: leave_out(at, names) | ({"runs"} if Path(at) == root else set()),
+    )
     for git in (
         ["init"],
         ["add", "."],

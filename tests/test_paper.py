@@ -11,7 +11,7 @@ import robust_vit_jax as rv
 from robust_vit_jax.config.checks import check_combinations
 from robust_vit_jax.config.resolve import flatten, resolve
 from robust_vit_jax.experiment.build_step import build_step_settings
-from robust_vit_jax.experiment.plan import model_of_shapes
+from robust_vit_jax.experiment.plan import abstract_model
 from robust_vit_jax.runtime.devices import make_mesh
 from robust_vit_jax.training.step import initial_state, train_step
 
@@ -36,7 +36,7 @@ def test_every_config_traces_a_training_step(name):
     config = resolve(rv.load_config(name))
     check_combinations(config)
     settings = build_step_settings(config, steps_per_epoch=100, mesh=make_mesh())
-    model = model_of_shapes(config)
+    model = abstract_model(config)
     state = jax.eval_shape(initial_state, model, settings)
     pixels = jax.ShapeDtypeStruct((config.batch_size, *model.input_shape), jnp.uint8)
     labels = jax.ShapeDtypeStruct((config.batch_size,), jnp.int32)

@@ -52,3 +52,35 @@ def test_contains_refuses_each_way_out(norm):
     images = np.array([[0.5, 0.5], [0.5, 0.5], [1, 0.5], [0, 0.5], [0.5, 0.5]], np.float32)
     moves = np.array([[0.1, 0], [0.1001, 0], [0.01, 0], [-0.01, 0], [np.nan, 0]], np.float32)
     assert Threat(norm, 0.1).contains(images + moves, images).tolist() == [True] + [False] * 4
+
+
+@pytest.mark.parametrize("norm", list(NORMS))
+def test_the_length_the_diameter_and_the_dual_are_those_of_the_norm(norm):
+    geometry, x = NORMS[norm], np.random.default_rng(0).standard_normal((5, 12), np.float32)
+    np.testing.assert_allclose(geometry.length(x), lengths(x, norm), rtol=1e-5)
+    assert geometry.diameter(12) == pytest.approx(lengths(np.ones((1, 12)), norm)[0])
+    gain = (x * geometry.steepest_ascent(x)).sum(axis=1)
+    np.testing.assert_allclose(gain, np.linalg.norm(x, geometry.dual_order, axis=1), rtol=1e-5)
+    on_surface = geometry.sample_surface(jax.random.split(jax.random.key(0), 5), (12,), 0.3)
+    np.testing.assert_allclose(lengths(on_surface, norm), 0.3, rtol=1e-5)
+
+
+@pytest.mark.parametrize("norm", list(NORMS))
+def test_the_move_onto_a_near_plane_is_as_long_as_the_dual_norm_says(norm):
+    normal = np.random.default_rng(0).standard_normal((5, 12), np.float32)
+    gap = np.linspace(-0.2, 0.3, 5, dtype=np.float32)
+    move = NORMS[norm].move_onto_plane(np.full_like(normal, 0.5), normal, gap)
+    np.testing.assert_allclose((normal * move).sum(axis=1), -gap, atol=1e-5)
+    distance = np.abs(gap) / np.linalg.norm(normal, NORMS[norm].dual_order, axis=1)
+    np.testing.assert_allclose(lengths(move, norm), distance, rtol=1e-4)
+
+
+@pytest.mark.parametrize("norm", list(NORMS))
+def test_the_square_attack_starts_on_the_surface_and_changes_its_perturbation(norm):
+    geometry, key = NORMS[norm], jax.random.key(0)
+    start = geometry.square_start(key, (10, 10, 3))
+    assert lengths(start[None], norm)[0] == pytest.approx(1, rel=1e-5)
+    side = geometry.square_sides(np.array([0]))[0]
+    changed = geometry.square_change(0.1 * start, 0.1, side, jax.random.uniform(key, (8,)))
+    assert side >= 1
+    assert np.abs(changed - 0.1 * start).max() > 1e-3

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from robust_vit_jax.attacks.compiled import PRECISION
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.runtime.devices import compiler_options, split_by_example
+from robust_vit_jax.runtime.devices import batch_sharding, compiler_options
 
 _TRIAL_IMAGES = 4
 _COPIES_OF_AN_IMAGE = 24  # An attack holds these copies besides the model's activations.
@@ -30,7 +30,7 @@ def _input_gradient(victim: Victim, images: jax.Array) -> jax.Array:
 def bytes_per_image(victim: Victim, image_shape: tuple[int, ...], mesh: Mesh) -> int:
     """Returns the working memory of an attack per image. The victim may hold only array shapes."""
     shape = (_TRIAL_IMAGES * mesh.size, *image_shape)
-    images = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=split_by_example(mesh))
+    images = jax.ShapeDtypeStruct(shape, jnp.float32, sharding=batch_sharding(mesh))
     try:
         lowered = _input_gradient.lower(victim, images)
     except (ValueError, TypeError, NotImplementedError):  # Square still works without a gradient.

@@ -110,8 +110,9 @@ def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax
         count, slots = carry
         return count + 1, _iterate(attack, context, slots, _victim_key(context, key, count))
 
-    first = (jnp.int32(0), fresh_slots(attack, context))
-    _, slots = jax.lax.while_loop(lambda c: (c[1].running(attack) & wanted).any(), body, first)
+    with jax.default_matmul_precision(PRECISION):
+        first = (jnp.int32(0), fresh_slots(attack, context))
+        _, slots = jax.lax.while_loop(lambda c: (c[1].running(attack) & wanted).any(), body, first)
     return slots.finding
 
 
@@ -140,8 +141,7 @@ def attack_one_batch(
             jobs = Jobs(images, labels, targets, jnp.arange(len(labels)), run * ones)
             attack_key, judge_key = jax.random.split(jax.random.fold_in(stage_key, run))
             context = Context(victim, threat, jobs, key)
-            with jax.default_matmul_precision(PRECISION):
-                finding = run_to_the_end(stage.attack, context, robust, attack_key)
+            finding = run_to_the_end(stage.attack, context, robust, attack_key)
             judged = judge(victim, threat, images, delta_or_nan(finding), judge_key)
             correct = judged.finite & (judged.logits.argmax(axis=-1) == labels)
             return where(robust, judged.images, proposals), robust & correct

@@ -112,7 +112,7 @@ def apgd(
         targeted: uses the targeted DLR loss, towards each of the 9 likeliest wrong classes.
         restarts: the number of runs on an image, each from another random start.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
-            run as one batch, and a NaN gradient shows as NaN pixels.
+            run as one batch, and a NaN from the model shows as NaN pixels.
 
     Returns:
         The adversarial images. One that resists comes back at the highest loss of its last run.
@@ -164,7 +164,7 @@ def fab(
             backward pass for every class, which is slow beyond about ten classes.
         restarts: the number of runs on an image. All but the first start at random.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
-            run as one batch, and a NaN gradient shows as NaN pixels.
+            run as one batch, and a NaN from the model shows as NaN pixels.
 
     Returns:
         The adversarial images. An image that resists comes back unchanged.
@@ -209,7 +209,7 @@ def square(
         queries: the number of random proposals in each run.
         restarts: the number of runs on an image, each from another random start.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
-            run as one batch, and a NaN gradient shows as NaN pixels.
+            run as one batch, and a NaN from the model shows as NaN pixels.
 
     Returns:
         The adversarial images. One that resists comes back at the smallest margin of its last run.
@@ -253,7 +253,7 @@ def autoattack(
         version: `standard`; `plus`; `rand`, for a randomised model that takes a `key`; or `fast`,
             whose results are not comparable with published numbers.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
-            run as one batch, and a NaN gradient shows as NaN pixels.
+            run as one batch, and a NaN from the model shows as NaN pixels.
 
     Returns:
         The adversarial images. An image that resists, or is misclassified already, is unchanged.

@@ -17,7 +17,7 @@ from robust_vit_jax.attacks.gradient_masking import are_probabilities
 from robust_vit_jax.attacks.losses import rank_wrong_classes
 from robust_vit_jax.attacks.protocol import NO_TARGET, Context, Finding, Jobs, Victim
 from robust_vit_jax.attacks.stages import TARGETS, Stage
-from robust_vit_jax.runtime.devices import replicated, split_by_example
+from robust_vit_jax.runtime.devices import batch_sharding, replicated
 from robust_vit_jax.threat import Threat
 
 # A CPU does about this much work, in weights × pixel values, in the time of one compilation.
@@ -144,7 +144,7 @@ class _Job:
 
 @functools.lru_cache
 def _jit_advance(mesh: Mesh) -> Any:
-    return jax.jit(advance, out_shardings=split_by_example(mesh), donate_argnames="slots")
+    return jax.jit(advance, out_shardings=batch_sharding(mesh), donate_argnames="slots")
 
 
 class Pool:
@@ -261,7 +261,7 @@ class Pool:
         return jax.random.fold_in(self._key, np.uint32(2**32 - 1 - next(self._key_count)))
 
     def _put(self, batch: Any) -> Any:
-        return jax.device_put(batch, split_by_example(self._mesh))
+        return jax.device_put(batch, batch_sharding(self._mesh))
 
 
 def _burst(iterations: int) -> int:

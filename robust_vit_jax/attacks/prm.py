@@ -50,11 +50,11 @@ def prm_mask(images: ArrayLike, *, key: jax.Array, p: float, patch_size: int) ->
         masked = jnp.floor(grid**2 * jnp.float32(p) * (1 + 2**-22))
     else:
         masked = math.floor(grid**2 * Fraction(float(p)).limit_denominator())
-    mask = draw_patch_mask(key, shape[:1], grid, masked)
+    mask = sample_patch_mask(key, shape[:1], grid, masked)
     return apply_patch_mask(mask, jnp.ones((*shape[:3], 1))) > 0
 
 
-def draw_patch_mask(
+def sample_patch_mask(
     key: jax.Array, leading: tuple[int, ...], grid: int, masked: int | jax.Array
 ) -> jax.Array:
     """Samples bool[*leading, grid, grid]: masks that are False on exactly `masked` patches.

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import evaluation_step
+from robust_vit_jax.config.derived import eval_step_size
 from robust_vit_jax.config.resolve import flatten
 from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.errors import UserError
@@ -177,7 +177,7 @@ def evaluate_like(run: Run, example: Run, columns: Iterable[str]) -> str:
     """Returns the command that evaluates `run` for those columns, as `example` was evaluated."""
     theirs, saved = example.report, flatten(run.config)
     saved["threat.eps"] = exact_length(saved["threat.eps"])
-    saved["eval.step_size"] = exact_length(evaluation_step(run.config, theirs["threat"]["eps"]))
+    saved["eval.step_size"] = exact_length(eval_step_size(run.config, theirs["threat"]["eps"]))
     saved["eval.checkpoint"] = run.planned_checkpoint
     limited = theirs["examples"] < theirs["data"]["test_examples"]
     wanted = {

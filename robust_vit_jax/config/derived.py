@@ -40,7 +40,7 @@ def configured_network(config: ConfigDict) -> Network:
 
 def loss_depends_on_micro_batches(config: ConfigDict) -> bool:
     """Returns whether micro-batches may change the loss, as with BatchNorm or a user's code."""
-    return configured_network(config).sees_the_batch or bool(config.objective)
+    return configured_network(config).batch_dependent or bool(config.objective)
 
 
 def evaluation_batch_size(config: ConfigDict) -> int:
@@ -48,7 +48,7 @@ def evaluation_batch_size(config: ConfigDict) -> int:
     return int(config.eval.batch_size or config.batch_size // config.accumulation)
 
 
-def evaluation_step(config: ConfigDict, eps: float) -> float:
+def eval_step_size(config: ConfigDict, eps: float) -> float:
     """Returns the step size of PGD and CW in an evaluation at `eps`.
 
     Unless `eval.step_size` is set, it is the training attack's, as in the paper, if that lies

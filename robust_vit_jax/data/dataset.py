@@ -47,7 +47,7 @@ class Split:
     def __getitem__(self, position: int) -> Example:
         return self.read(int(self.indices[position]))
 
-    def shown_name(self, index: int) -> str:
+    def display_name(self, index: int) -> str:
         """Returns the name of an example, escaped for a message or a Markdown report."""
         return verbatim(self.name(index)) if self.name else f"image {index}"
 
@@ -71,7 +71,7 @@ class Dataset:
 
     Attributes:
         fingerprint: a string that changes with the training data, but not with its location.
-        drawn_test: whether the test set is a random sample of the source. If so, adding or removing
+        sampled_test: whether the test set is a sample of the source. If so, adding or removing
             images changes which of them are test images.
         medium: where the images are stored: `memory`, `disk` or `bucket`.
         ignored: the files that are neither images nor known system or annotation files.
@@ -85,7 +85,7 @@ class Dataset:
     class_names: tuple[str, ...]
     channels: int
     fingerprint: str
-    drawn_test: bool = False
+    sampled_test: bool = False
     medium: str = "disk"
     ignored: Sequence[str] = ()
     named_for_testing: bool = False
@@ -94,7 +94,7 @@ class Dataset:
     def all_for_testing(self) -> "Dataset":
         """Undoes the sampling of a test set, for a model that has seen none of these images."""
         every = np.union1d(self.train.indices, self.test.indices)
-        return dataclasses.replace(self, test=self.test.only(every), drawn_test=False)
+        return dataclasses.replace(self, test=self.test.only(every), sampled_test=False)
 
 
 def sample_test_set(split: Split, seed: int) -> tuple[Split, Split]:

@@ -57,7 +57,7 @@ def decode(
     try:
         pixels = None if grey else _decode_plain_jpeg(data, rotate)
         if pixels is None:
-            image = colours.upright_rgb(_open(io.BytesIO(data)), rotate)
+            image = colours.to_rgb(_open(io.BytesIO(data)), rotate)
             pixels = np.atleast_3d(np.asarray(image.convert("L") if grey else image))
     except Image.UnidentifiedImageError as error:
         raise UnreadableImage(name, "it is in no known format") from error

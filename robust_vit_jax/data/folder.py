@@ -176,7 +176,7 @@ def load_folder(
         class_names,
         channels=3,
         fingerprint=_fingerprint(listing, train),
-        drawn_test=not test_root,
+        sampled_test=not test_root,
         ignored=ignored,
         named_for_testing=train_root.absolute().name.lower() in TEST_FOLDERS,
         by_extension=functools.partial(load_folder, directory, seed, training, True, colours),

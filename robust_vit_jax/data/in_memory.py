@@ -88,7 +88,7 @@ def _checked(
 def _pixels(image: Any, name: str, colours: Colours) -> np.ndarray:
     """Converts a Pillow image or an array to uint8[height, width, 1 or 3]."""
     if isinstance(image, Image.Image):
-        image = colours.upright_rgb(image).convert("L" if image.mode == "L" else "RGB")
+        image = colours.to_rgb(image).convert("L" if image.mode == "L" else "RGB")
     pixels = np.asarray(image)
     if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,)) or not pixels.size:
         raise UserError(

@@ -44,7 +44,7 @@ def too_many_unreadable(count: int, total: int) -> bool:
 
 
 @dataclasses.dataclass
-class Unreadable:
+class UnreadableLog:
     """A record of the unreadable training images that were replaced by others.
 
     Attributes:
@@ -85,7 +85,7 @@ def training_batches(
     workers: int = 0,
     in_bucket: bool = False,
     place: Callable[[Batch], Batch] = lambda batch: batch,
-    unreadable: Unreadable | None = None,
+    unreadable: UnreadableLog | None = None,
     extra: Extra | None = None,
 ) -> Batches:
     """Yields the batches of `steps`, from an endless stream that is reshuffled on each pass.
@@ -98,7 +98,7 @@ def training_batches(
         unreadable: records the images that were replaced.
         extra: extra images, which fill the last rows of each batch from a separate stream.
     """
-    unreadable = unreadable or Unreadable(len(split), len(extra.split) if extra else 0)
+    unreadable = unreadable or UnreadableLog(len(split), len(extra.split) if extra else 0)
     host_rows = list(range(batch_size) if rows is None else rows)
     extra_rows = extra.rows if extra else 0
     dataset_rows = batch_size - extra_rows

@@ -89,7 +89,7 @@ def survey(
     return Survey.joined(parts)
 
 
-def in_both(first: Survey, second: Survey) -> list[tuple[int, int]]:
+def shared_images(first: Survey, second: Survey) -> list[tuple[int, int]]:
     """Returns a pair of indices, (in second, in first), for each image that both surveys have."""
     known = dict(zip(first.digests[:, 0].tolist(), first.indices.tolist(), strict=True))
     pairs = zip(second.digests[:, 0].tolist(), second.indices.tolist(), strict=True)
@@ -100,7 +100,7 @@ def decoding_warnings(found: Survey, split: Split, title: str) -> list[str]:
     """Returns warnings about images that the model probably sees differently from a viewer."""
 
     def describe(indices: np.ndarray) -> str:
-        return f"{len(indices):,} of the {title} images, such as {split.shown_name(indices[0])},"
+        return f"{len(indices):,} of the {title} images, such as {split.display_name(indices[0])},"
 
     warnings = []
     if len(found.transparent):

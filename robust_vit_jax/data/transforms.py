@@ -39,7 +39,9 @@ class Augmentation:
 
     def __call__(self, pixels: np.ndarray, random: np.random.Generator) -> np.ndarray:
         if self.crop == "resized":
-            top, left, height, width = draw_box(len(pixels), pixels.shape[1], self.min_area, random)
+            top, left, height, width = sample_crop_box(
+                len(pixels), pixels.shape[1], self.min_area, random
+            )
             box = pixels[top : top + height, left : left + width]
             pixels = quick_resize(box, self.size, self.size, self.preprocessing.interpolation)
         else:
@@ -94,7 +96,7 @@ def padded_crop(pixels: np.ndarray, padding: int, random: np.random.Generator) -
     return cropped
 
 
-def draw_box(
+def sample_crop_box(
     height: int, width: int, min_area: float, random: np.random.Generator
 ) -> tuple[int, int, int, int]:
     """Samples the top, left, height and width of an Inception-style crop.

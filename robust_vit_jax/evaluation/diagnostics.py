@@ -10,7 +10,7 @@ from robust_vit_jax.evaluation.evaluator import Evaluator, Results
 from robust_vit_jax.threat import Threat
 
 
-def shortfall(reach: float, threat: Threat) -> str | None:
+def required_reach(reach: float, threat: Threat) -> str | None:
     """Returns the distance that PGD's steps must add up to, such as `2ε`, if `reach` is less."""
     radii = threat.geometry.pgd_reach
     if reach >= radii * threat.eps * (1 - 1e-6):
@@ -18,7 +18,7 @@ def shortfall(reach: float, threat: Threat) -> str | None:
     return "ε" if radii == 1 else f"{radii}ε"
 
 
-def weaknesses(evaluator: Evaluator) -> list[str]:
+def weak_attack_warnings(evaluator: Evaluator) -> list[str]:
     """Returns a warning for each attack whose settings overstate the robustness of any model."""
     threat, warnings = evaluator.threat, []
     for name in evaluator.attacks:
@@ -31,7 +31,7 @@ def weaknesses(evaluator: Evaluator) -> list[str]:
                 f"ε = {threat.eps:.3g}, so it cannot settle and its accuracy may be too high. "
                 "Lower the step size."
             )
-        elif needed := shortfall(reach, threat):
+        elif needed := required_reach(reach, threat):
             warnings.append(
                 f"{title(name)} moves at most {reach:.3g}, less than {needed} for "
                 f"ε = {threat.eps:.3g}, so its accuracy is too high. Raise the step size."

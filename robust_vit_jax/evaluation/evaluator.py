@@ -28,7 +28,7 @@ from robust_vit_jax.models.custom import Custom
 from robust_vit_jax.runtime.chunks import attack_batch_size
 from robust_vit_jax.runtime.console import Progress, log
 from robust_vit_jax.runtime.devices import replicated
-from robust_vit_jax.runtime.hosts import gather, is_leader, on_leader, pooled, process_share
+from robust_vit_jax.runtime.hosts import gather, is_leader, on_leader, pool_results, process_share
 from robust_vit_jax.runtime.memory import free_bytes
 from robust_vit_jax.text import format_length
 from robust_vit_jax.threat import Threat
@@ -175,7 +175,7 @@ class Evaluator:
                 [(start, pool.classify([batch]), digest_each(*batch))]
                 for start, batch in zip(starts, batches, strict=True)
             )
-            for received in pooled(work):
+            for received in pool_results(work):
                 results += received
                 images = sum(len(clean.labels) for _, clean, _ in received)
                 progress.advance(images, images)
@@ -254,7 +254,7 @@ class Evaluator:
                 )
                 work = map(without_unwanted_images, pool.attack(stage, queue, clean.classes))
                 most = _PIXELS_PER_EXCHANGE / math.prod(examples.image_shape) if save else math.inf
-                for verdicts in pooled(work, most):
+                for verdicts in pool_results(work, most):
                     for verdict in verdicts:
                         yield verdict
                         if is_leader():

@@ -9,7 +9,7 @@ import numpy as np
 
 from robust_vit_jax import __version__
 from robust_vit_jax.evaluation.attack_names import ENSEMBLES
-from robust_vit_jax.evaluation.diagnostics import masking_flags, weaknesses
+from robust_vit_jax.evaluation.diagnostics import masking_flags, weak_attack_warnings
 from robust_vit_jax.evaluation.evaluator import Evaluator, Results
 from robust_vit_jax.evaluation.report import FORMAT_VERSION, ClassResult, Report
 
@@ -51,7 +51,7 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
         "step_size": evaluator.step_size,
         "seed": evaluator.seed,
         "flags": list(flags),
-        "warnings": weaknesses(evaluator) + list(flags.values()),
+        "warnings": weak_attack_warnings(evaluator) + list(flags.values()),
         "versions": {
             "robust_vit_jax": __version__,
             "jax": jax.__version__,

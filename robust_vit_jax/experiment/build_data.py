@@ -13,7 +13,7 @@ from robust_vit_jax.config.derived import configured_colours, extra_rows, held_o
 from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
-from robust_vit_jax.data.loader import Batches, Unreadable, count_workers, training_batches
+from robust_vit_jax.data.loader import Batches, UnreadableLog, count_workers, training_batches
 from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.data.subset import read_subset, select
 from robust_vit_jax.data.transforms import Augmentation
@@ -123,7 +123,7 @@ def data_workers(config: ConfigDict, data: RunData, model: Classifier) -> int:
 
 
 def build_batches(
-    config: ConfigDict, data: RunData, model: Classifier, steps: range, unreadable: Unreadable
+    config: ConfigDict, data: RunData, model: Classifier, steps: range, unreadable: UnreadableLog
 ) -> Batches:
     """Yields the batches of those steps, on the devices. Each host reads its devices' rows."""
     mesh = make_mesh()

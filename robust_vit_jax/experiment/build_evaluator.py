@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import evaluation_batch_size, evaluation_step
+from robust_vit_jax.config.derived import eval_step_size, evaluation_batch_size
 from robust_vit_jax.data.dataset import Split
 from robust_vit_jax.data.loader import Batches, evaluation_batches
 from robust_vit_jax.evaluation.attack_names import parse_attacks
@@ -27,7 +27,7 @@ def build_evaluator(config: ConfigDict) -> Evaluator:
     return Evaluator(
         Threat(config.threat.norm, config.threat.eps),
         parse_attacks(config.eval.attacks),
-        evaluation_step(config, config.threat.eps),
+        eval_step_size(config, config.threat.eps),
         config.seed,
         local_mesh(),
         -(-evaluation_batch_size(config) // jax.process_count()),

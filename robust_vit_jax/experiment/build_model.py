@@ -51,7 +51,8 @@ def create_model(
 ) -> Classifier:
     """Creates a model by its name, with new or pretrained weights.
 
-    A size that is left out comes from the pretrained weights, or else from the name.
+    A size that is left out comes from the name. But pretrained weights decide the classes, the
+    channels, the stem and the image, patch and window sizes, and must match the other sizes.
 
     Args:
         name: such as `vit_base`, `deit_tiny`, `convit_tiny`, `swin_tiny` or `resnet50`.

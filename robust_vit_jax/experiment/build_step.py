@@ -14,7 +14,7 @@ from robust_vit_jax.config.derived import (
     rising_epochs,
 )
 from robust_vit_jax.models.arithmetic import Arithmetic
-from robust_vit_jax.models.attention_guard import attention_fault
+from robust_vit_jax.models.attention_guard import fused_attention_problem
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.custom import CUSTOM
 from robust_vit_jax.models.fused_attention import FusedAttention
@@ -69,7 +69,7 @@ def build_step_settings(
     )
     if chosen_layout(config, mesh) == "cpu":
         return settings
-    return settings.with_mixing_shares(config.epochs * steps_per_epoch)
+    return settings.with_mixing_lambdas(config.epochs * steps_per_epoch)
 
 
 def _objective(method: str, attack: TrainingAttack, loss: UserLoss | None) -> Objective:
@@ -136,7 +136,9 @@ def with_verified_attention(model: Classifier, config: ConfigDict, mesh: Mesh) -
         return model
     on_one_device = dataclasses.replace(fused, mesh=None)
     micro_batch = config.batch_size // config.accumulation // mesh.size
-    fault = next(filter(None, gather(attention_fault(network, on_one_device, micro_batch))), None)
+    fault = next(
+        filter(None, gather(fused_attention_problem(network, on_one_device, micro_batch))), None
+    )
     if fault is None:
         return model
     fallback = "Plain attention is used instead, which needs more time and memory."

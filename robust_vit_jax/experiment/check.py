@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config.resolve import Config
 from robust_vit_jax.data.loader import UNREADABLE_SHARE, too_many_unreadable, training_batches
-from robust_vit_jax.data.survey import decoding_warnings, in_both, survey
+from robust_vit_jax.data.survey import decoding_warnings, shared_images, survey
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.figures import draw_batch
 from robust_vit_jax.experiment.build_data import RunData, build_augmentation
@@ -69,7 +69,7 @@ def _inspect_data(data: RunData) -> tuple[str, UserError | None]:
         return name(index) if name else f"image {index}"
 
     def duplicates(first: str, second: str) -> list[str]:
-        pairs = in_both(surveys[first], surveys[second])
+        pairs = shared_images(surveys[first], surveys[second])
         return [f"{name_of(second, copy)} = {name_of(first, original)}" for copy, original in pairs]
 
     training_splits = [name for name in surveys if name != "test"]

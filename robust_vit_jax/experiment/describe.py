@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config.derived import rising_epochs
 from robust_vit_jax.data.dataset import Dataset
-from robust_vit_jax.evaluation.diagnostics import shortfall, weaknesses
+from robust_vit_jax.evaluation.diagnostics import required_reach, weak_attack_warnings
 from robust_vit_jax.experiment.build_data import RunData, build_augmentation, data_workers
 from robust_vit_jax.experiment.build_evaluator import build_evaluator
 from robust_vit_jax.experiment.build_step import chosen_layout, chosen_precision
@@ -110,7 +110,7 @@ def ignored_files_warnings(dataset: Dataset) -> list[str]:
 
 def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> list[str]:
     """Returns warnings about settings that are valid, but probably not what the user meant."""
-    warnings = weaknesses(build_evaluator(config)) + ignored_files_warnings(data.dataset)
+    warnings = weak_attack_warnings(build_evaluator(config)) + ignored_files_warnings(data.dataset)
     network = model.network
     # A tiny image has few patches even if they are small, which deserves no warning.
     if isinstance(network, Transformer) and network.grid < 4 and network.patch_size > 4:
@@ -136,7 +136,7 @@ def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> lis
             "before the attack is at full strength. Lower warmup.epochs."
         )
     reach = config.attack.steps * config.attack.step_size
-    needed = shortfall(reach, Threat(config.threat.norm, config.threat.eps))
+    needed = required_reach(reach, Threat(config.threat.norm, config.threat.eps))
     if needed and TRAINING_ATTACKS[config.attack.name].takes_step_size:
         warnings.append(
             f"The training attack moves at most {format_length(reach)}, less than {needed}. Raise "

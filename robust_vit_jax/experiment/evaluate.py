@@ -138,7 +138,7 @@ def select_test_set(
     leaves out. If they cannot be, all are tested. It may add to `selected.warnings`.
     """
     dataset = data.dataset
-    if not dataset.drawn_test:
+    if not dataset.sampled_test:
         return data
     fewer_classes = len(dataset.class_names) < selected.model.num_classes
     other_images = dataset.named_for_testing or fewer_classes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from robust_vit_jax.data.loader import Unreadable
+from robust_vit_jax.data.loader import UnreadableLog
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.build_data import RunData, build_batches
 from robust_vit_jax.experiment.build_step import (
@@ -58,7 +58,7 @@ def fit(
     log.info("Compiled the training step in %.1f s.", time.perf_counter() - started)
 
     unscored = lacks_score(data, resumed)
-    unreadable = Unreadable(len(data.train), len(data.extra.split) if data.extra else 0)
+    unreadable = UnreadableLog(len(data.train), len(data.extra.split) if data.extra else 0)
     with signals.deferred_signals(), contextlib.ExitStack() as stack:
 
         def opened(resource: Any) -> Any:

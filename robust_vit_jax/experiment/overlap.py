@@ -82,7 +82,7 @@ def _count_overlap(model: Classifier, test: Survey, split: Split) -> tuple[int, 
     known = model.provenance.trained_on(test.digests.ravel()).reshape(-1, 2).any(axis=1)
     if not known.any():
         return 0, []
-    count, example = int(known.sum()), split.shown_name(int(test.indices[known][0]))
+    count, example = int(known.sum()), split.display_name(int(test.indices[known][0]))
     return count, [overlap_warning(count, len(split), example)]
 
 

@@ -25,7 +25,7 @@ from robust_vit_jax.experiment.build_step import build_step_settings, for_traini
 from robust_vit_jax.experiment.resume import checked_config
 from robust_vit_jax.models.classifier import Classifier, parameter_count
 from robust_vit_jax.models.network import variable_shapes
-from robust_vit_jax.planning.compiler import compile_only_mesh, with_compiler
+from robust_vit_jax.planning.compiler import call_with_compiler, compile_only_mesh
 from robust_vit_jax.planning.counts import Traffic, count_flops, count_traffic
 from robust_vit_jax.planning.gpus import Gpu
 from robust_vit_jax.runs.workdir import STEP_PROGRAM, open_workdir
@@ -100,7 +100,7 @@ def _workload(config: ConfigDict) -> Workload:
     )
 
 
-def model_of_shapes(config: ConfigDict, **fields: Any) -> Classifier:
+def abstract_model(config: ConfigDict, **fields: Any) -> Classifier:
     """Returns the config's model with shapes in place of weights. `fields` go to the network."""
     network = configured_network(config).clone(**fields)
     facts: Any = {"name": config.model.name, "mean": (0.5,), "std": (0.5,), "class_names": ()}
@@ -196,10 +196,10 @@ class Plan:
 
 
 def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
-    """Compiles the run for that many GPUs, and returns its costs. Call it in `with_compiler`."""
+    """Returns the costs of the run on that many GPUs. Call it in `call_with_compiler`."""
     config = resolve(config, {"precision": "bfloat16"} if config.precision == "auto" else {})
     mesh, data = compile_only_mesh(gpu, devices), _workload(config)
-    model = model_of_shapes(config, num_classes=data.classes, channels=data.channels)
+    model = abstract_model(config, num_classes=data.classes, channels=data.channels)
     log.info("Compiling for the %s. A large model takes a few minutes.", gpu.title)
     step = step_cost(config, model, mesh)
     # Held-out images are evaluated between epochs, while the training state is in memory.
@@ -218,7 +218,7 @@ def plan_run(
     config = checked_config(given, training=True)
     check_divides(config, devices)
     with open_workdir(workdir) as folder:
-        description, program = with_compiler(_plan_in_words, config, gpu, devices)
+        description, program = call_with_compiler(_plan_in_words, config, gpu, devices)
         folder.write(STEP_PROGRAM, program)
     return f"{description}\n\nThe step after the warm-up: {folder}/{STEP_PROGRAM}"
 

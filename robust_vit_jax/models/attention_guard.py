@@ -28,7 +28,7 @@ class _Call(NamedTuple):
     length: int
 
 
-def attention_fault(network: Network, attend: Attend, batch_size: int) -> str | None:
+def fused_attention_problem(network: Network, attend: Attend, batch_size: int) -> str | None:
     """Returns why `attend` is unsafe for that network and batch size, or None if it is safe."""
     for call in _calls(network, batch_size):
         try:

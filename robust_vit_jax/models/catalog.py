@@ -2,18 +2,37 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.models import convit, resnet, swin, vit
 from robust_vit_jax.models.custom import CUSTOM, Custom, custom_fields, custom_from_fields
+from robust_vit_jax.models.family import Family
 from robust_vit_jax.models.network import Network
 
 _RECORDS = (vit.FAMILY, convit.FAMILY, swin.FAMILY, resnet.FAMILY)
-FAMILIES = {network.family: record for record in _RECORDS for network in record.networks.values()}
-NETWORKS = {name: network for record in _RECORDS for name, network in record.networks.items()}
+
+
+def index_families(records: Iterable[Family]) -> tuple[dict[str, Family], dict[str, Network]]:
+    """Returns the records by family name, and the networks by model name.
+
+    It refuses a network that lacks a piece, or that takes the name of another.
+    """
+    families: dict[str, Family] = {}
+    networks: dict[str, Network] = {}
+    for record in records:
+        for name, network in record.networks.items():
+            family = getattr(type(network), "family", "")
+            if not family or families.setdefault(family, record) is not record or name in networks:
+                raise TypeError(f"{name} needs a `family` and a model name that no other one has.")
+            _ = network.num_blocks, network.tokens  # Each raises if the class does not define it.
+            networks[name] = network
+    return families, networks
+
+
+FAMILIES, NETWORKS = index_families(_RECORDS)
 
 
 def make_network(name: str, **sizes: Any) -> Network:

@@ -116,7 +116,7 @@ class Classifier(struct.PyTreeNode):
                 "PIL.Image.open or PIL.Image.fromarray."
             )
         size, _, channels = self.input_shape
-        image = self.preprocessing.colours.upright_rgb(image)
+        image = self.preprocessing.colours.to_rgb(image)
         image = image.convert("L" if channels == 1 else "RGB")
         return self.preprocessing.apply(np.atleast_3d(np.asarray(image)), size) / np.float32(255)
 
@@ -240,7 +240,7 @@ def model_digest(model: Classifier) -> str:
     return digest([json.dumps(function, sort_keys=True).encode(), variables(model)])
 
 
-def without_weights(description: Mapping[str, Any], module: Any = None) -> Classifier:
+def model_from_description(description: Mapping[str, Any], module: Any = None) -> Classifier:
     """Rebuilds the model that `describe_model` described. Give it weights with `replace`."""
     saved = description["model"]
     network = network_from_fields(saved["family"], saved["network"], module)

@@ -7,7 +7,7 @@ import jax
 
 from robust_vit_jax.models.arithmetic import Arithmetic, convolve
 from robust_vit_jax.models.layers import LayerNorm, gelu
-from robust_vit_jax.runtime.devices import with_whole_kernel
+from robust_vit_jax.runtime.devices import with_gathered_kernel
 
 CONV_STEM = "patch_embed.proj.stem"  # The checkpoints of Singh et al. use this prefix.
 _FIRST_WIDTH = 48
@@ -28,7 +28,7 @@ class _Halve(nn.Module):
         kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
         layer = functools.partial(convolve, stride=2, arithmetic=self.arithmetic)
         bias = self.param("bias", nn.initializers.zeros, shape[-1:])
-        x = with_whole_kernel(layer, x, kernel)
+        x = with_gathered_kernel(layer, x, kernel)
         return x + bias.astype(x.dtype)
 
 

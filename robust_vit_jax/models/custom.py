@@ -25,7 +25,7 @@ class Custom(Network):
     """
 
     family = CUSTOM
-    sees_the_batch = True
+    batch_dependent = True
     module: Any = None
 
     @property

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from robust_vit_jax.models.arithmetic import Arithmetic, in_float32, matmul
-from robust_vit_jax.runtime.devices import with_whole_kernel
+from robust_vit_jax.runtime.devices import with_gathered_kernel
 
 small_normal = nn.initializers.normal(0.02)
 
@@ -68,7 +68,7 @@ class Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         product = functools.partial(matmul, "ni,io->no", arithmetic=self.arithmetic)
-        rows = with_whole_kernel(product, x.reshape(-1, x.shape[-1]), kernel)
+        rows = with_gathered_kernel(product, x.reshape(-1, x.shape[-1]), kernel)
         shape = (*x.shape[:-1], self.features)
         # cuBLAS adds the bias within the matmul, but only while its result is still a matrix.
         y = rows if self.arithmetic.for_accelerator else rows.reshape(shape)

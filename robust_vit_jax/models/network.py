@@ -47,13 +47,13 @@ class Network(nn.Module):
 
     Attributes:
         family: the family's name, as checkpoints store it.
-        sees_the_batch: whether, in training, one image's logits may depend on the other images.
+        batch_dependent: whether, in training, one image's logits may depend on the other images.
         masks_own_patches: whether PRM's patches are by default the network's patches.
         remat: whether the backward pass recomputes each block rather than store its activations.
     """
 
     family: ClassVar[str]
-    sees_the_batch: ClassVar[bool] = False
+    batch_dependent: ClassVar[bool] = False
     masks_own_patches: ClassVar[bool] = False
     image_size: int = 224
     channels: int = 3
@@ -64,12 +64,12 @@ class Network(nn.Module):
     @property
     def num_blocks(self) -> int:
         """The number of blocks that have attention."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define num_blocks.")
 
     @property
     def tokens(self) -> int:
         """The number of positions per image in the layers that take most of the time."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define tokens.")
 
     @nn.nowrap
     def check_sizes(self) -> None:
@@ -87,6 +87,7 @@ class Network(nn.Module):
         """Passes x through `depth` blocks of `kind(*fields)`, with parameters stacked in `name`.
 
         Block i is called with x and with row i of each array in `each`. A None is passed as None.
+        It returns the pair (x, None), as `nn.scan` requires.
         """
         if self.is_initializing() or not self.arithmetic.for_accelerator:
             # A scan compiles one block in place of all, but copies every activation into a stack.

@@ -30,7 +30,7 @@ class Colours:
     background: str = ""
     bit_depth: int = 16
 
-    def upright_rgb(self, opened: Image.Image, rotate: bool = True) -> Image.Image:
+    def to_rgb(self, opened: Image.Image, rotate: bool = True) -> Image.Image:
         """Converts an image to 8-bit RGB. If `rotate`, it also applies the EXIF orientation."""
         opened.load()  # Loading rotates a TIFF, and removes its orientation tag.
         needs_rotation = rotate and opened.getexif().get(ExifTags.Base.Orientation, 1) != 1

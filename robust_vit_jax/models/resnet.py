@@ -13,7 +13,7 @@ from robust_vit_jax.models.arithmetic import Arithmetic, convolve, in_float32
 from robust_vit_jax.models.family import Family, Pretrained, Sizes
 from robust_vit_jax.models.layers import head
 from robust_vit_jax.models.network import Network
-from robust_vit_jax.runtime.devices import with_whole_kernel
+from robust_vit_jax.runtime.devices import with_gathered_kernel
 
 # Each stem gives the size and the stride of the first convolution. Max pooling follows either.
 STEMS = {"imagenet": (7, 2), "cifar": (3, 1)}
@@ -44,7 +44,7 @@ class ConvNorm(nn.Module):
         running_var = self.variable("batch_stats", "var", jnp.ones, shape)
 
         layer = functools.partial(convolve, stride=self.stride, arithmetic=self.arithmetic)
-        x = with_whole_kernel(layer, x, kernel)
+        x = with_gathered_kernel(layer, x, kernel)
         mean, var = running_mean.value, running_var.value
         if train:
             # Under jit, the statistics span the global batch, however it is split over devices.
@@ -83,7 +83,7 @@ class ResNet(Network):
     """
 
     family = "resnet"
-    sees_the_batch = True
+    batch_dependent = True
     width: int = 64
     stages: tuple[int, ...] = (3, 4, 6, 3)
     bottleneck: bool = True

@@ -47,7 +47,7 @@ def has_compiler() -> bool:
     return _in_environment() or (compiler_folder() / "jax_plugins").is_dir()
 
 
-def with_compiler(function: Callable[..., T], *arguments: Any) -> T:
+def call_with_compiler(function: Callable[..., T], *arguments: Any) -> T:
     """Returns `function(*arguments)`, computed in a new process that has the GPU compiler.
 
     A new process is needed because JAX looks for CUDA only while it is being imported.
@@ -71,7 +71,7 @@ def with_compiler(function: Callable[..., T], *arguments: Any) -> T:
 def compile_only_mesh(gpu: Gpu, count: int) -> Mesh:
     """Returns a mesh of GPUs that programs can be compiled for, but not run on.
 
-    It works only within `with_compiler`.
+    It works only within `call_with_compiler`.
     """
     target, shape = describe_for_xla(gpu), f"1x1x{count}"
     found = topologies.get_topology_desc(gpu.title, "cuda", target_config=target, topology=shape)

@@ -18,14 +18,19 @@ from etils import epath
 
 from robust_vit_jax.config.keys import CHECKPOINT_CHOICES
 from robust_vit_jax.errors import UserError, first_line, is_transient, unknown
-from robust_vit_jax.models.classifier import Classifier, variables, with_provenance, without_weights
+from robust_vit_jax.models.classifier import (
+    Classifier,
+    model_from_description,
+    variables,
+    with_provenance,
+)
 from robust_vit_jax.models.network import variable_shapes
 from robust_vit_jax.runs.checkpoint_paths import readable
 from robust_vit_jax.runs.workdir import Workdir
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.hosts import is_leader, on_leader, together
 from robust_vit_jax.storage.buckets import in_bucket
-from robust_vit_jax.storage.files import wait_for_file, write_whole
+from robust_vit_jax.storage.files import wait_for_file, write_atomically
 from robust_vit_jax.training.state import TrainState, to_items
 
 CHECKPOINT_VERSION = 3
@@ -49,7 +54,7 @@ class Checkpoint:
 
     def read_model(self, module: Any = None) -> Classifier:
         """Reads the model. `module` is the user's Flax module, if the run has one."""
-        model = without_weights(self.metadata, module)
+        model = model_from_description(self.metadata, module)
         shapes = variable_shapes(model.network)
         weights = {item: self.read(item, like) for item, like in shapes.items() if like}
         return model.replace(**weights)
@@ -273,7 +278,7 @@ class CheckpointWriter:
         if in_bucket(file):
             on_leader(lambda: file.write_text(repr(score)))
         else:
-            on_leader(lambda: write_whole(Path(file), repr(score)))
+            on_leader(lambda: write_atomically(Path(file), repr(score)))
 
     def check(self) -> None:
         """Raises if the last save has failed, so that training does not go on unsaved."""

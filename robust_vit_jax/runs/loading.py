@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from robust_vit_jax.errors import UserError, first_line
-from robust_vit_jax.models.classifier import Classifier, with_provenance, without_weights
+from robust_vit_jax.models.classifier import Classifier, model_from_description, with_provenance
 from robust_vit_jax.runs.checkpoints import restore
 from robust_vit_jax.runs.workdir import open_workdir
 from robust_vit_jax.weights.fit import fit_weights
@@ -47,7 +47,7 @@ def load(
         raise UserError(f"{path} is an export, which holds one model. Leave out checkpoint.")
     weights = read_pretrained(str(folder))
     try:
-        model = without_weights(weights.config[EXPORT_SECTION], module)
+        model = model_from_description(weights.config[EXPORT_SECTION], module)
     except (KeyError, TypeError) as error:
         raise UserError(
             f"The config.json in {path} is damaged ({first_line(error)}). Export the model again."

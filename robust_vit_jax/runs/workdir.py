@@ -54,7 +54,7 @@ class Workdir(files.Folder):
     def write(self, name: str, contents: str | bytes) -> None:
         """Writes a file atomically, and creates its folder if necessary."""
         (self / name).parent.mkdir(parents=True, exist_ok=True)
-        files.write_whole(self / name, contents)
+        files.write_atomically(self / name, contents)
 
     def saved_config(self, cure: str = "Choose another --workdir.") -> ConfigDict | None:
         """Returns the config of the experiment that the directory holds, if it holds one.

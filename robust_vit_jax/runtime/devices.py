@@ -46,12 +46,12 @@ def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
 
 
-def split_by_example(mesh: Mesh) -> NamedSharding:
+def batch_sharding(mesh: Mesh) -> NamedSharding:
     """Returns the sharding that divides an array's first axis among the devices."""
     return NamedSharding(mesh, PartitionSpec("data"))
 
 
-def with_whole_kernel(
+def with_gathered_kernel(
     layer: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, kernel: jax.Array
 ) -> jax.Array:
     """Computes `layer(x, kernel)`, gathering a sharded kernel for the forward and backward pass.
@@ -75,13 +75,13 @@ def _not_gathered(primitive: Any, *operands: Any, **options: Any) -> bool:
 
 def local_rows(mesh: Mesh, batch_size: int) -> list[int]:
     """Returns the rows of a batch that this host's devices hold. On a pod they may be scattered."""
-    shards = split_by_example(mesh).addressable_devices_indices_map((batch_size,)).values()
+    shards = batch_sharding(mesh).addressable_devices_indices_map((batch_size,)).values()
     return sorted(row for shard in shards if shard for row in range(batch_size)[shard[0]])
 
 
 def from_local_rows(mesh: Mesh, batch: Any) -> Any:
     """Assembles a batch that is sharded over all devices from each host's `local_rows`."""
-    return jax.make_array_from_process_local_data(split_by_example(mesh), batch)
+    return jax.make_array_from_process_local_data(batch_sharding(mesh), batch)
 
 
 def place(tree: Any, shardings: Any) -> Any:

@@ -75,7 +75,7 @@ def process_share(items: np.ndarray) -> np.ndarray:
     return items[jax.process_index() :: jax.process_count()]
 
 
-def pooled(work: Iterator[list[T]], limit: float = math.inf) -> Iterator[list[T]]:
+def pool_results(work: Iterator[list[T]], limit: float = math.inf) -> Iterator[list[T]]:
     """Yields the items that `work` gives in all processes, while each runs at its own pace.
 
     A deferred signal in any process stops them all, after they have received the finished items.

@@ -28,7 +28,7 @@ def to_json(value: Mapping[str, Any]) -> str:
     return json.dumps(value, indent=2) + "\n"
 
 
-def write_whole(path: Path, contents: str | bytes) -> None:
+def write_atomically(path: Path, contents: str | bytes) -> None:
     """Writes a file atomically, so that a reader never sees a part of it."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_bytes(contents.encode() if isinstance(contents, str) else contents)

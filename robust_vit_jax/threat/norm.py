@@ -49,7 +49,10 @@ class Norm(abc.ABC):
 
     @abc.abstractmethod
     def steepest_ascent(self, gradient: jax.Array) -> jax.Array:
-        """Returns the step of length 1 that raises the loss most, or 0 for a zero gradient."""
+        """Returns the step of length 1 that raises the loss most, or 0 for a zero gradient.
+
+        It must hold for gradients as small as 1e-30 and as large as 1e30.
+        """
 
     @abc.abstractmethod
     def project(self, delta: jax.Array, images: jax.Array, eps: Radius) -> jax.Array:

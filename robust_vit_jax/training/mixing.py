@@ -22,7 +22,7 @@ class Mixing:
     def enabled(self) -> bool:
         return bool(self.prob and (self.mixup_alpha or self.cutmix_alpha))
 
-    def draw(
+    def sample(
         self, key: jax.Array, height: int, width: int, lam: jax.Array | None = None
     ) -> jax.Array:
         """Samples float[height, width, 1]: the weight of each pixel against its partner image's.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from robust_vit_jax.models.network import is_kernel
-from robust_vit_jax.runtime.devices import compiler_options, replicated, split_by_example
+from robust_vit_jax.runtime.devices import batch_sharding, compiler_options, replicated
 from robust_vit_jax.runtime.memory import check_fits, release_freed_memory
 from robust_vit_jax.training.state import TrainState
 from robust_vit_jax.training.step import StepSettings, train_step
@@ -35,13 +35,13 @@ def state_shardings(state: TrainState, mesh: Mesh, shard_parameters: bool) -> An
 
 def jit_train_step(mesh: Mesh, shardings: Any = None) -> jax.stages.Wrapped:
     """Returns `train_step` jitted, with the batch split over the mesh and the state donated."""
-    copied, split = replicated(mesh), split_by_example(mesh)
+    copied, split = replicated(mesh), batch_sharding(mesh)
     state = copied if shardings is None else shardings
     sharded = any(not sharding.is_fully_replicated for sharding in jax.tree.leaves(state))
 
     @functools.wraps(train_step)
     def on_the_mesh(*arguments: Any) -> Any:
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # See `with_whole_kernel`.
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):  # See `with_gathered_kernel`.
             return train_step(*arguments)
 
     return jax.jit(

@@ -47,7 +47,7 @@ class StepSettings(struct.PyTreeNode):
         label_smoothing: the weight of the uniform distribution in the targets.
         awp: the settings of adversarial weight perturbation.
         ema_decay: the decay of the weights' moving average, or 0 for none.
-        mixing_shares: each step's mixing weight λ, if it was sampled beforehand. It is traced.
+        mixing_lambdas: each step's mixing weight λ, if it was sampled beforehand. It is traced.
     """
 
     key: jax.Array
@@ -68,13 +68,13 @@ class StepSettings(struct.PyTreeNode):
     label_smoothing: float = struct.field(pytree_node=False, default=0.0)
     awp: WeightPerturbation = struct.field(pytree_node=False, default=WeightPerturbation())
     ema_decay: float = struct.field(pytree_node=False, default=0.0)
-    mixing_shares: jax.Array | None = None
+    mixing_lambdas: jax.Array | None = None
 
     def after_warmup(self) -> "StepSettings":
         """Returns the settings for the steps at which p is 0, which compile without ARD or PRM."""
         return self.replace(warmup=dataclasses.replace(self.warmup, steps=0))
 
-    def with_mixing_shares(self, steps: int) -> "StepSettings":
+    def with_mixing_lambdas(self, steps: int) -> "StepSettings":
         """Returns the settings with the mixing weight λ of every step sampled in advance.
 
         Sampling λ within the step takes loops in which a GPU waits for its host.
@@ -86,7 +86,7 @@ class StepSettings(struct.PyTreeNode):
             return self.mixing.sample_lambda(_keys(key, step)[0])
 
         sample_all = jax.jit(jax.vmap(sample, (None, 0)))
-        return self.replace(mixing_shares=sample_all(self.key, jnp.arange(steps)))
+        return self.replace(mixing_lambdas=sample_all(self.key, jnp.arange(steps)))
 
     def at(self, step: jax.Array) -> "StepSettings":
         """Returns the settings with ε and the step size as far as they have grown by that step."""
@@ -101,10 +101,10 @@ class RandomSamples(NamedTuple):
     """The random samples of one step. Any that the step settings do not use is None.
 
     Attributes:
-        kept: the weight that each pixel keeps under mixup or CutMix, from `Mixing.draw`.
+        kept: the weight that each pixel keeps under mixup or CutMix, from `Mixing.sample`.
         start: the attack's initial δ.
-        skips: the blocks whose attention gradient ARD drops, from `Warmup.draw_skips`.
-        masks: PRM's patch masks, from `Warmup.draw_masks`.
+        skips: the blocks whose attention gradient ARD drops, from `Warmup.sample_skips`.
+        masks: PRM's patch masks, from `Warmup.sample_masks`.
         paths: the random key of stochastic depth.
     """
 
@@ -119,20 +119,20 @@ def _keys(key: jax.Array, step: jax.Array) -> jax.Array:
     return jax.random.split(jax.random.fold_in(key, step), 5)
 
 
-def draw_samples(
+def random_samples(
     settings: StepSettings, step: jax.Array, shape: tuple[int, ...], blocks: int
 ) -> RandomSamples:
     """Returns a step's random samples for a batch of that shape, from the seed and step alone."""
     keys, objective, warmup = _keys(settings.key, step), settings.objective, settings.warmup
-    lam = None if settings.mixing_shares is None else settings.mixing_shares[step]
-    kept = settings.mixing.draw(keys[0], shape[1], shape[2], lam) if objective.mixes else None
+    lam = None if settings.mixing_lambdas is None else settings.mixing_lambdas[step]
+    kept = settings.mixing.sample(keys[0], shape[1], shape[2], lam) if objective.mixes else None
     if objective.start is None:
         return RandomSamples(kept, None, None, None, keys[4])
     return RandomSamples(
         kept,
         objective.start(settings.threat, keys[1], shape),
-        warmup.draw_skips(keys[2], step, settings.attack_steps, blocks),
-        warmup.draw_masks(keys[3], step, settings.attack_steps, shape[0]),
+        warmup.sample_skips(keys[2], step, settings.attack_steps, blocks),
+        warmup.sample_masks(keys[3], step, settings.attack_steps, shape[0]),
         keys[4],
     )
 
@@ -219,5 +219,5 @@ def train_step(
 ) -> tuple[TrainState, Metrics]:
     """Runs `update` on uint8 pixels, with the ε and the random samples of the current step."""
     settings = settings.at(state.step)
-    samples = draw_samples(settings, state.step, pixels.shape, state.model.num_blocks)
+    samples = random_samples(settings, state.step, pixels.shape, state.model.num_blocks)
     return update(state, pixels / jnp.float32(255), labels, settings, samples)

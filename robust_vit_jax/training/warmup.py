@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.attacks.prm import draw_patch_mask
+from robust_vit_jax.attacks.prm import sample_patch_mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Warmup:
         """
         return self.grid**2 * self._steps_left(step) // max(self.steps, 1)
 
-    def draw_skips(
+    def sample_skips(
         self, key: jax.Array, step: jax.Array, attack_steps: int, blocks: int
     ) -> jax.Array | None:
         """Samples which blocks ARD drops, as bool[attack_steps, blocks], or None without ARD."""
@@ -45,7 +45,7 @@ class Warmup:
         skips = jax.random.bernoulli(key, self.rate(step), (rows, blocks))
         return jnp.broadcast_to(skips, (attack_steps, blocks))
 
-    def draw_masks(
+    def sample_masks(
         self, key: jax.Array, step: jax.Array, attack_steps: int, batch: int
     ) -> jax.Array | None:
         """Samples PRM's masks, bool[attack_steps, batch or 1, grid, grid], or None without PRM."""
@@ -56,7 +56,7 @@ class Warmup:
         # Shuffling needs a sort, which is worth avoiding in the many steps that mask nothing.
         return jax.lax.cond(
             masked > 0,
-            lambda: draw_patch_mask(key, leading, self.grid, masked),
+            lambda: sample_patch_mask(key, leading, self.grid, masked),
             lambda: jnp.ones((*leading, self.grid, self.grid), bool),
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.classifier import without_weights
+from robust_vit_jax.models.classifier import model_from_description
 from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.preprocessing import Normalization, Preprocessing
 from robust_vit_jax.weights.read import EXPORT_SECTION
@@ -41,7 +41,7 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
     """Returns the `Inputs` that the JSON files of an export, timm or transformers state."""
     config = pretrained.config
     if EXPORT_SECTION in config:
-        model = without_weights(config[EXPORT_SECTION])
+        model = model_from_description(config[EXPORT_SECTION])
         normalization = model.mean, model.std
         if _from_timm(config["pretrained_cfg"]).normalization != normalization:
             raise UserError(

@@ -99,8 +99,7 @@ def from_timm(network: Network, tensors: Tensors) -> dict[str, Any]:
 
 def _layout(network: Network, path: tuple[str, ...], shape: _Shape) -> tuple[_Shape, _Shape]:
     """Returns the `view` and the `axes` of the link for an array of that path and shape."""
-    if path[-2:] == ("embed", "kernel"):
-        assert isinstance(network, Transformer)
+    if path[-2:] == ("embed", "kernel") and isinstance(network, Transformer):
         side = 1 if getattr(network, "stem", "") == "conv" else network.patch_size
         shape = (side, side, shape[0] // side**2, network.width)
     if path[-1] in ("kernel", "position_weights"):

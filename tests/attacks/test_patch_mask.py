@@ -3,17 +3,17 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks.prm import apply_patch_mask, draw_patch_mask
+from robust_vit_jax.attacks.prm import apply_patch_mask, sample_patch_mask
 
 
 def test_every_mask_hides_exactly_that_many_patches():
-    draw = jax.jit(lambda masked: draw_patch_mask(jax.random.key(masked), (3, 5), 4, masked))
+    draw = jax.jit(lambda masked: sample_patch_mask(jax.random.key(masked), (3, 5), 4, masked))
     for masked in range(17):
         assert ((~draw(masked)).sum(axis=(2, 3)) == masked).all()
 
 
 def test_every_patch_is_as_likely_to_be_hidden():
-    masks = draw_patch_mask(jax.random.key(0), (10_000,), 4, 4)
+    masks = sample_patch_mask(jax.random.key(0), (10_000,), 4, 4)
     np.testing.assert_allclose(masks.mean(axis=0), 0.75, atol=0.02)
 
 

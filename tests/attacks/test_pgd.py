@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import robust_vit_jax as rv
 from robust_vit_jax.attacks.losses import margin
 from tests.support import random_batch, tiny_model
+from tests.toys import linear_problem
 
 KEY = jax.random.key(0)
 MODEL = tiny_model()
@@ -83,3 +84,12 @@ def test_mistakes_are_named(changes, message):
     arguments = {"model": brightness, "images": np.ones((2, 4)), "labels": [0, 0], "eps": 0.1}
     with pytest.raises(rv.UserError, match=message):
         rv.attacks.pgd(**{**arguments, "key": KEY, **changes})
+
+
+@pytest.mark.parametrize("attack", ["pgd", "apgd", "fab", "square"])
+def test_every_matrix_product_of_an_attack_has_the_highest_precision(attack):
+    model, images, labels = linear_problem(count=4)
+    run = getattr(rv.attacks, attack)
+    program = jax.jit(lambda x: run(model, x, labels, key=KEY, eps=0.1)).lower(images).as_text()
+    products = [line for line in program.splitlines() if "dot_general" in line]
+    assert {"HIGHEST, HIGHEST" in line for line in products} == {True}

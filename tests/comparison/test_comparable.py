@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from robust_vit_jax.cli.flags import parse_flags
-from robust_vit_jax.config.derived import evaluation_step
+from robust_vit_jax.config.derived import eval_step_size
 from robust_vit_jax.config.resolve import resolve
 
 FOLDER = {"data__name": "folder", "data__dir": "images"}
@@ -67,7 +67,7 @@ def test_the_cure_is_a_command_that_settles_every_difference_at_once(make_run, r
     config = resolve({key.replace("__", "."): v for key, v in keys.items()}, flags.overrides)
     assert (flags.workdir, flags.mode) == (str(other), "eval")
     assert config.threat.to_dict() == {"norm": "linf", "eps": 8 / 255}
-    assert (evaluation_step(config, 8 / 255), config.eval.attacks) == (2 / 255, "pgd20")
+    assert (eval_step_size(config, 8 / 255), config.eval.attacks) == (2 / 255, "pgd20")
     assert (config.eval.limit, config.eval.subset) == (40, "my ids.txt")
 
 

@@ -77,6 +77,8 @@ def test_mistakes_in_the_command_get_one_line(make_run, refusal, tmp_path):
     assert "report.json is not a report" in refusal(run)
     (run / "config.json").write_text('{"method": "at", "model": {"novel": 1}, "threat": {}}')
     assert "model.novel" in refusal(run)
+    (run / "config.json").unlink()  # As in a folder that rv.evaluate wrote.
+    assert "not the work directory of a run" in refusal(run)
 
 
 def test_nothing_in_the_out_folder_is_lost_and_the_runs_are_untouched(make_run, compare, tmp_path):

@@ -8,7 +8,7 @@ import robust_vit_jax as rv
 from robust_vit_jax.data.dataset import UnreadableImage
 from robust_vit_jax.data.extra import load_extra
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
-from robust_vit_jax.data.loader import Unreadable, training_batches
+from robust_vit_jax.data.loader import UnreadableLog, training_batches
 from robust_vit_jax.data.transforms import Augmentation, erase, jitter
 from tests.support import write_classes
 
@@ -104,7 +104,7 @@ def test_the_datasets_own_folders_are_no_extra_images(tmp_path):
 
 
 def test_many_extra_images_do_not_excuse_unreadable_ones_of_the_dataset():
-    unreadable = Unreadable(100, 10_000)
+    unreadable = UnreadableLog(100, 10_000)
     for index in (5, *range(100, 200)):
         unreadable.add(index, UnreadableImage("a.png", "cut short"))
     with pytest.raises(rv.UserError, match="More than 1%"):

@@ -13,7 +13,7 @@ import robust_vit_jax as rv
 from robust_vit_jax.data import loader
 from robust_vit_jax.data.dataset import Split, UnreadableImage
 from robust_vit_jax.data.loader import (
-    Unreadable,
+    UnreadableLog,
     count_workers,
     evaluation_batches,
     training_batches,
@@ -75,7 +75,7 @@ def test_a_host_reads_its_own_rows_and_no_others():
 
 
 def test_an_unreadable_image_is_replaced_logged_once_and_counted(monkeypatch):
-    logged, tally = [], Unreadable(200)
+    logged, tally = [], UnreadableLog(200)
     monkeypatch.setattr(loader.log, "error", lambda text, *facts: logged.append(facts))
     whole = np.concatenate([y for _, y in batches(range(120), source=split(200))])
     made = batches(range(120), source=split(200, bad={7, 90}), unreadable=tally)

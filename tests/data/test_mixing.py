@@ -7,7 +7,7 @@ from robust_vit_jax.training.mixing import Mixing, mix
 
 def draws(mixing, count=6000):
     keys = jax.random.split(jax.random.key(0), count)
-    return np.asarray(jax.jit(jax.vmap(lambda key: mixing.draw(key, 16, 24)))(keys))[..., 0]
+    return np.asarray(jax.jit(jax.vmap(lambda key: mixing.sample(key, 16, 24)))(keys))[..., 0]
 
 
 def test_three_batches_in_ten_are_mixed_half_of_them_each_way():

@@ -6,7 +6,7 @@ from scipy import stats
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.data.decode import read_image
 from robust_vit_jax.data.randaugment import OPERATIONS, randaugment
-from robust_vit_jax.data.transforms import Augmentation, draw_box, quick_resize
+from robust_vit_jax.data.transforms import Augmentation, quick_resize, sample_crop_box
 from robust_vit_jax.experiment.build_model import configured_model
 from robust_vit_jax.models.preprocessing import pillow_resize
 
@@ -57,13 +57,13 @@ def test_resized_crops_are_distributed_as_torchvisions(torchvision, shape):
     image, random = Image.new("L", shape[::-1]), np.random.default_rng(0)
     draw = torchvision.RandomResizedCrop.get_params
     theirs = np.array([draw(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(2000)])
-    ours = np.array([draw_box(*shape, 0.08, random) for _ in range(2000)])
+    ours = np.array([sample_crop_box(*shape, 0.08, random) for _ in range(2000)])
     for column in range(4):
         assert stats.ks_2samp(ours[:, column], theirs[:, column]).statistic < 0.06
 
 
 def test_a_resized_crop_is_its_box_of_the_original(torchvision):
-    box = draw_box(41, 60, 0.3, np.random.default_rng(5))
+    box = sample_crop_box(41, 60, 0.3, np.random.default_rng(5))
     ours = Augmentation(24, crop="resized", min_area=0.3)(NOISE, np.random.default_rng(5))
     theirs = torchvision.functional.resized_crop(Image.fromarray(NOISE), *box, (24, 24))
     assert np.abs(ours.astype(int) - theirs).max() <= 1

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.config.derived import evaluation_step
+from robust_vit_jax.config.derived import eval_step_size
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.evaluation import figures, journal
 from tests.toys import KEY, distances, linear_problem
@@ -130,7 +130,7 @@ def test_a_step_that_does_not_suit_the_radius_gets_a_warning(step, words):
 )
 def test_the_default_step_follows_the_threat(keys, step):
     config = resolve(keys)
-    assert evaluation_step(config, config.threat.eps) == pytest.approx(step)
+    assert eval_step_size(config, config.threat.eps) == pytest.approx(step)
 
 
 def test_without_an_attack_the_page_claims_no_robustness(tmp_path):

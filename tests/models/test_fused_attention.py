@@ -7,7 +7,7 @@ import pytest
 
 from robust_vit_jax.experiment.build_step import with_verified_attention
 from robust_vit_jax.models.arithmetic import Arithmetic
-from robust_vit_jax.models.attention_guard import attention_fault
+from robust_vit_jax.models.attention_guard import fused_attention_problem
 from robust_vit_jax.models.fused_attention import FusedAttention
 from robust_vit_jax.runtime.devices import make_mesh
 from tests.support import short_config, tiny_model
@@ -87,7 +87,7 @@ def gives_nan_to_k(q, k, v, bias, **keys):
 
 @pytest.mark.parametrize("kind", ["vit", "swin_padded"])
 def test_the_guard_passes_a_right_attention(kind):
-    assert attention_fault(tiny_model(kind).network, XLA, 3) is None
+    assert fused_attention_problem(tiny_model(kind).network, XLA, 3) is None
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_the_guard_passes_a_right_attention(kind):
     ],
 )
 def test_the_guard_finds_a_wrong_attention(kind, attend, fault):
-    assert fault in attention_fault(tiny_model(kind).network, attend, 3)
+    assert fault in fused_attention_problem(tiny_model(kind).network, attend, 3)
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a device without cuDNN")

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from robust_vit_jax.config.resolve import resolve
-from robust_vit_jax.experiment.plan import model_of_shapes, plan_run, step_cost
+from robust_vit_jax.experiment.plan import abstract_model, plan_run, step_cost
 from robust_vit_jax.main import main
 from robust_vit_jax.planning import compiler
 from robust_vit_jax.planning.gpus import GPUS
@@ -30,13 +30,13 @@ def gpu_compiler(monkeypatch):
 
 def on_h100(keys, devices=1, in_warmup=False):
     config, mesh = resolve(keys), compiler.compile_only_mesh(GPUS["h100"], devices)
-    return step_cost(config, model_of_shapes(config), mesh, in_warmup=in_warmup)
+    return step_cost(config, abstract_model(config), mesh, in_warmup=in_warmup)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("gpu_compiler")
 def test_a_vits_step_moves_few_bytes_and_never_waits_for_the_host():
-    step, warmup = (compiler.with_compiler(on_h100, VIT, 1, early) for early in (False, True))
+    step, warmup = (compiler.call_with_compiler(on_h100, VIT, 1, early) for early in (False, True))
     # JAX 0.10.2 makes 31.3 GB of it, in 621 kernels.
     assert 20e9 < step.traffic.bytes < 34e9
     assert step.traffic.kernels < 680
@@ -60,7 +60,7 @@ def test_a_vits_step_moves_few_bytes_and_never_waits_for_the_host():
 )
 def test_eight_devices_gather_nothing(model):
     keys = {"attack.steps": 1, "precision": "bfloat16", **model}
-    program = compiler.with_compiler(on_h100, keys, 8, True).program
+    program = compiler.call_with_compiler(on_h100, keys, 8, True).program
     assert "fmha" in program
     assert "all-reduce" in program
     assert "all-gather" not in program

@@ -7,7 +7,7 @@ import pytest
 from robust_vit_jax.experiment.build_step import build_step_settings
 from robust_vit_jax.runtime.devices import make_mesh, replicated
 from robust_vit_jax.training.sharding import jit_train_step
-from robust_vit_jax.training.step import draw_samples, initial_state
+from robust_vit_jax.training.step import initial_state, random_samples
 from tests import oracles
 from tests.oracles import torch
 from tests.support import random_batch, short_config
@@ -34,7 +34,7 @@ def test_statistics_span_the_global_batch_and_are_frozen_in_the_attack(tmp_path,
     pixels = (255 * images).astype(np.uint8)
     x, y = oracles.nchw(pixels) / 255, torch.tensor(labels).long()
 
-    delta = oracles.nchw(draw_samples(settings, state.step, pixels.shape, 0).start)
+    delta = oracles.nchw(random_samples(settings, state.step, pixels.shape, 0).start)
     delta = delta.clamp(-eps, eps).clamp(-x, 1 - x).requires_grad_()
     (gradient,) = torch.autograd.grad(F.cross_entropy(theirs.eval()(x + delta), y), delta)
     delta = (delta.detach() + ALPHA * gradient.sign()).clamp(-eps, eps).clamp(-x, 1 - x)

@@ -18,7 +18,7 @@ from robust_vit_jax.models.fused_attention import FusedAttention
 from robust_vit_jax.runtime.devices import make_mesh
 from robust_vit_jax.training import step
 from robust_vit_jax.training.objectives import OBJECTIVES
-from robust_vit_jax.training.step import draw_samples, initial_state
+from robust_vit_jax.training.step import initial_state, random_samples
 from tests.support import random_batch, read_metrics, short_config, tiny_model
 
 FAST = Arithmetic("bfloat16", "accelerator", FusedAttention("xla"))
@@ -78,12 +78,12 @@ def test_mixing_is_drawn_alike_in_both_layouts():
         build_step_settings(short_config(layout=layout, mix__prob=1), 5, make_mesh())
         for layout in ("cpu", "accelerator")
     )
-    assert (cpu.mixing_shares, accelerator.mixing_shares.shape) == (None, (20,))
+    assert (cpu.mixing_lambdas, accelerator.mixing_lambdas.shape) == (None, (20,))
 
     @jax.jit
     def kept(settings):
         return jax.lax.map(
-            lambda at: draw_samples(settings, at, (2, 8, 8, 3), 3).kept, jnp.arange(20)
+            lambda at: random_samples(settings, at, (2, 8, 8, 3), 3).kept, jnp.arange(20)
         )
 
     np.testing.assert_allclose(kept(accelerator), kept(cpu), atol=1e-6)
@@ -110,7 +110,7 @@ def test_a_step_that_is_not_finite_changes_no_weight():
     settings = build_step_settings(config, 5, mesh)
     state = initial_state(for_training(tiny_model(), config, mesh), settings)
     x, labels = random_batch(16)
-    update, draws = jax.jit(step.update), draw_samples(settings, state.step, x.shape, 3)
+    update, draws = jax.jit(step.update), random_samples(settings, state.step, x.shape, 3)
     assert distance(update(state, x, labels, settings, draws)[0].model, state.model) > 0
     after, metrics = update(state, x * np.nan, labels, settings, draws)
     assert (distance(after.model, state.model), metrics["skipped_steps"]) == (0, 1)

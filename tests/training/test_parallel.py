@@ -8,7 +8,7 @@ import pytest
 import robust_vit_jax as rv
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.experiment.build_step import build_step_settings, for_training
-from robust_vit_jax.experiment.plan import model_of_shapes
+from robust_vit_jax.experiment.plan import abstract_model
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.classifier import parameter_count
 from robust_vit_jax.runtime.devices import make_mesh
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 def abstract(config, mesh):
-    model = for_training(model_of_shapes(config), config, mesh)
+    model = for_training(abstract_model(config), config, mesh)
     settings = build_step_settings(config, steps_per_epoch=2500, mesh=mesh)
     return jax.eval_shape(initial_state, model, settings), settings
 
@@ -31,7 +31,7 @@ def test_the_imagenet_steps_lower_for_accelerators(name, platform):
     thrifty = {"accumulation": 4, "remat": True, "shard_parameters": True}
     config = resolve(rv.load_config(f"configs/{name}"), thrifty if platform == "cuda" else {})
     config, mesh = resolve(config, {"layout": "accelerator"}), make_mesh()
-    model = for_training(model_of_shapes(config), config, mesh)
+    model = for_training(abstract_model(config), config, mesh)
     if platform == "tpu":  # It has no fused attention.
         model = model.replace(
             network=model.network.clone(arithmetic=Arithmetic("bfloat16", "accelerator"))

@@ -16,7 +16,7 @@ from robust_vit_jax.experiment.evaluate import evaluate_run
 from robust_vit_jax.experiment.loop import fit
 from robust_vit_jax.experiment.monitor import Monitor
 from robust_vit_jax.runs import checkpoints
-from robust_vit_jax.runs.workdir import Workdir
+from robust_vit_jax.runs.workdir import Workdir, open_workdir
 from robust_vit_jax.training import step
 from tests.programs import saved_steps
 from tests.support import (
@@ -219,7 +219,8 @@ def test_a_run_of_an_earlier_format_opens_exports_and_resumes(tmp_path, version)
     with tarfile.open(Path(__file__).parents[1] / f"fixtures/format_{version}.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     workdir, expected = tmp_path / "run", json.loads((tmp_path / "logits.json").read_text())
-    assert checkpoints.restore(workdir, "last").checkpoint.metadata["format_version"] == version
+    with open_workdir(workdir) as folder:
+        assert checkpoints.restore(folder, "last").checkpoint.metadata["format_version"] == version
     images, _ = random_batch(2, shape=(8, 8, 1))
     for model in (
         rv.load(workdir, checkpoint="last"),

@@ -12,7 +12,7 @@ from robust_vit_jax.runtime.devices import make_mesh, replicated
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training import step
 from robust_vit_jax.training.sharding import jit_train_step
-from robust_vit_jax.training.step import RandomSamples, draw_samples, initial_state
+from robust_vit_jax.training.step import RandomSamples, initial_state, random_samples
 from tests.support import input_gradient, random_batch, short_config, tiny_model
 
 ALPHA, EPS = 0.03, 0.1
@@ -76,7 +76,7 @@ def test_ard_leaves_the_training_gradient_alone():
 def test_delta_stays_in_the_ball_and_the_box(method, norm):
     base, x = settings_for(method=method, threat__norm=norm), random_batch()[0]
     drawn_attack = jax.jit(
-        lambda r, at: step.attack(MODEL, x, Y, r, draw_samples(r, at, x.shape, 3))
+        lambda r, at: step.attack(MODEL, x, Y, r, random_samples(r, at, x.shape, 3))
     )
 
     @settings(max_examples=40)
@@ -99,7 +99,7 @@ def test_delta_stays_in_the_ball_and_the_box(method, norm):
 )
 def test_each_method_has_its_own_start_and_only_at_mixes(method, spread, mixes):
     first, second = (
-        draw_samples(settings_for(method=method), jnp.int32(s), (64, 8, 8, 3), 3) for s in (0, 1)
+        random_samples(settings_for(method=method), jnp.int32(s), (64, 8, 8, 3), 3) for s in (0, 1)
     )
     assert first.start.std() == pytest.approx(spread, rel=0.03)
     assert (first.kept is not None) == mixes
@@ -135,7 +135,7 @@ def test_nfgsm_steps_by_eps_from_noise_of_twice_eps_and_is_clipped_to_the_box_al
         settings_for(attack__name="nfgsm", attack__steps=1, warmup__epochs=0),
         PIXELS / np.float32(255),
     )
-    draws = draw_samples(settings, jnp.int32(0), x.shape, 3)
+    draws = random_samples(settings, jnp.int32(0), x.shape, 3)
     assert np.abs(draws.start).max() == pytest.approx(2 * EPS, rel=0.01)
     assert draws.start.std() == pytest.approx(2 * EPS / 3**0.5, rel=0.05)
     noisy = np.clip(x + draws.start, 0, 1)
@@ -146,7 +146,7 @@ def test_nfgsm_steps_by_eps_from_noise_of_twice_eps_and_is_clipped_to_the_box_al
 
 @pytest.mark.parametrize(("method", "spread"), [("at", 0), ("trades", 0.001)])
 def test_apgd_starts_at_the_image_unless_the_gradient_is_zero_there(method, spread):
-    start = draw_samples(
+    start = random_samples(
         settings_for(method=method, attack__name="apgd"), jnp.int32(0), X.shape, 3
     ).start
     assert start.std() == pytest.approx(spread, rel=0.1)

@@ -20,7 +20,7 @@ from robust_vit_jax.experiment.evaluate import evaluate_run
 from robust_vit_jax.experiment.monitor import Monitor
 from robust_vit_jax.runtime.devices import make_mesh
 from robust_vit_jax.training import step
-from robust_vit_jax.training.step import draw_samples, initial_state
+from robust_vit_jax.training.step import initial_state, random_samples
 from tests.programs import Program, logged_steps, saved_steps
 from tests.support import (
     assert_same_run,
@@ -225,7 +225,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_counted(tmp_path, monkeypatch)
 def test_a_skipped_step_moves_the_schedule_and_nothing_else():
     settings = build_step_settings(short_config(method="natural"), 5, make_mesh())
     (x, y), update = random_batch(4, (32, 32, 3)), jax.jit(step.update)
-    draws = draw_samples(settings, 0, x.shape, 0)
+    draws = random_samples(settings, 0, x.shape, 0)
     before, _ = update(initial_state(tiny_model("wide_cifar"), settings), x, y, settings, draws)
     after, _ = update(before, np.where(x == 0, np.inf, x), y, settings, draws)
     assert (after.step, after.skipped, after.skips_in_a_row) == (2, 1, 1)

@@ -30,22 +30,24 @@ def test_the_schedule_is_the_papers(batches, epochs, grid):
 def test_no_warmup_means_a_rate_of_zero_and_no_draws():
     none, step = warmup(steps=0), jnp.int32(0)
     assert none.rate(step) == 0
-    assert none.draw_skips(KEY, step, 3, 12) is None
-    assert none.draw_masks(KEY, step, 3, 4) is None
+    assert none.sample_skips(KEY, step, 3, 12) is None
+    assert none.sample_masks(KEY, step, 3, 4) is None
 
 
 def test_each_technique_has_its_own_switch():
     step = jnp.int32(0)
-    assert warmup(ard=False).draw_skips(KEY, step, 3, 12) is None
-    assert not warmup(ard=False).draw_masks(KEY, step, 3, 4).all()
-    assert warmup(prm=False).draw_masks(KEY, step, 3, 4) is None
-    assert warmup(prm=False).draw_skips(KEY, step, 3, 12).any()
+    assert warmup(ard=False).sample_skips(KEY, step, 3, 12) is None
+    assert not warmup(ard=False).sample_masks(KEY, step, 3, 4).all()
+    assert warmup(prm=False).sample_masks(KEY, step, 3, 4) is None
+    assert warmup(prm=False).sample_skips(KEY, step, 3, 12).any()
 
 
 @pytest.mark.parametrize(("step", "p"), [(0, 0.9), (6, 0.3), (9, 0), (50, 0)])
 def test_draws_follow_the_rate(step, p):
-    assert warmup().draw_skips(KEY, step, 1, 10_000).mean() == pytest.approx(p, abs=0.015 * bool(p))
-    assert ((~warmup().draw_masks(KEY, step, 3, 4)).sum(axis=(2, 3)) == int(16 * p)).all()
+    assert warmup().sample_skips(KEY, step, 1, 10_000).mean() == pytest.approx(
+        p, abs=0.015 * bool(p)
+    )
+    assert ((~warmup().sample_masks(KEY, step, 3, 4)).sum(axis=(2, 3)) == int(16 * p)).all()
 
 
 def distinct(array, leading):
@@ -53,12 +55,12 @@ def distinct(array, leading):
 
 
 def test_the_paper_draws_skips_once_and_a_mask_for_each_example_and_step():
-    assert distinct(warmup().draw_skips(KEY, 4, 3, 64), 3) == 1
-    assert distinct(warmup(grid=8).draw_masks(KEY, 4, 3, 5), 15) == 15
+    assert distinct(warmup().sample_skips(KEY, 4, 3, 64), 3) == 1
+    assert distinct(warmup(grid=8).sample_masks(KEY, 4, 3, 5), 15) == 15
 
 
 def test_the_released_code_draws_skips_and_one_mask_at_each_step():
-    assert distinct(warmup(draws="released").draw_skips(KEY, 4, 3, 64), 3) == 3
-    masks = warmup(draws="released", grid=8).draw_masks(KEY, 4, 3, 5)
+    assert distinct(warmup(draws="released").sample_skips(KEY, 4, 3, 64), 3) == 3
+    masks = warmup(draws="released", grid=8).sample_masks(KEY, 4, 3, 5)
     assert masks.shape == (3, 1, 8, 8)
     assert distinct(masks, 3) == 3
