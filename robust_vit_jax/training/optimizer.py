@@ -24,9 +24,8 @@ def cosine_schedule(lr: float, final_lr: float, start: int, end: int) -> optax.S
 
     In between it follows half a cosine (Loshchilov and Hutter, 2017).
     """
-    # With step counts, optax rounds the angle differently, and stored runs would resume inexactly.
     decay = optax.cosine_decay_schedule(lr - final_lr, decay_steps=1)
-    return lambda step: final_lr + decay(jnp.clip((step - start) / max(end - start, 1), 0, 1))
+    return lambda step: final_lr + decay(_progress(step, start, end))
 
 
 def linear_schedule(lr: float, final_lr: float, start: int, end: int) -> optax.Schedule:
@@ -35,7 +34,16 @@ def linear_schedule(lr: float, final_lr: float, start: int, end: int) -> optax.S
     After a warm-up, this gives one cycle of the triangular schedule (Smith, 2017, arXiv
     1506.01186).
     """
-    return optax.linear_schedule(lr, final_lr, max(end - start, 1), start)
+    decay = optax.linear_schedule(lr, final_lr, transition_steps=1)
+    return lambda step: decay(_progress(step, start, end))
+
+
+def _progress(step: Any, start: int, end: int) -> jax.Array:
+    """Returns the fraction of the steps from `start` to `end` that are complete.
+
+    Given step counts, optax's schedules round differently, and stored runs would resume inexactly.
+    """
+    return jnp.clip((step - start) / max(end - start, 1), 0, 1)
 
 
 def ramp(step: Any, steps: int) -> jax.Array:
