@@ -26,6 +26,7 @@ import robust_vit_jax as rv
 from robust_vit_jax.cli.process import split_cpu
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.experiment.build_data import build_data
+from robust_vit_jax.models.preprocessing import to_pillow
 from robust_vit_jax.runs.workdir import open_workdir
 
 OURS = {
@@ -49,7 +50,7 @@ def read_images(
     splits = (data.test, data.holdout, data.train)
     places = [(split, place) for split in splits for place in range(len(split))][:count]
     examples = [split[place] for split, place in places]
-    images = np.stack([model.preprocess(image) for image, _ in examples])
+    images = np.stack([model.preprocess(to_pillow(image)) for image, _ in examples])
     return images, np.array([label for _, label in examples])
 
 
