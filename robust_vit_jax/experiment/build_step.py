@@ -141,8 +141,11 @@ def with_verified_attention(model: Classifier, config: ConfigDict, mesh: Mesh) -
     )
     if fault is None:
         return model
-    fallback = "Plain attention is used instead, which needs more time and memory."
-    log.warning("Fused attention is not used on this device, since %s. %s", fault, fallback)
+    log.warning(
+        "Fused attention is not used on this device, since %s. Plain attention is used instead, "
+        "which needs more time and memory.",
+        fault,
+    )
     plain = dataclasses.replace(network.arithmetic, fused_attention=None)
     return model.replace(network=network.clone(arithmetic=plain))
 
