@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from robust_vit_jax import attacks as attacks
+    from robust_vit_jax.attacks.pytorch import from_torch as from_torch
     from robust_vit_jax.config.paper import paper_config as paper_config
     from robust_vit_jax.config.resolve import default_config as default_config
     from robust_vit_jax.config.resolve import load_config as load_config
@@ -29,6 +30,7 @@ _MODULES = {
     "default_config": "config.resolve",
     "evaluate": "evaluation.interface",
     "export": "experiment.export",
+    "from_torch": "attacks.pytorch",
     "load": "runs.loading",
     "load_config": "config.resolve",
     "paper_config": "config.paper",

@@ -191,9 +191,11 @@ def test_an_unfinished_evaluation_resumes_from_the_released_journal(workdir):
             "INSERT OR REPLACE INTO verdicts SELECT unfinished.stage, place, 0, prediction, 0, 0, "
             "NULL FROM unfinished, verdicts"
         )
-    assert main([f"--workdir={workdir}", "--mode=eval"]) == 0
+    # An accelerator resumes it in bfloat16.
+    assert main([f"--workdir={workdir}", "--mode=eval", "--config.eval.precision=bfloat16"]) == 0
     natural = released["accuracy"]["natural"]
     assert read_report(workdir)["accuracy"] == dict.fromkeys(released["accuracy"], natural)
+    assert set(read_report(workdir)["passes"].values()) == {None}  # The release did not count them.
 
 
 @pytest.mark.slow

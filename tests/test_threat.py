@@ -34,9 +34,11 @@ def test_a_projection_is_in_the_ball_and_the_box_and_stays_there(norm, eps, imag
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e30])
 def test_a_step_has_the_step_size_unless_the_gradient_is_zero(norm, scale):
     gradient = scale * np.random.default_rng(0).standard_normal(SHAPE, np.float32)
-    moved = Threat(norm, 1.0).step(np.zeros(SHAPE, np.float32), gradient, 0.25)
+    grey = np.full(SHAPE, 0.5, np.float32)
+    moved = np.asarray(Threat(norm, 1.0).step(0 * grey, gradient, 0.25, grey))
     np.testing.assert_allclose(lengths(moved, norm), 0.25 if scale else 0, rtol=1e-5)
-    np.testing.assert_array_equal(np.sign(moved), np.sign(gradient))
+    moves = moved != 0 if NORMS[norm].sparse else slice(None)
+    np.testing.assert_array_equal(np.sign(moved[moves]), np.sign(gradient[moves]))
 
 
 @pytest.mark.parametrize("norm", list(NORMS))
@@ -59,7 +61,7 @@ def test_the_length_the_diameter_and_the_dual_are_those_of_the_norm(norm):
     geometry, x = NORMS[norm], np.random.default_rng(0).standard_normal((5, 12), np.float32)
     np.testing.assert_allclose(geometry.length(x), lengths(x, norm), rtol=1e-5)
     assert geometry.diameter(12) == pytest.approx(lengths(np.ones((1, 12)), norm)[0])
-    gain = (x * geometry.steepest_ascent(x)).sum(axis=1)
+    gain = (x * geometry.ascent(x, np.full_like(x, 0.5))).sum(axis=1)
     np.testing.assert_allclose(gain, np.linalg.norm(x, geometry.dual_order, axis=1), rtol=1e-5)
     on_surface = geometry.sample_surface(jax.random.split(jax.random.key(0), 5), (12,), 0.3)
     np.testing.assert_allclose(lengths(on_surface, norm), 0.3, rtol=1e-5)

@@ -8,6 +8,7 @@ import numpy as np
 
 KEY = jax.random.key(0)
 SHAPE = (4, 4, 3)
+DUAL_ORDERS = {"linf": 1, "l2": 2, "l1": np.inf}
 
 
 def _linear(weights, x):
@@ -30,9 +31,7 @@ def distances(model, images, labels, norm):
     logits, found = _linear(weights, images), np.full(len(labels), np.inf)
     for (row, label), rival in itertools.product(enumerate(labels), range(weights.shape[1])):
         if rival != label:
-            slope = np.linalg.norm(
-                weights[:, label] - weights[:, rival], 1 if norm == "linf" else 2
-            )
+            slope = np.linalg.norm(weights[:, label] - weights[:, rival], DUAL_ORDERS[norm])
             found[row] = min(found[row], (logits[row, label] - logits[row, rival]) / slope)
     return found
 
@@ -41,6 +40,6 @@ def survivors(model, adversarial, images, labels, eps, norm="linf"):
     """Which images the model still gets right, once they are known to be within the threat."""
     adversarial = np.asarray(adversarial)
     delta = (adversarial.astype(np.float64) - images).reshape(len(images), -1)
-    assert np.linalg.norm(delta, np.inf if norm == "linf" else 2, axis=1).max() <= eps + 1e-6
+    assert np.linalg.norm(delta, float(norm[1:]), axis=1).max() <= eps + 1e-6
     assert 0 <= adversarial.min() <= adversarial.max() <= 1
     return np.asarray(model(jnp.asarray(adversarial)).argmax(axis=-1) == labels)

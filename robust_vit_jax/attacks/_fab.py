@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from robust_vit_jax.attacks.losses import logit_of
+from robust_vit_jax.attacks.losses import logit_of, wrong_logits
 from robust_vit_jax.attacks.protocol import Context, Finding, any_per_image, per_image, where
 
 
@@ -23,6 +23,9 @@ class Fab(struct.PyTreeNode):
     def iterations(self) -> int:
         return self.steps
 
+    def passes(self, classes: int) -> tuple[int, int]:
+        return 2, 1 if self.targeted else classes - 1
+
     def start(self, context: Context) -> jax.Array:
         images = context.jobs.images
         noise = context.threat.sample_surface(context.run_keys(), images.shape[1:]) / 2
@@ -32,7 +35,7 @@ class Fab(struct.PyTreeNode):
     def step(
         self, context: Context, memory: jax.Array, iteration: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Finding]:
-        (images, labels, *_), threat, delta = context.jobs, context.threat, memory
+        images, threat, delta = context.jobs.images, context.threat, memory
         norm = threat.geometry
         logits, gap, normal = self._boundary(context, images + delta, key)
         gap_at_origin = gap - (normal * delta).reshape(len(gap), -1).sum(axis=1)
@@ -43,7 +46,7 @@ class Fab(struct.PyTreeNode):
         alpha = per_image(jnp.minimum(near / (near + far), 0.1), delta)
         moved = (1 - alpha) * (delta + 1.05 * from_here) + alpha * 1.05 * from_origin
         moved = jnp.clip(moved, -images, 1 - images)
-        adversarial = context.victim(images + moved, key).argmax(axis=-1) != labels
+        adversarial = context.goal.reached(context.victim(images + moved, key), context.jobs)
 
         broken = adversarial & (norm.length(moved) <= threat.eps)
         finding = Finding.of(where(broken, moved, jnp.zeros_like(moved)), broken, logits, normal)
@@ -55,16 +58,20 @@ class Fab(struct.PyTreeNode):
     def _boundary(self, context: Context, x: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
         """Returns the logits z, the gap z_k − z_y to the true class y, and the gap's gradient.
 
-        The class k is the target, or else the class whose linearised boundary is nearest.
+        The class k is the target, or else the class whose linearised boundary is nearest. If the
+        attack is aimed, y is instead the target's strongest rival.
         """
         labels, targets = context.jobs.labels, context.jobs.targets
         logits, pull_back = jax.vjp(lambda x: context.victim(x, key), x)
         classes = logits.shape[-1]
+        if context.goal.aimed:
+            labels = wrong_logits(logits, targets).argmax(axis=-1)
 
         def towards(others: jax.Array) -> tuple[jax.Array, jax.Array]:
             weights = jax.nn.one_hot(others, classes) - jax.nn.one_hot(labels, classes)
             (normal,) = pull_back(weights.astype(logits.dtype))
-            return logit_of(logits, others) - logit_of(logits, labels), normal
+            gap = logit_of(logits, others) - logit_of(logits, labels)
+            return gap - context.jobs.handicap, normal
 
         if self.targeted:
             return logits, *towards(targets)

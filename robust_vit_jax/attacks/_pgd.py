@@ -1,9 +1,12 @@
 """PGD for evaluation (Madry et al., 2018, arXiv 1706.06083)."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 from flax import struct
 
-from robust_vit_jax.attacks.losses import chosen_loss
+from robust_vit_jax.attacks.goal import Jobs
 from robust_vit_jax.attacks.protocol import Context, Finding, where
 
 
@@ -22,6 +25,9 @@ class Pgd(struct.PyTreeNode):
     def iterations(self) -> int:
         return self.steps
 
+    def passes(self, classes: int) -> tuple[int, int]:
+        return 1, 1
+
     def start(self, context: Context) -> jax.Array:
         images, threat = context.jobs.images, context.threat
         sample = jax.vmap(lambda key: threat.sample(key, (1, *images.shape[1:]))[0])
@@ -31,22 +37,22 @@ class Pgd(struct.PyTreeNode):
         self, context: Context, memory: jax.Array, iteration: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Finding]:
         jobs, threat, delta = context.jobs, context.threat, memory
-        _, logits, gradient = loss_and_gradient(context, self.loss, delta, key)
-        broken = logits.argmax(axis=-1) != jobs.labels
-        moved = threat.project(threat.step(delta, gradient, self.step_size), jobs.images)
-        delta = where(broken, delta, moved)
+        loss = functools.partial(context.goal.loss, self.loss)
+        _, logits, gradient = loss_and_gradient(context, loss, delta, key)
+        broken = context.goal.stops(logits, jobs)
+        delta = where(broken, delta, threat.step(delta, gradient, self.step_size, jobs.images))
         return delta, Finding.of(delta, broken, logits, gradient)
 
 
 def loss_and_gradient(
-    context: Context, loss: int, delta: jax.Array, key: jax.Array
+    context: Context, loss: Callable[[jax.Array, Jobs], jax.Array], delta: jax.Array, key: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns each image's loss, logits and input gradient at x + δ."""
     jobs = context.jobs
 
     def total(images: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
         logits = context.victim(images, key)
-        losses = chosen_loss(loss, logits, jobs.labels, jobs.targets)
+        losses = loss(logits, jobs)
         return losses.sum(), (losses, logits)
 
     gradient, (losses, logits) = jax.grad(total, has_aux=True)(jobs.images + delta)

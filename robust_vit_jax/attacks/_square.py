@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from robust_vit_jax.attacks.losses import margin
-from robust_vit_jax.attacks.protocol import Context, Finding, any_per_image, where
+from robust_vit_jax.attacks.protocol import Context, Finding, where
 from robust_vit_jax.threat.norm import ImageShape, Norm
 
 # A square's area halves after each of these iterations, whatever the number of queries.
@@ -33,6 +32,9 @@ class Square(struct.PyTreeNode):
     def iterations(self) -> int:
         return self.queries + 1
 
+    def passes(self, classes: int) -> tuple[int, int]:
+        return 1, 0
+
     def start(self, context: Context) -> Memory:
         images, threat, keys = context.jobs.images, context.threat, context.run_keys()
         shape = _as_image(images.shape[1:])
@@ -43,7 +45,7 @@ class Square(struct.PyTreeNode):
     def step(
         self, context: Context, memory: Memory, iteration: jax.Array, key: jax.Array
     ) -> tuple[Memory, Finding]:
-        (images, labels, *_), threat = context.jobs, context.threat
+        jobs, images, threat = context.jobs, context.jobs.images, context.threat
         shape = _as_image(images.shape[1:])
 
         def propose(delta: jax.Array, key_data: jax.Array, iteration: jax.Array) -> jax.Array:
@@ -56,11 +58,10 @@ class Square(struct.PyTreeNode):
         candidate = threat.project(jax.vmap(propose)(memory.delta, memory.keys, iteration), images)
         candidate = where(iteration == 0, memory.delta, candidate)
         logits = context.victim(images + candidate, key)
-        broken, loss = logits.argmax(axis=-1) != labels, margin(logits, labels)
+        broken, loss = context.goal.stops(logits, jobs), context.goal.margin(logits, jobs)
         accepted = broken | (loss > memory.margin)
         memory = where(accepted, Memory(candidate, loss, memory.keys), memory)
-        not_finite = any_per_image(~jnp.isfinite(logits))
-        return memory, Finding(memory.delta, broken, not_finite, jnp.zeros_like(broken))
+        return memory, Finding.of(memory.delta, broken, logits)
 
 
 def square_side(iteration: jax.Array, shape: ImageShape, norm: Norm) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Estimates how many images a device can attack at a time, from the compiler's memory analysis."""
+"""Decides on which devices to attack, and how many images at a time."""
 
 import math
 
@@ -8,11 +8,24 @@ from jax.sharding import Mesh
 
 from robust_vit_jax.attacks.compiled import PRECISION
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.runtime.devices import batch_sharding, compiler_options
+from robust_vit_jax.runtime.chunks import attack_batch_size
+from robust_vit_jax.runtime.devices import batch_sharding, compiler_options, local_mesh
 
 _TRIAL_IMAGES = 4
 _COPIES_OF_AN_IMAGE = 24  # An attack holds these copies besides the model's activations.
 _USABLE_FRACTION = 0.8  # Free memory is fragmented, so not all of it can be used.
+
+
+def mesh_for(*victims: Victim) -> Mesh:
+    """Returns all of this host's devices, or just one if a model runs outside JAX."""
+    return local_mesh(1 if any(victim.external for victim in victims) else None)
+
+
+def wanted_size(victim: Victim, mesh: Mesh, limit: int, shape: tuple[int, ...]) -> int:
+    """Returns how many of the images, of that `shape` in all, to attack at a time, if they fit."""
+    if victim.external:  # Its batch need not fit XLA's cache, and each call has a fixed cost.
+        return min(limit, shape[0])
+    return attack_batch_size(mesh, limit, shape, victim.model)
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """The compiled loops that run any attack, and the independent check of what it proposes."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,14 +8,14 @@ import jax
 import jax.numpy as jnp
 
 from robust_vit_jax.attacks.losses import rank_wrong_classes
-from robust_vit_jax.attacks.protocol import NO_TARGET, Attack, Context, Finding, Jobs, Victim, where
+from robust_vit_jax.attacks.protocol import Attack, Context, Finding, Victim, where
+from robust_vit_jax.attacks.rounding import in_bfloat16
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.threat.norm import pixel_axes
 
 # By default GPUs and TPUs round float32 operands, and a rounded gradient weakens the attack.
 PRECISION = "highest"
-_Carry = tuple[jax.Array, jax.Array]  # This holds the proposed images, and which are still robust.
 
 
 class Slots(NamedTuple):
@@ -26,7 +27,7 @@ class Slots(NamedTuple):
 
     def running(self, attack: Attack) -> jax.Array:
         """Returns bool[batch]: whether the run in each slot has yet to end."""
-        stopped = self.finding.broken | self.finding.not_finite
+        stopped = self.finding.broken | self.finding.not_finite | self.finding.given_up
         return (self.iteration < attack.iterations) & ~stopped
 
 
@@ -62,7 +63,7 @@ def fresh_slots(attack: Attack, context: Context) -> Slots:
     """Returns the slots of a batch in which every image is at the start of a run."""
     images = context.jobs.images
     false = jnp.zeros(len(images), bool)
-    finding = Finding(0 * images, false, false, false)
+    finding = Finding(0 * images, *[false] * 5)
     return Slots(false.astype(jnp.int32), finding, _in_float32(attack.start(context)))
 
 
@@ -73,11 +74,17 @@ def _in_float32(tree: Any) -> Any:
 
 def _iterate(attack: Attack, context: Context, slots: Slots, key: jax.Array) -> Slots:
     """Runs one iteration. A slot whose run has ended keeps its iteration and its finding."""
-    memory, finding = _in_float32(attack.step(context, slots.memory, slots.iteration, key))
+    running, victim = slots.running(attack), context.victim
+    if victim.external:
+        context = context._replace(victim=victim.replace(rows=running))
+    step = functools.partial(attack.step, context, slots.memory, slots.iteration, key)
+    memory, finding = _in_float32(in_bfloat16(step) if victim.rounded else step())
+    if victim.rounded:  # The run goes on from here if its claim of success proves false.
+        memory = where(running, memory, slots.memory)
     # Only the first gradient is a sign of gradient masking, since an attack may end on a plateau.
     zero = jnp.where(slots.iteration == 0, finding.zero_gradient, slots.finding.zero_gradient)
     new = (slots.iteration + 1, finding._replace(zero_gradient=zero))
-    iteration, finding = where(slots.running(attack), new, (slots.iteration, slots.finding))
+    iteration, finding = where(running, new, (slots.iteration, slots.finding))
     return Slots(iteration, finding, memory)
 
 
@@ -86,16 +93,23 @@ def _victim_key(context: Context, key: jax.Array, count: jax.Array) -> jax.Array
 
 
 def advance(
-    attack: Attack, context: Context, slots: Slots, restart: jax.Array, burst: int, key: jax.Array
+    attack: Attack,
+    context: Context,
+    slots: Slots,
+    restart: jax.Array,
+    resume: jax.Array,
+    burst: int,
+    key: jax.Array,
 ) -> tuple[Slots, jax.Array]:
-    """Restarts the slots where `restart` is true, then runs all slots for `burst` iterations.
+    """Runs all slots for `burst` iterations. Returns them, and which of them are still running.
 
-    Returns the new slots, and which of them are still running.
+    Where `restart` is true a new run begins, and where `resume` is true a claim is withdrawn.
     """
 
     def body(count: jax.Array, slots: Slots) -> Slots:
         return _iterate(attack, context, slots, _victim_key(context, key, count))
 
+    slots = slots._replace(finding=slots.finding._replace(broken=slots.finding.broken & ~resume))
     with jax.default_matmul_precision(PRECISION):
         slots = where(restart, fresh_slots(attack, context), slots)
         slots = jax.lax.fori_loop(0, burst, body, slots)
@@ -116,42 +130,43 @@ def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax
     return slots.finding
 
 
-def attack_one_batch(
-    stages: Sequence[Stage],
-    victim: Victim,
-    threat: Threat,
-    images: jax.Array,
-    labels: jax.Array,
-    key: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+class _Progress(NamedTuple):
+    """Each image's last proposal, whether it has resisted so far, and if its gradient misled."""
+
+    proposals: jax.Array
+    resists: jax.Array
+    misled: jax.Array
+
+
+def attack_one_batch(stages: Sequence[Stage], context: Context) -> tuple[jax.Array, jax.Array]:
     """Runs the stages on one batch. Unlike `Pool`, this works under `jax.jit`.
 
-    Returns the last adversarial image proposed for each image, and whether it is misclassified.
+    Returns the last adversarial image proposed for each image, and whether it meets the goal.
     """
+    victim, threat, jobs, key, goal = context
     keys = iter(jax.random.split(key, 1 + len(stages)))
-    clean = judge(victim, threat, images, 0 * images, next(keys)).logits
+    clean = judge(victim, threat, jobs.images, 0 * jobs.images, next(keys)).logits
 
-    def run_stage(stage: Stage, stage_key: jax.Array, carry: _Carry) -> _Carry:
-        ranked = rank_wrong_classes(clean, labels, max(stage.targets, 1))
+    def run_stage(stage: Stage, stage_key: jax.Array, before: _Progress) -> _Progress:
+        ranked = rank_wrong_classes(clean, jobs.labels, max(stage.targets, 1))
 
-        def one_run(run: jax.Array, carry: _Carry) -> _Carry:
-            proposals, robust = carry
-            ones = jnp.ones(len(labels), jnp.int32)
-            targets = ranked[:, run // stage.restarts] if stage.targets else NO_TARGET * ones
-            jobs = Jobs(images, labels, targets, jnp.arange(len(labels)), run * ones)
+        def one_run(run: jax.Array, now: _Progress) -> _Progress:
+            targets = ranked[:, run // stage.restarts] if stage.targets else jobs.targets
+            this_run = context._replace(jobs=jobs._replace(targets=targets, runs=jobs.runs + run))
             attack_key, judge_key = jax.random.split(jax.random.fold_in(stage_key, run))
-            context = Context(victim, threat, jobs, key)
-            finding = run_to_the_end(stage.attack, context, robust, attack_key)
-            judged = judge(victim, threat, images, delta_or_nan(finding), judge_key)
-            correct = judged.finite & (judged.logits.argmax(axis=-1) == labels)
-            return where(robust, judged.images, proposals), robust & correct
+            wanted = now.resists & (before.misled | (not stage.only_if_misled))
+            finding = run_to_the_end(stage.attack, this_run, wanted, attack_key)
+            judged = judge(victim, threat, jobs.images, delta_or_nan(finding), judge_key)
+            resists = judged.finite & ~goal.reached(judged.logits, jobs)
+            return _Progress(*where(wanted, _Progress(judged.images, resists, finding.misled), now))
 
-        return jax.lax.fori_loop(0, stage.runs(clean.shape[-1]), one_run, carry)
+        return _Progress(*jax.lax.fori_loop(0, stage.runs(clean.shape[-1]), one_run, before))
 
-    proposals, robust = images, clean.argmax(axis=-1) == labels
+    resists = ~goal.reached(clean, jobs) | (not goal.early_stop)
+    progress = _Progress(jobs.images, resists, jnp.zeros_like(resists))
     for stage, stage_key in zip(stages, keys, strict=True):
-        proposals, robust = run_stage(stage, stage_key, (proposals, robust))
-    return proposals, ~robust
+        progress = run_stage(stage, stage_key, progress)
+    return progress.proposals, ~progress.resists
 
 
 def delta_or_nan(finding: Finding) -> jax.Array:

@@ -18,6 +18,10 @@ BATCH_DEPENDENT = (
     "The model's logits for an image depend on the other images in its batch, so these figures "
     "depend on the batch size and the order. Put it in evaluation mode, with fixed statistics."
 )
+TRAINING_MODE = (
+    "The PyTorch module is in training mode, where dropout and batch statistics change its "
+    "predictions and blunt the attacks. Call module.eval() first."
+)
 
 
 def is_randomized(victim: Victim, images: np.ndarray) -> bool:

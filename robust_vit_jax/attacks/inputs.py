@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.errors import TraceContextError
 
 from robust_vit_jax.arrays import PIXEL_ROUNDING, check_floats, check_shape, is_traced
 from robust_vit_jax.attacks.protocol import Victim
+from robust_vit_jax.attacks.pytorch import TorchModel, is_torch
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.threat import Threat, checked_threat
 
@@ -18,33 +20,53 @@ Model = Callable[..., jax.Array]
 
 
 class Problem(NamedTuple):
-    """The checked arguments of an attack. `images` and `labels` are NumPy arrays unless traced."""
+    """The checked arguments of an attack. Its arrays of examples are NumPy's unless traced."""
 
     victim: Victim
     threat: Threat
     images: Any
     labels: Any
     key: jax.Array
+    targets: Any
+    classes: int
 
 
-def as_problem(model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str) -> Problem:
+def as_problem(
+    model: Model, images: Any, labels: Any, key: Any, eps: float, norm: str, targets: Any = None
+) -> Problem:
     """Checks an attack's arguments, and refuses any that would silently give a wrong result."""
     if not hasattr(key, "dtype") or isinstance(key, Integral):
         raise UserError(f"key={key} is not a random key. Give jax.random.key({key or 0}).")
     if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.wrap_key_data(key)
-    images, labels = (x if is_traced(x) else np.asarray(x) for x in (images, labels))
+    images, labels = _as_array(images), _as_array(labels)
     victim = as_victim(model)
     _check_images(images)
     if not is_traced(images) and (images.min() < 0 or images.max() > 1):
         images = images.clip(0, 1)
-    _check_labels(labels, len(images), _count_classes(victim, images.shape))
+    classes = count_classes(victim, images.shape)
+    _check_classes("labels", labels, len(images), classes)
+    if targets is not None:
+        targets = _checked_targets(_as_array(targets), labels, classes)
     threat = checked_threat(norm, eps, images[0].size)
-    return Problem(victim, threat, images, labels.astype(np.int32), key)
+    return Problem(victim, threat, images, labels.astype(np.int32), key, targets, classes)
+
+
+def _as_array(values: Any) -> Any:
+    if is_torch(values, "Tensor"):
+        values = values.detach().cpu()
+    return values if is_traced(values) else np.asarray(values)
 
 
 def as_victim(model: Model) -> Victim:
     """Wraps a model as a pytree that can be an argument of a compiled function."""
+    if isinstance(model, TorchModel):
+        return model.victim()
+    if is_torch(model, "nn.Module"):
+        raise UserError(
+            "The model is a PyTorch module. Give rv.from_torch(module), and the images with their "
+            "channels last, as in images.permute(0, 2, 3, 1)."
+        )
     try:
         parameter = inspect.signature(model).parameters.get("key")
     except ValueError:  # Some callables have no signature.
@@ -79,7 +101,8 @@ def _check_images(images: Any) -> None:
     if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] > 4:
         raise UserError(
             f"The images have shape {images.shape}, which looks like NCHW. Put the channels last, "
-            "with images.transpose(0, 2, 3, 1)."
+            "with images.transpose(0, 2, 3, 1), or images.permute(0, 2, 3, 1) for a tensor. For a "
+            "PyTorch module, rv.from_torch(module) puts them first again."
         )
     if not is_traced(images) and not (
         images.min() >= -PIXEL_ROUNDING and images.max() <= 1 + PIXEL_ROUNDING
@@ -90,17 +113,28 @@ def _check_images(images: Any) -> None:
         )
 
 
-def _count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
+def count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
     """Returns the model's number of classes, and checks that it maps a batch to logits."""
     example = jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    def nested(victim: Victim, x: jax.Array) -> jax.Array:
+        # As in an attack, the call is in an inner trace, where Flax NNX refuses changes of state.
+        return jnp.asarray(jax.jit(lambda x: victim(x, jax.random.key(0)))(x))
+
     try:
-        output = jax.eval_shape(lambda f, x: f(x, jax.random.key(0)), victim, example).shape
+        output = jax.eval_shape(nested, victim, example).shape
+    except TraceContextError as error:
+        raise UserError(
+            "The model changes its own state when it is called, as BatchNorm and Dropout do in "
+            "training mode. Call model.eval() first."
+        ) from error
     except (UserError, jax.errors.JAXTypeError):
         raise
     except (TypeError, ValueError) as error:
         raise UserError(
             f"The model fails on images of shape {shape} ({first_line(error)[:200]}). It must take "
-            "a batch; if it takes one image, as Equinox modules do, give jax.vmap(model)."
+            "a batch; if it takes one image, as Equinox modules do, give jax.vmap(model). If it "
+            "calls PyTorch, make it a module and give rv.from_torch(module)."
         ) from error
     if len(output) != 2 or output[0] != shape[0] or output[1] < 2:
         raise UserError(
@@ -110,19 +144,33 @@ def _count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
     return int(output[1])
 
 
-def _check_labels(labels: Any, count: int, classes: int) -> None:
+def _check_classes(name: str, indices: Any, count: int, classes: int) -> None:
     message = (
-        f"The labels are {labels.dtype}{list(labels.shape)}. Give one integer class index for "
+        f"The {name} are {indices.dtype}{list(indices.shape)}. Give one integer class index for "
         f"each of the {count} images."
     )
-    check_shape(labels, (count,), message)
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
+    check_shape(indices, (count,), message)
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise UserError(message)
-    if not is_traced(labels) and (labels.min() < 0 or labels.max() >= classes):
+    if not is_traced(indices) and (indices.min() < 0 or indices.max() >= classes):
         raise UserError(
-            f"The labels run from {labels.min()} to {labels.max()}, but the model has {classes} "
+            f"The {name} run from {indices.min()} to {indices.max()}, but the model has {classes} "
             f"classes. Give indices from 0 to {classes - 1}."
         )
+
+
+def _checked_targets(targets: Any, labels: Any, classes: int) -> Any:
+    """Checks the classes to aim at, and returns one for each image. One class may stand for all."""
+    if targets.ndim == 0:
+        targets = targets + np.zeros(len(labels), targets.dtype)
+    _check_classes("targets", targets, len(labels), classes)
+    if not is_traced(targets, labels) and len(same := np.flatnonzero(targets == labels)):
+        raise UserError(
+            f"The target equals the true class for {len(same)} of the {len(labels)} images, first "
+            f"for image {same[0]}, so there is nothing to attack. Leave those images out, or aim "
+            "them at a wrong class."
+        )
+    return targets.astype(np.int32)
 
 
 def check_counts(**counts: Any) -> None:

@@ -1,31 +1,20 @@
 """The public attack functions of `rv.attacks`."""
 
-import itertools
-from collections.abc import Callable, Generator, Sequence
+import functools
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from robust_vit_jax.arrays import is_traced
-from robust_vit_jax.attacks import gradient_masking
 from robust_vit_jax.attacks._pgd import Pgd
-from robust_vit_jax.attacks.compiled import attack_one_batch, delta_or_nan, run_to_the_end
+from robust_vit_jax.attacks.gradient_masking import TRAINING_MODE
 from robust_vit_jax.attacks.inputs import Model, Problem, as_problem, as_step_size, check_counts
 from robust_vit_jax.attacks.losses import LOSSES, loss_number
-from robust_vit_jax.attacks.pool import Example, Pool, Verdict, run_stages
-from robust_vit_jax.attacks.protocol import Context, Jobs, where
-from robust_vit_jax.attacks.stages import Stage, apgd_stage, ensemble, fab_stage, square_stage
+from robust_vit_jax.attacks.pytorch import TorchModel
+from robust_vit_jax.attacks.running import run_in_pool, run_once
+from robust_vit_jax.attacks.stages import VERSIONS, apgd_stage, ensemble, fab_stage, square_stage
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.runtime.chunks import attack_batch_size
 from robust_vit_jax.runtime.console import log
-from robust_vit_jax.runtime.devices import local_mesh
-
-_NAN_MESSAGE = (
-    "The model's output or input gradient is NaN, so it cannot be attacked. Find the operation "
-    "that makes it with JAX_DEBUG_NANS=1."
-)
 
 
 def pgd(
@@ -39,24 +28,31 @@ def pgd(
     steps: int = 20,
     step_size: float | None = None,
     loss: str = "cross_entropy",
+    targets: ArrayLike | None = None,
+    early_stop: bool = True,
 ) -> jax.Array:
     """Attacks with projected gradient descent (PGD), from a uniform random start.
 
     Each step is δ ← project(δ + step_size · direction), where the direction is the sign of the
-    gradient under L∞, and the unit gradient under L2. An image stops once it is misclassified.
+    gradient under L∞, the unit gradient under L2, and the signs of its steepest 1% under L1.
 
     Args:
         model: a function from images to logits. A pytree, such as a `Classifier` or a
             `jax.tree_util.Partial`, compiles once; a plain function compiles at every call. If it
-            needs an argument named `key`, it gets a new random key at each call.
+            needs an argument named `key`, it gets a new random key at each call. Wrap a PyTorch
+            module in `from_torch`.
         images: float[batch, ...] in [0, 1], with the channels last.
         labels: int[batch], the true classes.
         key: the random key of the attack.
         eps: the radius ε, for pixels in [0, 1].
-        norm: the norm that ε bounds, `linf` or `l2`.
+        norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         steps: the number of gradient steps.
         step_size: the length of each step; eps / 4 by default.
         loss: `cross_entropy`, `dlr`, or `margin` for the CW attack.
+        targets: int[batch], the classes that the model should predict, or one class for all
+            images. Only that prediction is then a success. By default, any wrong class is.
+        early_stop: whether an image stops at its first success. Turn it off for images that should
+            fool another model too, since one that has just crossed the boundary seldom does.
 
     Returns:
         The adversarial images, in float32 and with the shape of `images`.
@@ -71,17 +67,12 @@ def pgd(
         >>> model(adversarial).argmax(axis=1).tolist()
         [0, 0]
     """
-    victim, threat, x, y, key = as_problem(model, images, labels, key, eps, norm)
+    problem = _problem(model, images, labels, key, eps, norm, targets)
     check_counts(steps=steps)
     attack = Pgd(steps, as_step_size(step_size, eps), loss_number(_checked_loss(loss)))
-    x = images if isinstance(images, jax.Array) else x  # A JAX array stays on its devices.
-    x, zeros = jnp.asarray(x, jnp.float32), jnp.zeros(len(y), jnp.int32)
-    jobs = Jobs(x, jnp.asarray(y), zeros, jnp.arange(len(y)), zeros)
-    context, victim_key = Context(victim, threat, jobs, key), jax.random.fold_in(key, len(y))
-    delta = delta_or_nan(run_to_the_end(attack, context, zeros == 0, victim_key))
-    if not is_traced(delta) and not jnp.isfinite(delta).all():
-        raise UserError(_NAN_MESSAGE)
-    return x + delta
+    if isinstance(images, jax.Array):  # It stays on its devices.
+        problem = problem._replace(images=images)
+    return run_once(attack, problem, early_stop)
 
 
 def apgd(
@@ -97,6 +88,8 @@ def apgd(
     targeted: bool = False,
     restarts: int = 1,
     batch_size: int = 64,
+    targets: ArrayLike | None = None,
+    early_stop: bool = True,
 ) -> jax.Array:
     """Attacks with Auto-PGD (Croce and Hein, 2020), which adapts its own step size.
 
@@ -106,13 +99,16 @@ def apgd(
         labels: int[batch], the true classes.
         key: the random key of the attack.
         eps: the radius ε, for pixels in [0, 1].
-        norm: the norm that ε bounds, `linf` or `l2`.
+        norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         steps: the number of gradient steps in each run.
         loss: `cross_entropy` (the default), `dlr` or `margin`.
-        targeted: uses the targeted DLR loss, towards each of the 9 likeliest wrong classes.
+        targeted: uses the targeted DLR loss, towards each of the 9 likeliest wrong classes. To
+            choose the classes yourself, give `targets`.
         restarts: the number of runs on an image, each from another random start.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
             run as one batch, and a NaN from the model shows as NaN pixels.
+        targets: int[batch], the classes that the model should predict; see `pgd`.
+        early_stop: whether a run stops at its first success; see `pgd`.
 
     Returns:
         The adversarial images. One that resists comes back at the highest loss of its last run.
@@ -131,8 +127,8 @@ def apgd(
     if targeted and loss not in (None, "dlr"):
         raise UserError(f"Targeted APGD has a DLR loss of its own. Leave out loss={loss!r}.")
     stage = apgd_stage(_checked_loss(loss or "cross_entropy"), steps, restarts, targeted)
-    problem = as_problem(model, images, labels, key, eps, norm)
-    return _attack(lambda _: [stage], problem, batch_size)
+    problem = _problem(model, images, labels, key, eps, norm, targets)
+    return run_in_pool(lambda _: [stage], problem, batch_size, early_stop=early_stop)
 
 
 def fab(
@@ -147,6 +143,7 @@ def fab(
     targeted: bool = False,
     restarts: int = 1,
     batch_size: int = 64,
+    targets: ArrayLike | None = None,
 ) -> jax.Array:
     """Attacks with FAB (Croce and Hein, 2020), which seeks the nearest decision boundary.
 
@@ -158,13 +155,14 @@ def fab(
         labels: int[batch], the true classes.
         key: the random key of the attack.
         eps: the radius ε, for pixels in [0, 1].
-        norm: the norm that ε bounds, `linf` or `l2`.
+        norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         steps: the number of steps in each run.
         targeted: runs towards each of the 9 likeliest wrong classes. Otherwise each step takes a
             backward pass for every class, which is slow beyond about ten classes.
         restarts: the number of runs on an image. All but the first start at random.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
             run as one batch, and a NaN from the model shows as NaN pixels.
+        targets: int[batch], the classes that the model should predict; see `pgd`.
 
     Returns:
         The adversarial images. An image that resists comes back unchanged.
@@ -181,8 +179,8 @@ def fab(
     """
     check_counts(steps=steps, restarts=restarts)
     stage = fab_stage(steps, restarts, targeted)
-    problem = as_problem(model, images, labels, key, eps, norm)
-    return _attack(lambda _: [stage], problem, batch_size)
+    problem = _problem(model, images, labels, key, eps, norm, targets)
+    return run_in_pool(lambda _: [stage], problem, batch_size)
 
 
 def square(
@@ -196,6 +194,7 @@ def square(
     queries: int = 5000,
     restarts: int = 1,
     batch_size: int = 64,
+    targets: ArrayLike | None = None,
 ) -> jax.Array:
     """Attacks with the Square Attack (Andriushchenko et al., 2020), which needs no gradient.
 
@@ -205,11 +204,12 @@ def square(
         labels: int[batch], the true classes.
         key: the random key of the attack.
         eps: the radius ε, for pixels in [0, 1].
-        norm: the norm that ε bounds, `linf` or `l2`.
+        norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         queries: the number of random proposals in each run.
         restarts: the number of runs on an image, each from another random start.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
             run as one batch, and a NaN from the model shows as NaN pixels.
+        targets: int[batch], the classes that the model should predict; see `pgd`.
 
     Returns:
         The adversarial images. One that resists comes back at the smallest margin of its last run.
@@ -226,8 +226,8 @@ def square(
     """
     check_counts(queries=queries, restarts=restarts)
     stage = square_stage(queries, restarts)
-    problem = as_problem(model, images, labels, key, eps, norm)
-    return _attack(lambda _: [stage], problem, batch_size)
+    problem = _problem(model, images, labels, key, eps, norm, targets)
+    return run_in_pool(lambda _: [stage], problem, batch_size)
 
 
 def autoattack(
@@ -240,6 +240,7 @@ def autoattack(
     norm: str = "linf",
     version: str = "standard",
     batch_size: int = 64,
+    targets: ArrayLike | None = None,
 ) -> jax.Array:
     """Attacks with AutoAttack (Croce and Hein, 2020), an ensemble of APGD, FAB and Square.
 
@@ -249,11 +250,13 @@ def autoattack(
         labels: int[batch], the true classes.
         key: the random key of the attack.
         eps: the radius ε, for pixels in [0, 1].
-        norm: the norm that ε bounds, `linf` or `l2`.
-        version: `standard`; `plus`; `rand`, for a randomised model that takes a `key`; or `fast`,
-            whose results are not comparable with published numbers.
+        norm: the norm that ε bounds, `linf`, `l2` or `l1`.
+        version: `standard`; `plus`; `rand`, for a randomised model that takes a `key`;
+            `adaptive`, which is about as strong as `standard` at a fraction of its cost; or `fast`,
+            which is weaker. Published numbers are for `standard`.
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
             run as one batch, and a NaN from the model shows as NaN pixels.
+        targets: int[batch], the classes that the model should predict; see `pgd`.
 
     Returns:
         The adversarial images. An image that resists, or is misclassified already, is unchanged.
@@ -268,65 +271,20 @@ def autoattack(
         >>> model(adversarial).argmax(axis=1).tolist()
         [0, 0]
     """
-    ensemble(version)  # This refuses an unknown version before the model runs.
-    problem = as_problem(model, images, labels, key, eps, norm)
-    return _attack(lambda random: ensemble(version, random), problem, batch_size, restore=True)
+    if version not in VERSIONS:
+        raise unknown("version", version, VERSIONS)
+    problem = _problem(model, images, labels, key, eps, norm, targets)
+    stages_for = functools.partial(ensemble, version, norm)
+    return run_in_pool(stages_for, problem, batch_size, restore=True)
+
+
+def _problem(model: Model, *arguments: Any) -> Problem:
+    if isinstance(model, TorchModel) and model.in_training_mode:
+        log.warning(TRAINING_MODE)
+    return as_problem(model, *arguments)
 
 
 def _checked_loss(loss: str) -> str:
     if loss not in LOSSES:
         raise unknown("loss", loss, LOSSES)
     return loss
-
-
-def _attack(
-    stages_for: Callable[[bool], Sequence[Stage]],
-    problem: Problem,
-    batch_size: int,
-    restore: bool = False,
-) -> jax.Array:
-    """Runs the stages of an attack, and returns the adversarial images.
-
-    `stages_for` returns the stages, given whether the model is randomised. With `restore`, an image
-    that resists them all is returned unperturbed.
-    """
-    check_counts(batch_size=batch_size)
-    victim, threat, images, labels, key = problem
-    # The last term detects an enclosing jit even if none of its arguments reaches this call.
-    if is_traced(*jax.tree.leaves(problem), jnp.add(0, 0)):
-        x, stages = jnp.asarray(images, jnp.float32), stages_for(victim.takes_key)
-        proposals, broken = attack_one_batch(stages, victim, threat, x, jnp.asarray(labels), key)
-        return jnp.asarray(where(broken, proposals, x)) if restore else proposals
-
-    randomized = gradient_masking.is_randomized(victim, images)
-    stages, mesh = stages_for(randomized), local_mesh()
-    if randomized and not (victim.takes_key and getattr(stages[0].attack, "draws", 1) > 1):
-        log.warning(gradient_masking.RANDOMIZED)
-    if not randomized and gradient_masking.depends_on_batch(victim, images[0]):
-        log.warning(gradient_masking.BATCH_DEPENDENT)
-    size = attack_batch_size(mesh, batch_size, images.shape, victim.model)
-    pool = Pool(victim, threat, key, mesh, size)
-    starts = range(0, len(labels), pool.size)
-    clean = pool.classify((images[i:][: pool.size], labels[i:][: pool.size]) for i in starts)
-    if not clean.finite.all():
-        raise UserError(_NAN_MESSAGE)
-    if clean.probabilities:
-        log.warning(gradient_masking.PROBABILITIES)
-
-    result = images.astype(np.float32)
-
-    def attack(stage: Stage, robust: np.ndarray) -> Generator[Verdict, None, None]:
-        indices = np.flatnonzero(robust).tolist()
-        examples = (Example(i, images[i], labels[i], clean.targets[i]) for i in indices)
-        for verdict in itertools.chain.from_iterable(pool.attack(stage, examples, clean.classes)):
-            if verdict.not_finite:
-                raise UserError(_NAN_MESSAGE)
-            if verdict.broken or not restore:
-                result[verdict.place] = verdict.image
-            yield verdict
-
-    for outcome in run_stages(stages, clean.correct, attack):
-        name, count = outcome.stage.name, outcome.zero_gradients
-        if warning := gradient_masking.zero_gradients(name, count, outcome.attacked):
-            log.warning(warning)
-    return jnp.asarray(result)

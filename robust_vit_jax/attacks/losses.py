@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.attacks.protocol import MASKED
+MASKED = -1e30  # This logit marks a class that the model rules out. −∞ would make losses NaN.
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -71,6 +71,17 @@ def chosen_loss(
     """Computes the loss with that `loss_number`. All losses share one compiled program."""
     branches = [*LOSSES.values(), lambda z, y: targeted_dlr(z, y, targets)]
     return jax.lax.switch(number, branches, logits, labels)
+
+
+def aimed_loss(number: int | jax.Array, logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """Computes the form of that loss which rises as the target comes to beat all other classes."""
+
+    def ratio(logits: jax.Array, targets: jax.Array) -> jax.Array:
+        # The plain DLR would be constant while the target is in third place.
+        return margin(logits, targets) / _spread(logits, 4)
+
+    branches = [*(LOSSES | {"dlr": ratio}).values(), ratio]
+    return -jnp.asarray(jax.lax.switch(number, branches, logits, targets))
 
 
 def loss_number(name: str) -> int:

@@ -1,34 +1,44 @@
-"""Runs attacks on any number of images, in a batch whose finished slots take the next image."""
+"""Runs attacks on any number of images, in a batch whose finished slots take the next image.
 
-import contextlib
+The batch stays on the devices. Each image is sent there once, and comes back only if it is asked
+for; otherwise the host sees just the logits and a few flags.
+"""
+
+import copy
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from robust_vit_jax.attacks.compiled import Judgement, advance, fresh_slots, judge
+from robust_vit_jax.attacks.compiled import Judgement, Slots, advance, fresh_slots, judge
+from robust_vit_jax.attacks.goal import NO_TARGET, Goal, Jobs
 from robust_vit_jax.attacks.gradient_masking import are_probabilities
 from robust_vit_jax.attacks.losses import rank_wrong_classes
-from robust_vit_jax.attacks.protocol import NO_TARGET, Context, Finding, Jobs, Victim
+from robust_vit_jax.attacks.protocol import Context, Finding, Victim
 from robust_vit_jax.attacks.stages import TARGETS, Stage
-from robust_vit_jax.runtime.devices import batch_sharding, replicated
+from robust_vit_jax.attacks.verdicts import Clean, Verdict
+from robust_vit_jax.runtime.devices import batch_sharding, compiler_options, platform_of, replicated
+from robust_vit_jax.runtime.flops import count_flops
 from robust_vit_jax.threat import Threat
 
-# A CPU does about this much work, in weights × pixel values, in the time of one compilation.
-_WORTH_COMPILING = 1e13
+# A device does about this many float32 FLOPs in the time of one compilation: a CPU for a few
+# seconds, and an H100 for half a minute. Tensor cores do about eight times as many.
+_CPU_FLOPS, _ACCELERATOR_FLOPS, _TENSOR_CORE_GAIN = 2e11, 1.5e15, 8
 _rank_targets = jax.jit(rank_wrong_classes, static_argnums=2)
 
 
 class Example(NamedTuple):
     """A test image to attack.
 
-    `place` is its index in the test set, and `targets` its wrong classes from the likeliest down.
+    `place` is its index in the test set. `targets` are its wrong classes from the likeliest down
+    or, for an aimed attack, the chosen class alone.
     """
 
     place: int
@@ -37,131 +47,76 @@ class Example(NamedTuple):
     targets: np.ndarray
 
 
-class Verdict(NamedTuple):
-    """The result of one stage for the image whose index in the test set is `place`.
-
-    An image with NaN logits or gradients counts as `broken` too, and has no adversarial `image`.
-    """
-
-    place: int
-    broken: bool
-    prediction: int
-    not_finite: bool
-    zero_gradient: bool
-    image: np.ndarray | None
-
-
-class Clean(NamedTuple):
-    """The model's results on the clean images.
-
-    Attributes:
-        labels: the true classes.
-        predictions: the predicted classes.
-        finite: whether each image's logits are finite.
-        targets: each image's wrong classes, from the likeliest down, for the targeted attacks.
-        first_logits: the logits of the first image.
-        probabilities: whether the model's outputs look like probabilities rather than logits.
-    """
-
-    labels: np.ndarray
-    predictions: np.ndarray
-    finite: np.ndarray
-    targets: np.ndarray
-    first_logits: np.ndarray
-    probabilities: bool
-
-    @property
-    def classes(self) -> int:
-        return len(self.first_logits)
-
-    @property
-    def correct(self) -> np.ndarray:
-        return np.asarray(self.finite & (self.predictions == self.labels))
-
-    @staticmethod
-    def joined(batches: "Sequence[Clean]") -> "Clean":
-        """Concatenates the results of consecutive batches."""
-        columns = zip(*(batch[:4] for batch in batches), strict=True)
-        y, predictions, finite, targets = map(np.concatenate, columns)
-        probabilities = all(batch.probabilities for batch in batches)
-        return Clean(y, predictions, finite, targets, batches[0].first_logits, probabilities)
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    """The result of one stage on the whole test set.
-
-    `robust` is bool[examples], after this stage and all before it. The other fields count the
-    images that the stage attacked, and those on which it met a NaN or a zero gradient.
-    """
-
-    stage: Stage
-    robust: np.ndarray
-    attacked: int
-    not_finite: int
-    zero_gradients: int
-
-
-def run_stages(
-    stages: Sequence[Stage],
-    robust: np.ndarray,
-    attack: Callable[[Stage, np.ndarray], Generator[Verdict, None, None]],
-) -> list[Outcome]:
-    """Runs each stage on the images that survived those before it.
-
-    `attack(stage, robust)` yields a verdict on each image for which `robust` is true.
-    """
-    outcomes = []
-    for stage in stages:
-        broken, not_finite, zero = np.zeros((3, len(robust)), bool)
-        with contextlib.closing(attack(stage, robust)) as verdicts:
-            for verdict in verdicts:
-                index = verdict.place
-                broken[index] |= bool(verdict.broken)
-                not_finite[index], zero[index] = verdict.not_finite, verdict.zero_gradient
-        counts = [int(flags.sum()) for flags in (robust, not_finite, zero)]
-        robust = robust & ~broken
-        outcomes.append(Outcome(stage, robust, *counts))
-    return outcomes
-
-
 @dataclasses.dataclass
 class _Job:
-    """One image's progress through a stage: `iterations` into run number `run`, out of `runs`."""
+    """One image's progress through a stage: at least `iterations` into run number `run`.
+
+    `spent` counts the iterations of its finished runs, and `judged` the times it was classified.
+    `resumes` says that the run goes on after a false claim of success.
+    """
 
     example: Example
-    stage: Stage
-    runs: int
     run: int = 0
     iterations: int = 0
+    spent: int = 0
+    judged: int = 0
+    handicap: float = 0.0
+    resumes: bool = False
     zero_gradient: bool = False
 
-    @property
-    def target(self) -> int:
-        stage = self.stage
-        return self.example.targets[self.run // stage.restarts] if stage.targets else NO_TARGET
+
+class _Programs(NamedTuple):
+    """The compiled functions on a batch that is split across the devices."""
+
+    advance: Callable[..., Any]
+    take_rows: Callable[..., Any]
+    set_row: Callable[..., Any]
 
 
 @functools.lru_cache
-def _jit_advance(mesh: Mesh) -> Any:
-    return jax.jit(advance, out_shardings=batch_sharding(mesh), donate_argnames="slots")
+def _programs(mesh: Mesh) -> _Programs:
+    jit = functools.partial(jax.jit, out_shardings=batch_sharding(mesh))
+    return _Programs(
+        jit(advance, donate_argnames="slots", compiler_options=compiler_options(mesh)),
+        jit(lambda tree, rows: jax.tree.map(lambda x: x[rows], tree)),
+        jit(lambda batch, rows, image: batch.at[rows].set(image), donate_argnums=0),
+    )
+
+
+@jax.jit
+def _take_image(batch: jax.Array, rows: np.ndarray) -> jax.Array:
+    return batch[rows][0]
 
 
 class Pool:
-    """Classifies and attacks images, `size` at a time, which is a multiple of the device count."""
+    """Classifies and attacks images, `size` at a time, which is a multiple of the device count.
+
+    `victim` gives every verdict. The attacks run on `attacked`, if it is given. That is the same
+    model in bfloat16 or, if the attacks are to transfer, another model.
+    """
 
     def __init__(
-        self, victim: Victim, threat: Threat, key: jax.Array, mesh: Mesh, size: int
+        self,
+        victim: Victim,
+        threat: Threat,
+        key: jax.Array,
+        mesh: Mesh,
+        size: int,
+        goal: Goal = Goal(),
+        attacked: Victim | None = None,
+        transfers: bool = False,
     ) -> None:
-        self.victim, self._key = jax.device_put((victim, key), replicated(mesh))
-        self.threat, self.size, self._mesh = threat, size, mesh
+        self.victim, self.key = jax.device_put((victim, key), replicated(mesh))
+        self.attacked: Victim = jax.device_put(attacked, replicated(mesh)) or self.victim
+        self.threat, self.size, self.goal, self.mesh = threat, size, goal, mesh
+        self.transfers = transfers
         self._key_count = itertools.count()
-        # A plain function hides its weights, so it is assumed to be large.
-        self._weights = sum(leaf.size for leaf in jax.tree.leaves(self.victim)) or 10**7
 
     def with_threat(self, threat: Threat) -> "Pool":
-        """Returns a pool with the same model and devices, under another threat model."""
-        return Pool(self.victim, threat, self._key, self._mesh, self.size)
+        """Returns a pool with the same models and devices, under another threat model."""
+        other = copy.copy(self)
+        other.threat = threat
+        return other
 
     def classify(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> Clean:
         """Classifies the clean images, given in batches of at most `size`."""
@@ -169,99 +124,207 @@ class Pool:
         for images, labels in batches:
             count = len(labels)
             rows = np.minimum(np.arange(self.size), count - 1)  # Padding repeats the last image.
-            x, y = images[rows].astype(np.float32), labels[rows].astype(np.int32)
-            judged = self._judge(*self._put((x, np.zeros_like(x))))
-            columns = (y, judged.logits, judged.finite, _rank_targets(judged.logits, y, TARGETS))
+            x, y = self.put(images[rows].astype(np.float32)), labels[rows].astype(np.int32)
+            unchanged = x, jnp.zeros_like(x), np.arange(self.size) < count
+            judged = self.judge(self.victim, *unchanged)
+            # A transfer attacker cannot see which classes the victim favours.
+            seen = self.judge(self.attacked, *unchanged) if self.transfers else judged
+            columns = (y, judged.logits, judged.finite, _rank_targets(seen.logits, y, TARGETS))
             y, logits, finite, targets = (np.array(column)[:count] for column in columns)
             predictions, first = logits.argmax(axis=-1), logits[0].copy()
             cleans.append(Clean(y, predictions, finite, targets, first, are_probabilities(logits)))
         return Clean.joined(cleans)
 
     def attack(
-        self, stage: Stage, examples: Iterator[Example], classes: int
+        self,
+        stage: Stage,
+        examples: Iterator[Example],
+        classes: int,
+        wants_image: Callable[[Verdict], bool],
     ) -> Iterator[list[Verdict]]:
-        """Attacks the examples. After each burst, yields the new verdicts, which are often none."""
-        attack, runs = stage.attack, stage.runs(classes)
-        burst = _burst(attack.iterations)
-        waiting = (_Job(example, stage, runs) for example in examples)
-        jobs: list[_Job | None] = [None] * self.size
-        slots = context = None
-        while True:
-            jobs = [job or next(waiting, None) for job in jobs]
-            occupied = [row for row, job in enumerate(jobs) if job]
-            if not occupied:
-                return
-            work = max(
-                ((runs - job.run) * attack.iterations - job.iterations) * job.example.image.size
-                for job in filter(None, jobs)
-            )
-            if (size := self._size_for(len(occupied), work, len(jobs))) < len(jobs):
-                rows = (occupied + [row for row, job in enumerate(jobs) if not job])[:size]
-                jobs, context = [jobs[row] for row in rows], None
-                slots = self._put(jax.tree.map(lambda x, r=rows: np.asarray(x)[r], slots))
-            restart = np.array([job is not None and job.iterations == 0 for job in jobs])
-            if context is None or restart.any():
-                context = Context(self.victim, self.threat, self._put(_stack(jobs)), self._key)
-            if slots is None:
-                shapes = jax.eval_shape(fresh_slots, attack, context)
-                slots = self._put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+        """Attacks the examples. After each burst, yields the new verdicts, which are often none.
 
-            step, key = _jit_advance(self._mesh), self._next_key()
-            slots, running = step(attack, context, slots, self._put(restart), burst, key)
-            for job in filter(None, jobs):
-                job.iterations += burst
-            ended = [row for row, on in enumerate(np.asarray(running)) if jobs[row] and not on]
-            yield self._end_runs(jobs, ended, context, slots.finding) if ended else []
-
-    def _end_runs(
-        self, jobs: list[Any], ended: list[int], context: Context, finding: Finding
-    ) -> list[Verdict]:
-        """Judges the runs that ended in those slots, and returns the verdicts that are final.
-
-        A slot whose image has its verdict is freed, and any other moves on to its next run.
+        A verdict gets its image only if `wants_image` says so.
         """
-        judged = jax.device_get(self._judge(context.jobs.images, finding.delta))
-        not_finite, zero_gradient = jax.device_get((finding.not_finite, finding.zero_gradient))
-        verdicts = []
-        for row in ended:
-            job, prediction = jobs[row], int(judged.logits[row].argmax())
-            failed = bool(not_finite[row] or not judged.finite[row])
-            if not (failed or judged.allowed[row]):
-                raise RuntimeError(f"{job.stage.name} left the threat model. This is a bug.")
-            job.zero_gradient |= bool(zero_gradient[row])
-            broken = failed or prediction != job.example.label
-            if broken or job.run + 1 == job.runs:
-                image = None if failed else judged.images[row].copy()
-                index, zero = job.example.place, job.zero_gradient
-                verdicts.append(Verdict(index, broken, prediction, failed, zero, image))
-                jobs[row] = None
-            else:
-                job.run, job.iterations = job.run + 1, 0
+        if (first := next(examples, None)) is None:
+            return
+        batch = _Batch(self, stage, classes, first.image.shape)
+        waiting = itertools.chain([first], examples)
+        while batch.fill(waiting):
+            batch.shrink()
+            yield batch.end_runs(batch.advance(), wants_image)
+
+    def judge(
+        self, victim: Victim, images: jax.Array, delta: jax.Array, rows: np.ndarray
+    ) -> Judgement:
+        """Checks and classifies images + δ. Only the results where `rows` is true are needed."""
+        victim = victim.replace(rows=rows) if victim.external else victim
+        return judge(victim, self.threat, images, delta, self.next_key())
+
+    def next_key(self) -> jax.Array:
+        """Returns the random key for the next calls of a model."""
+        if not (self.victim.takes_key or self.attacked.takes_key):
+            return self.key
+        # These keys count down from the top, because the images' keys count up from 0.
+        return jax.random.fold_in(self.key, np.uint32(2**32 - 1 - next(self._key_count)))
+
+    def put(self, batch: Any) -> Any:
+        return jax.device_put(batch, batch_sharding(self.mesh))
+
+
+class _Batch:
+    """The slots of one stage: their jobs on the host, and their arrays on the devices."""
+
+    def __init__(self, pool: Pool, stage: Stage, classes: int, shape: tuple[int, ...]) -> None:
+        self._pool, self._stage, self._programs = pool, stage, _programs(pool.mesh)
+        self._runs, self._passes = stage.runs(classes), stage.attack.passes(classes)
+        self._jobs: list[_Job | None] = [None] * pool.size
+        self._numbers: list[jax.Array] | None = None
+        zeros = functools.partial(jnp.zeros_like, device=batch_sharding(pool.mesh))
+        self._images = zeros(jax.ShapeDtypeStruct((pool.size, *shape), jnp.float32))
+        slots = jax.tree.map(zeros, jax.eval_shape(fresh_slots, stage.attack, self._context()))
+        idle = slots.finding._replace(given_up=pool.put(np.ones(pool.size, bool)))
+        self._slots: Slots = slots._replace(finding=idle)
+
+    def fill(self, waiting: Iterator[Example]) -> bool:
+        """Gives each free slot the next example. Returns whether any slot has one."""
+        for row, job in enumerate(self._jobs):
+            if not job and (example := next(waiting, None)):
+                self._jobs[row], self._numbers = _Job(example), None
+                pixels = np.asarray(example.image[None], np.float32)
+                self._images = self._programs.set_row(self._images, np.array([row]), pixels)
+        return any(self._jobs)
+
+    def shrink(self) -> None:
+        """Moves the last jobs to a quarter or a sixteenth of the pool, if that is worth compiling.
+
+        Timing would judge the saving better than FLOPs do, but the batch shapes, and with them the
+        rounding, would then differ from run to run.
+        """
+        jobs, iterations = list(filter(None, self._jobs)), self._stage.attack.iterations
+        left = max((self._runs - job.run) * iterations - job.iterations for job in jobs)
+        for size in (self._part(16), self._part(4)):
+            spare = len(self._jobs) - size
+            if size >= len(jobs) and spare > 0 and spare * left * self._compilations_each > 1:
+                rows = np.argsort([not job for job in self._jobs], stable=True)[:size]
+                self._jobs, self._numbers = [self._jobs[row] for row in rows], None
+                arrays = self._images, self._slots
+                self._images, self._slots = self._programs.take_rows(arrays, rows)
+                return
+
+    def advance(self) -> list[int]:
+        """Runs one burst of iterations, and returns the rows whose runs have ended."""
+        attack, pool, jobs = self._stage.attack, self._pool, self._jobs
+        restart = np.array([job is not None and job.iterations == 0 for job in jobs])
+        resume = np.array([job is not None and job.resumes for job in jobs])
+        burst, flags = _burst(attack.iterations), pool.put((restart, resume))
+        self._slots, running = self._programs.advance(
+            attack, self._context(), self._slots, *flags, burst, pool.next_key()
+        )
+        for job in filter(None, jobs):
+            job.iterations, job.resumes = job.iterations + burst, False
+        return [row for row, on in enumerate(np.asarray(running)) if jobs[row] and not on]
+
+    def end_runs(self, ended: list[int], wants_image: Callable[[Verdict], bool]) -> list[Verdict]:
+        """Judges the runs in those rows. Frees each slot that has a verdict, and returns those."""
+        if not ended:
+            return []
+        self._numbers, verdicts = None, []
+        iterations, finding = np.asarray(self._slots.iteration), _flags(self._slots.finding)
+        for rows, judged, places in self._judgements(ended):
+            checked = _flags(judged)
+            for row, place in zip(rows, places, strict=True):
+                found, seen = _one_row(finding, row), _one_row(checked, place)
+                if verdict := self._end_run(self._jobs[row], int(iterations[row]), found, seen):
+                    if not verdict.not_finite and wants_image(verdict):
+                        image = np.array(_take_image(judged.images, np.array([place])))
+                        verdict = verdict._replace(image=image)
+                    verdicts.append(verdict)
+                    self._jobs[row] = None
         return verdicts
 
-    def _size_for(self, images: int, work: int, current: int) -> int:
-        """Returns a smaller batch size that holds the remaining images, if it is worth compiling.
+    def _judgements(self, ended: list[int]) -> Iterator[tuple[list[int], Judgement, Iterable[int]]]:
+        """Yields some of the rows at a time, with a judgement and their places in it."""
+        pool, arrays = self._pool, (self._images, self._slots.finding.delta)
+        if not pool.attacked.rounded or pool.victim.external:
+            wanted = np.isin(np.arange(len(self._jobs)), ended)
+            yield ended, pool.judge(pool.victim, *arrays, wanted), ended
+            return
+        # Beside passes on tensor cores, classifying the whole batch in float32 would be dear.
+        size = self._part(4)
+        for start in range(0, len(ended), size):
+            rows = ended[start : start + size]
+            images, delta = self._programs.take_rows(arrays, np.resize(rows, size))
+            judged = pool.judge(pool.victim, images, delta, np.ones(size, bool))
+            yield rows, judged, range(len(rows))
 
-        It is the smallest of a few fixed sizes, or else `current`. `work` is the number of
-        iterations left times the number of values in an image. Timing would judge the saving
-        better, but the batch shapes, and with them the rounding, would then differ from run to run.
-        """
-        sizes = (-(-self.size // (n * self._mesh.size)) * self._mesh.size for n in (16, 4))
-        saved = {size: (current - size) * work * self._weights for size in sizes if size >= images}
-        return min((size for size in saved if saved[size] > _WORTH_COMPILING), default=current)
+    def _end_run(
+        self, job: Any, iterations: int, finding: Finding, judged: Judgement
+    ) -> Verdict | None:
+        """Returns the job's verdict if it is final, or else prepares the job to go on."""
+        pool, example = self._pool, job.example
+        failed = bool(finding.not_finite or not judged.finite)
+        if not (failed or judged.allowed):
+            raise RuntimeError(f"{self._stage.name} left the threat model. This is a bug.")
+        job.judged += 1
+        job.zero_gradient |= bool(finding.zero_gradient)
+        prediction = int(judged.logits.argmax())
+        hit = prediction == example.targets[0] if pool.goal.aimed else prediction != example.label
+        broken = failed or bool(hit)
+        only_rounded = finding.broken and not broken and pool.attacked.rounded
+        if only_rounded and not pool.transfers and iterations < self._stage.attack.iterations:
+            second, first = np.sort(judged.logits)[-2:]
+            # The handicap grows even if the logits are tied, so that false claims come to an end.
+            job.handicap += max(first - second, job.handicap / 16, 1e-6)
+            job.resumes = True
+            return None
+        job.spent += iterations
+        if not broken and job.run + 1 < self._runs:
+            job.run, job.iterations, job.handicap = job.run + 1, 0, 0.0
+            return None
+        forward, backward = (job.spent * each for each in self._passes)
+        faults = failed, job.zero_gradient, bool(finding.misled)
+        return Verdict(example.place, broken, prediction, *faults, forward + job.judged, backward)
 
-    def _judge(self, images: jax.Array, delta: jax.Array) -> Judgement:
-        return judge(self.victim, self.threat, images, delta, self._next_key())
+    def _context(self) -> Context:
+        """Returns the attack's inputs. Those of a free slot mean nothing, nor do its results."""
+        pool = self._pool
+        if self._numbers is None:
+            numbers = [self._numbers_of(job) if job else (0, 0, 0, 0) for job in self._jobs]
+            handicaps = np.array([job.handicap if job else 0 for job in self._jobs], np.float32)
+            self._numbers = pool.put([*np.array(numbers, np.int32).T, handicaps])
+        jobs = Jobs(self._images, *self._numbers)
+        return Context(pool.attacked, pool.threat, jobs, pool.key, pool.goal)
 
-    def _next_key(self) -> jax.Array:
-        """Returns the random key for the next calls of the model."""
-        if not self.victim.takes_key:
-            return self._key
-        # These keys count down from the top, because the images' keys count up from 0.
-        return jax.random.fold_in(self._key, np.uint32(2**32 - 1 - next(self._key_count)))
+    def _numbers_of(self, job: _Job) -> tuple[int, int, int, int]:
+        stage, (place, _, label, targets) = self._stage, job.example
+        rank = job.run // stage.restarts if stage.targets else 0
+        target = targets[rank] if stage.targets or self._pool.goal.aimed else NO_TARGET
+        return label, target, place, job.run
 
-    def _put(self, batch: Any) -> Any:
-        return jax.device_put(batch, batch_sharding(self._mesh))
+    def _part(self, denominator: int) -> int:
+        """Returns that part of the pool's size, rounded up to a multiple of the device count."""
+        devices = self._pool.mesh.size
+        return -(-self._pool.size // (denominator * devices)) * devices
+
+    @functools.cached_property
+    def _compilations_each(self) -> float:
+        """The cost of one iteration on one image, as a fraction of the cost of a compilation."""
+        pool, x = self._pool, self._images
+        forward = count_flops(judge.trace(pool.victim, pool.threat, x, x, pool.key)) / len(x)
+        gain = _TENSOR_CORE_GAIN if pool.attacked.rounded else 1
+        accelerators = _ACCELERATOR_FLOPS * gain * pool.mesh.size
+        on_cpu = platform_of(pool.mesh) == "cpu"
+        return forward * sum(self._passes) / (_CPU_FLOPS if on_cpu else accelerators)
+
+
+def _flags(batch: Finding | Judgement) -> Any:
+    """Copies all fields to the host but the first, which holds the pixels."""
+    return jax.device_get(batch._make((None, *batch[1:])))
+
+
+def _one_row(batch: Any, row: int) -> Any:
+    return jax.tree.map(lambda column: column[row], batch)
 
 
 def _burst(iterations: int) -> int:
@@ -271,11 +334,3 @@ def _burst(iterations: int) -> int:
     idles until the end of its burst, and the devices idle between two bursts.
     """
     return math.ceil(iterations / min(max(math.ceil(iterations / 20), 4), 100))
-
-
-def _stack(jobs: list[_Job | None]) -> Jobs:
-    """Stacks the jobs into a batch. An empty slot repeats another job; its result is ignored."""
-    filled = [job or next(filter(None, jobs)) for job in jobs]
-    numbers = [(job.example.label, job.target, job.example.place, job.run) for job in filled]
-    images: Any = np.stack([job.example.image for job in filled], dtype=np.float32)
-    return Jobs(images, *np.array(numbers, np.int32).T)

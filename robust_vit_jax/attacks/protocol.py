@@ -11,22 +11,36 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from robust_vit_jax.attacks.goal import Goal, Jobs
+from robust_vit_jax.attacks.losses import MASKED
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.threat import Threat
 
-NO_TARGET = -1
-MASKED = -1e30  # This logit marks a class that the model rules out. −∞ would make losses NaN.
-
 
 class Victim(struct.PyTreeNode):
-    """The model under attack. If it needs an argument `key`, it gets a new one at each call."""
+    """The model under attack.
+
+    Attributes:
+        model: a function from images to logits.
+        takes_key: whether it needs an argument `key`. It then gets a new one at each call.
+        rounded: whether an attack computes its matrix products in bfloat16.
+        external: whether it runs outside JAX, where a batch may have any size. It then gets `rows`
+            as an argument, and computes the logits of those alone.
+        rows: bool[batch], which images still matter. None means all.
+    """
 
     model: Any
     takes_key: bool = struct.field(pytree_node=False, default=False)
+    rounded: bool = struct.field(pytree_node=False, default=False)
+    external: bool = struct.field(pytree_node=False, default=False)
+    rows: jax.Array | None = None
 
     def __call__(self, images: jax.Array, key: jax.Array) -> jax.Array:
-        outputs = self.model(images, key=key) if self.takes_key else self.model(images)
-        logits = jnp.asarray(_logits_among(outputs), jnp.float32)
+        arguments: dict[str, Any] = {"key": key} if self.takes_key else {}
+        if self.external:
+            arguments["rows"] = self.rows
+        outputs = self.model(images, **arguments)
+        logits = jnp.asarray(logits_among(outputs), jnp.float32)
         if logits.ndim != 2:
             return logits
         # If every class is ruled out there is no prediction, so logits of −∞ must stay infinite.
@@ -34,7 +48,7 @@ class Victim(struct.PyTreeNode):
         return jnp.where(ruled_out, MASKED, logits)
 
 
-def _logits_among(outputs: Any) -> Any:
+def logits_among(outputs: Any) -> Any:
     """Returns the model's output named `logits`, or else its only array that could be logits."""
     if isinstance(outputs, Mapping) and "logits" in outputs:
         return outputs["logits"]
@@ -51,24 +65,6 @@ def _logits_among(outputs: Any) -> Any:
     return matrices[0]
 
 
-class Jobs(NamedTuple):
-    """A batch of images, each with the run of an attack that it is in.
-
-    Attributes:
-        images: the clean images.
-        labels: their true classes.
-        targets: each image's target class, or `NO_TARGET`.
-        indices: each image's index in the whole test set.
-        runs: how many runs, over all restarts and targets, each image has had before this one.
-    """
-
-    images: jax.Array
-    labels: jax.Array
-    targets: jax.Array
-    indices: jax.Array
-    runs: jax.Array
-
-
 class Context(NamedTuple):
     """The inputs of an attack that stay the same during a run."""
 
@@ -76,6 +72,7 @@ class Context(NamedTuple):
     threat: Threat
     jobs: Jobs
     key: jax.Array
+    goal: Goal = Goal()
 
     def image_keys(self) -> jax.Array:
         """Returns a random key for each image, which does not depend on the batch that it is in."""
@@ -94,18 +91,28 @@ class Finding(NamedTuple):
         broken: whether it claims that δ is adversarial, which ends the run.
         not_finite: whether it met logits that are not finite or a NaN gradient, which also ends it.
         zero_gradient: whether the input gradient was all zeros.
+        given_up: whether it sees no chance of success, which ends the run too.
+        misled: whether the gradient seems to have misled it, so that Square may do better.
     """
 
     delta: jax.Array
     broken: jax.Array
     not_finite: jax.Array
     zero_gradient: jax.Array
+    given_up: jax.Array
+    misled: jax.Array
 
     @staticmethod
-    def of(delta: jax.Array, broken: jax.Array, logits: jax.Array, grad: jax.Array) -> "Finding":
+    def of(
+        delta: jax.Array, broken: jax.Array, logits: jax.Array, grad: jax.Array | None = None
+    ) -> "Finding":
         """Returns the finding for δ, with any faults that the logits and input gradient show."""
-        not_finite = any_per_image(~jnp.isfinite(logits)) | any_per_image(jnp.isnan(grad))
-        return Finding(delta, broken, not_finite, ~any_per_image(grad != 0))
+        false = zero = jnp.zeros_like(broken)
+        not_finite = any_per_image(~jnp.isfinite(logits))
+        if grad is not None:
+            not_finite |= any_per_image(jnp.isnan(grad))
+            zero = ~any_per_image(grad != 0)
+        return Finding(delta, broken, not_finite, zero, false, false)
 
 
 class Attack(Protocol):
@@ -114,6 +121,9 @@ class Attack(Protocol):
     @property
     def iterations(self) -> int:
         """The number of calls to `step` in a whole run."""
+
+    def passes(self, classes: int) -> tuple[int, int]:
+        """Returns the numbers of forward and backward passes of an image in one `step`."""
 
     def start(self, context: Context) -> Any:
         """Returns the attack's initial memory, a pytree of arrays with the batch on axis 0."""

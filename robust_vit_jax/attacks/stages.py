@@ -1,16 +1,19 @@
 """Each attack at its published settings, and the ensembles of AutoAttack."""
 
 import dataclasses
+from typing import Any
 
+from robust_vit_jax.attacks._adaptive import AdaptiveApgd, AdaptiveSquare
 from robust_vit_jax.attacks._apgd import Apgd
 from robust_vit_jax.attacks._fab import Fab
 from robust_vit_jax.attacks._square import Square
 from robust_vit_jax.attacks.losses import loss_number
 from robust_vit_jax.attacks.protocol import Attack
 from robust_vit_jax.errors import unknown
+from robust_vit_jax.threat import NORMS
 
 TARGETS = 9
-VERSIONS = ("standard", "plus", "rand", "fast")
+VERSIONS = ("standard", "plus", "rand", "adaptive", "fast")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,16 +21,25 @@ class Stage:
     """An attack that runs `restarts` times for each of `targets` classes, until it succeeds.
 
     The targets are the wrong classes with the largest clean logits. With 0, it is untargeted.
+    With `only_if_misled`, it attacks only the images whose gradient misled the previous stage.
     """
 
     name: str
     attack: Attack
     restarts: int = 1
     targets: int = 0
+    only_if_misled: bool = False
 
     def runs(self, classes: int) -> int:
         """Returns the number of runs on an image that resists, given the number of classes."""
         return self.restarts * max(min(self.targets, classes - 1), 1)
+
+    def aimed(self) -> "Stage":
+        """Returns this stage for a class that the user chose, which replaces its own targets."""
+        attack = self.attack
+        if isinstance(attack, Fab):
+            attack = attack.replace(targeted=True)
+        return dataclasses.replace(self, attack=attack, targets=0)
 
 
 def apgd_stage(
@@ -61,10 +73,20 @@ COMPONENTS = {
 }
 
 
-def ensemble(version: str, randomized: bool = False) -> list[Stage]:
+def component(name: str, norm: str) -> Stage:
+    """Returns an attack of `COMPONENTS` with the settings that AutoAttack has under that norm."""
+    stage = COMPONENTS[name]
+    if not (NORMS[norm].sparse and isinstance(stage.attack, Apgd)):
+        return stage
+    # Under L1 a run depends more on its start, so restarts take the place of some targets.
+    changes: dict[str, Any] = {"targets": 5} if stage.targets else {"restarts": 5}
+    return dataclasses.replace(stage, **changes)
+
+
+def ensemble(version: str, norm: str, randomized: bool = False) -> list[Stage]:
     """Returns the stages of a version of AutoAttack. Each attacks the survivors of those before."""
     if version == "standard":
-        return [COMPONENTS[name] for name in ("apgd_ce", "apgd_t", "fab_t", "square")]
+        return [component(name, norm) for name in ("apgd_ce", "apgd_t", "fab_t", "square")]
     if version == "plus":
         first = [apgd_stage(loss, restarts=5) for loss in ("cross_entropy", "dlr")]
         rest = [COMPONENTS[name] for name in ("square", "apgd_t", "fab_t")]
@@ -72,6 +94,9 @@ def ensemble(version: str, randomized: bool = False) -> list[Stage]:
     if version == "rand":
         draws = 20 if randomized else 1  # A deterministic model would give 20 equal samples.
         return [apgd_stage(loss, draws=draws) for loss in ("cross_entropy", "dlr")]
+    if version == "adaptive":
+        square = Stage("square", AdaptiveSquare(Square(5000)), only_if_misled=True)
+        return [Stage("apgd", AdaptiveApgd(budget=1500)), square]
     if version == "fast":
         targeted = dataclasses.replace(apgd_stage("dlr", steps=19, targeted=True), targets=3)
         return [apgd_stage("cross_entropy", steps=19), targeted]

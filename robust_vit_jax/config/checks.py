@@ -96,6 +96,8 @@ def _check_threat(config: ConfigDict) -> None:
     checked_threat(norm, eps, 3 * config.data.image_size**2, "threat.eps")
     for radius in config.eval.curve:
         checked_threat(norm, radius, 3 * config.data.image_size**2, "eval.curve")
+    if config.eval.curve and not config.eval.curve_attacks:
+        raise UserError("eval.curve has no attack to run. Name one in eval.curve_attacks.")
     for section in ("attack", "eval"):
         size = config[section].step_size
         if NORMS[norm].per_pixel and size >= 1:

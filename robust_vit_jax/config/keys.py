@@ -23,7 +23,11 @@ from robust_vit_jax.config.parsers import (
 )
 from robust_vit_jax.data.randaugment import MAX_MAGNITUDE
 from robust_vit_jax.data.transforms import CROPS
-from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attacks
+from robust_vit_jax.evaluation.attack_names import (
+    DEFAULT_ATTACKS,
+    DEFAULT_CURVE_ATTACKS,
+    parse_attacks,
+)
 from robust_vit_jax.models.arithmetic import LAYOUTS, PRECISIONS
 from robust_vit_jax.models.catalog import FAMILIES, NETWORKS
 from robust_vit_jax.models.custom import CUSTOM
@@ -243,6 +247,10 @@ KEYS = {
         "Evaluates a random sample of this many test images. 0 evaluates all."),
     "eval.subset": Key("", text, FREE, "A file that lists the test images, by name or by index."),
     "eval.curve": Key((), several(number()), FREE, "Values of ε at which accuracy is plotted."),
+    "eval.curve_attacks": Key(",".join(DEFAULT_CURVE_ATTACKS), _attacks, FREE,
+        "Attacks that run at each ε of eval.curve."),
+    "eval.precision": Key("auto", one_of("precision", ("auto", *PRECISIONS)), FREE, "Precision of "
+        "the attacks' passes. auto is bfloat16 on an accelerator. Verdicts are always float32."),
     "eval.save_adversarial": Key(False, boolean, FREE,
         "Writes the adversarial images to adversarial.npz."),
     "eval.step_size": Key(0.0, number(), FREE,

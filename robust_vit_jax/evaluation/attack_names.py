@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from robust_vit_jax.attacks._pgd import Pgd
 from robust_vit_jax.attacks.losses import loss_number
-from robust_vit_jax.attacks.stages import COMPONENTS, VERSIONS, Stage, ensemble
+from robust_vit_jax.attacks.stages import COMPONENTS, VERSIONS, Stage, component, ensemble
 from robust_vit_jax.errors import UserError, unknown
 
 DEFAULT_ATTACKS = ("pgd20", "cw20", "pgd100")
+DEFAULT_CURVE_ATTACKS = ("autoattack_fast",)
 ENSEMBLES = {f"autoattack_{version}".removesuffix("_standard"): version for version in VERSIONS}
 _LOSSES = {"pgd": "cross_entropy", "cw": "margin"}
 _PGD_OR_CW = re.compile(r"(pgd|cw)([1-9]\d{0,5})")
@@ -39,11 +40,13 @@ def steps_of(name: str) -> int | None:
     return int(match[2]) if match else None
 
 
-def stages_of(name: str, step_size: float, randomized: bool) -> list[Stage]:
+def stages_of(name: str, norm: str, step_size: float, randomized: bool) -> list[Stage]:
     """Returns the stages of the attack with that canonical name. Only an ensemble has several."""
     if match := _PGD_OR_CW.fullmatch(name):
         return [Stage(name, Pgd(int(match[2]), step_size, loss_number(_LOSSES[match[1]])))]
-    return ensemble(ENSEMBLES[name], randomized) if name in ENSEMBLES else [COMPONENTS[name]]
+    if name in ENSEMBLES:
+        return ensemble(ENSEMBLES[name], norm, randomized)
+    return [component(name, norm)]
 
 
 def title(name: str) -> str:
@@ -52,6 +55,6 @@ def title(name: str) -> str:
         return f"{match[1].upper()}-{match[2]}"
     if name in ENSEMBLES:
         return "AutoAttack" if name == "autoattack" else f"AutoAttack ({ENSEMBLES[name]})"
-    if name in COMPONENTS and name != "square":
+    if name in (*COMPONENTS, "apgd") and name != "square":
         return name.upper().replace("_", "-")
     return name.capitalize().replace("_", " ")

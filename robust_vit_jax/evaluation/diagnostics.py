@@ -9,6 +9,11 @@ from robust_vit_jax.evaluation.attack_names import ENSEMBLES, steps_of, title
 from robust_vit_jax.evaluation.evaluator import Evaluator, Results
 from robust_vit_jax.threat import Threat
 
+AIMED = (
+    "These attacks aimed at chosen classes, which is harder than causing any mistake. Their "
+    "accuracies are therefore no measure of robustness: read the rate at which they succeeded."
+)
+
 
 def required_reach(reach: float, threat: Threat) -> str | None:
     """Returns the distance that PGD's steps must add up to, such as `2ε`, if `reach` is less."""
@@ -41,6 +46,17 @@ def weak_attack_warnings(evaluator: Evaluator) -> list[str]:
             "AutoAttack (fast) is a short version for use during research. Its accuracy is not "
             "comparable with published numbers."
         )
+    if "autoattack_adaptive" in (*evaluator.attacks, *evaluator.curve_attacks):
+        warnings.append(
+            "AutoAttack (adaptive) is not the standard AutoAttack: it gives up early on images "
+            "that are far from breaking. Name it when you quote it, and run `autoattack` to "
+            "compare with published numbers."
+        )
+    if evaluator.source is not None:
+        warnings.append(
+            "These attacks were made on another model and transferred. An attacker who knows this "
+            "model's weights can do far better, so these figures are no measure of its robustness."
+        )
     return warnings
 
 
@@ -51,6 +67,7 @@ def masking_flags(results: Results) -> dict[str, str]:
     handled = results.takes_key and set(results.outcomes) <= {"autoattack_rand"}
     flags = {
         "not_finite": _not_finite(results),
+        "training_mode": gradient_masking.TRAINING_MODE if results.in_training_mode else None,
         "randomized": gradient_masking.RANDOMIZED if results.randomized and not handled else None,
         "batch_dependent": gradient_masking.BATCH_DEPENDENT if results.batch_dependent else None,
         "probabilities": gradient_masking.PROBABILITIES if results.clean.probabilities else None,
@@ -85,7 +102,7 @@ def _square(results: Results) -> str | None:
     """Warns if Square broke over 0.2% of the images after the gradient attacks failed on them."""
     for outcomes in results.outcomes.values():
         for outcome in outcomes[1:]:
-            broken = outcome.attacked - int(outcome.robust.sum())
+            broken = outcome.broken
             if outcome.stage.name == "square" and broken > 0.002 * len(outcome.robust):
                 return (
                     f"Square, which uses no gradient, broke {broken} of the {len(outcome.robust)} "

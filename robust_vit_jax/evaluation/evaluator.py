@@ -8,24 +8,28 @@ import contextlib
 import dataclasses
 import hashlib
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from robust_vit_jax import __version__
-from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
-from robust_vit_jax.attacks.gradient_masking import depends_on_batch, is_randomized
-from robust_vit_jax.attacks.inputs import Model, as_victim
-from robust_vit_jax.attacks.pool import Clean, Example, Outcome, Pool, Verdict, run_stages
+from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit, wanted_size
+from robust_vit_jax.attacks.goal import Goal
+from robust_vit_jax.attacks.gradient_masking import depends_on_batch
+from robust_vit_jax.attacks.inputs import Model
+from robust_vit_jax.attacks.pool import Example, Pool
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.attacks.stages import Stage, ensemble
-from robust_vit_jax.evaluation.attack_names import stages_of, title
-from robust_vit_jax.evaluation.journal import Identity, Journal, digest_all, digest_each, stage_key
+from robust_vit_jax.attacks.pytorch import TorchModel
+from robust_vit_jax.attacks.stages import Stage
+from robust_vit_jax.attacks.verdicts import Clean, Outcome, Verdict, run_stages
+from robust_vit_jax.evaluation.attack_names import DEFAULT_CURVE_ATTACKS, stages_of, title
+from robust_vit_jax.evaluation.examples import Examples
+from robust_vit_jax.evaluation.identity import begin_journal
+from robust_vit_jax.evaluation.journal import Journal, digest_each, stage_key
+from robust_vit_jax.evaluation.precision import exact_victim, rounded_victim
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.custom import Custom
-from robust_vit_jax.runtime.chunks import attack_batch_size
 from robust_vit_jax.runtime.console import Progress, log
 from robust_vit_jax.runtime.devices import replicated
 from robust_vit_jax.runtime.hosts import gather, is_leader, on_leader, pool_results, process_share
@@ -33,33 +37,8 @@ from robust_vit_jax.runtime.memory import free_bytes
 from robust_vit_jax.text import format_length
 from robust_vit_jax.threat import Threat
 
-Batches = Generator[tuple[np.ndarray, np.ndarray], None, None]
 PICTURED = 6  # The figure of examples shows this many adversarial images.
 _PIXELS_PER_EXCHANGE = 2**22
-
-
-@dataclasses.dataclass(frozen=True)
-class Examples:
-    """A test set that is read on demand.
-
-    Attributes:
-        read: yields batches of float images and labels, given the examples' positions in this test
-            set and a batch size.
-        indices: each example's index in the dataset from which this test set was chosen.
-        image_shape: the shape of one image.
-        class_names: the name of each class, if they are known.
-    """
-
-    read: Callable[[np.ndarray, int], Batches]
-    indices: np.ndarray
-    image_shape: tuple[int, ...]
-    class_names: Sequence[str] = ()
-
-    def images(self, positions: np.ndarray) -> Generator[np.ndarray, None, None]:
-        """Yields the images at those positions, one at a time."""
-        with contextlib.closing(self.read(positions, 16)) as batches:
-            for batch, _ in batches:
-                yield from map(np.copy, batch)  # A view would keep its whole batch in memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,18 +50,22 @@ class Results:
         randomized: whether the model gives different logits at each call.
         takes_key: whether the model takes a random key.
         outcomes: for each attack, the outcome of each of its stages.
-        curve: for each further radius, whether each image is robust.
+        curve: for each further radius and each attack at it, whether each image is robust.
         batch_dependent: whether an image's logits depend on the other images in its batch.
         eps: the radius of the attacks in `outcomes`.
+        in_training_mode: whether the model or its source is a PyTorch module in training mode.
+        aimed: whether the attacks aimed at classes that the user chose.
     """
 
     clean: Clean
     randomized: bool
     takes_key: bool
     outcomes: dict[str, list[Outcome]]
-    curve: dict[float, np.ndarray]
+    curve: dict[float, dict[str, np.ndarray]]
     batch_dependent: bool = False
     eps: float = 0.0
+    in_training_mode: bool = False
+    aimed: bool = False
 
     @property
     def robust(self) -> dict[str, np.ndarray]:
@@ -98,7 +81,11 @@ class Results:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluator:
-    """The settings of an evaluation, which `run` applies to a model and a test set."""
+    """The settings of an evaluation, which `run` applies to a model and a test set.
+
+    `precision` is that of the attacks' passes, and not `auto`. `curve` holds further radii, at
+    which the `curve_attacks` run. With a `source` model, the attacks are made on it and transferred.
+    """
 
     threat: Threat
     attacks: Sequence[str]
@@ -109,42 +96,73 @@ class Evaluator:
     curve: Sequence[float] = ()
     save_adversarial: bool = False
     show_progress: bool = True
+    precision: str = "float32"
+    curve_attacks: Sequence[str] = DEFAULT_CURVE_ATTACKS
+    source: Model | None = None
 
     def run(self, model: Model, examples: Examples, journal: Journal) -> Results:
         """Classifies and attacks the examples, and resumes from the verdicts in the journal."""
-        if isinstance(model, Classifier):
-            model = model.with_precision("float32")
-        victim = jax.device_put(as_victim(model), replicated(self.mesh))
-        size = self._pool_size(victim, examples)
-        pool = Pool(victim, self.threat, jax.random.key(self.seed), self.mesh, size)
-        is_classifier = isinstance(model, Classifier)
-        built_in = isinstance(model, Classifier) and not isinstance(model.network, Custom)
+        models = [model] if self.source is None else [model, self.source]
+        pool = self._pool(models, examples)
         clean, digest = self._classify(pool, examples)
-        randomized = on_leader(lambda: self._begin(pool, examples, digest, journal, is_classifier))
+        clean = clean.aimed_at(examples.targets)
+        randomized = on_leader(
+            lambda: begin_journal(journal, models, pool, examples, digest, self.seed)
+        )
         (first,) = examples.images(np.arange(1))
-        dependent = not (randomized or built_in) and depends_on_batch(pool.victim, first)
+        built_in = isinstance(model, Classifier) and not isinstance(model.network, Custom)
+        dependent = not (randomized[0] or built_in) and depends_on_batch(pool.victim, first)
+        eps = float(self.threat.eps)
         stage_keys: list[str] = []
 
-        def chain(name: str, stages: list[Stage], pool: Pool, alive: np.ndarray) -> list[Outcome]:
+        def chain(name: str, radius: float, alive: np.ndarray) -> list[Outcome]:
+            """Runs all stages of an attack at that radius, on the images that are `alive`."""
+            step_size = self.step_size * (radius / eps) if eps else self.step_size or radius / 4
+            stages = stages_of(name, self.threat.norm, step_size, randomized[-1])
+            stages = [stage.aimed() if pool.goal.aimed else stage for stage in stages]
+            stage_keys.extend(stage_key(stage, radius) for stage in stages)
+            at_radius = pool.with_threat(Threat(self.threat.norm, radius))
+
             def attack(stage: Stage, alive: np.ndarray) -> Generator[Verdict, None, None]:
-                heading = name if len(stages) == 1 else f"{name}, {title(stage.name)}"
-                return self._verdicts(heading, stage, pool, examples, clean, alive, journal)
+                heading = title(name) + f", {title(stage.name)}" * (len(stages) > 1)
+                heading += f", ε = {format_length(radius)}" * (radius != eps)
+                return self._verdicts(heading, stage, at_radius, examples, clean, alive, journal)
 
-            stage_keys.extend(stage_key(stage, float(pool.threat.eps)) for stage in stages)
-            return run_stages(stages, alive, attack)
+            return run_stages(stages, clean, alive, attack)
 
-        outcomes = {}
-        for name in self.attacks:
-            stages = stages_of(name, self.step_size, randomized)
-            outcomes[name] = chain(title(name), stages, pool, clean.correct)
-        curve, alive = {}, clean.correct
-        for eps in sorted(set(self.curve) - {0}):  # An image stays broken at any larger radius.
-            wider = pool.with_threat(Threat(self.threat.norm, eps))
-            heading = f"ε = {format_length(eps)}"
-            alive = curve[eps] = chain(heading, ensemble("fast"), wider, alive)[-1].robust
+        outcomes = {name: chain(name, eps, clean.short_of(pool.goal)) for name in self.attacks}
+        curve: dict[float, dict[str, np.ndarray]] = {}
+        for name in self.curve_attacks:
+            alive = clean.correct
+            for radius in sorted(set(map(float, self.curve)) - {0}):
+                # An image stays broken at any larger radius.
+                if name in outcomes and radius >= eps:
+                    alive = alive & outcomes[name][-1].robust
+                alive = chain(name, radius, alive)[-1].robust
+                curve.setdefault(radius, {})[name] = alive
         on_leader(lambda: journal.finish(stage_keys))
-        takes_key, eps = pool.victim.takes_key, float(self.threat.eps)
-        return Results(clean, randomized, takes_key, outcomes, curve, dependent, eps)
+        training = any(isinstance(m, TorchModel) and m.in_training_mode for m in models)
+        return Results(
+            clean,
+            any(randomized),
+            pool.attacked.takes_key,
+            outcomes,
+            curve,
+            batch_dependent=dependent,
+            eps=eps,
+            in_training_mode=training,
+            aimed=pool.goal.aimed,
+        )
+
+    def _pool(self, models: Sequence[Model], examples: Examples) -> Pool:
+        """Returns the pool that attacks the last of the models, and judges by the first."""
+        victims = jax.device_put(list(map(exact_victim, models)), replicated(self.mesh))
+        size = min(self._pool_size(victim, examples) for victim in victims)
+        rounded, transfers = self.precision != "float32", self.source is not None
+        attacked = rounded_victim(models[-1], self.mesh, size) if rounded else victims[-1]
+        goal = Goal(aimed=examples.targets is not None, early_stop=not transfers)
+        key = jax.random.key(self.seed)
+        return Pool(victims[0], self.threat, key, self.mesh, size, goal, attacked, transfers)
 
     def _pool_size(self, victim: Victim, examples: Examples) -> int:
         """Returns how many images to attack at a time.
@@ -152,7 +170,7 @@ class Evaluator:
         That is about `batch_size`, or as many as fit on the fullest device of any process.
         """
         shape = (len(examples.indices), *examples.image_shape)
-        wanted = attack_batch_size(self.mesh, self.batch_size, shape, victim.model)
+        wanted = wanted_size(victim, self.mesh, self.batch_size, shape)
         if (free := free_bytes(self.mesh)) is None:
             return wanted
         each = bytes_per_image(victim, examples.image_shape, self.mesh)
@@ -182,33 +200,6 @@ class Evaluator:
         _, cleans, digests = zip(*sorted(results, key=lambda result: result[0]), strict=True)
         return Clean.joined(cleans), hashlib.sha256(b"".join(digests)).hexdigest()
 
-    def _begin(
-        self, pool: Pool, examples: Examples, digest: str, journal: Journal, is_classifier: bool
-    ) -> bool:
-        """Gives the journal this evaluation's identity. Returns whether the model is randomised."""
-        indices = np.arange(len(examples.indices))
-        first = np.stack(list(examples.images(indices[:8])))
-        randomized = not is_classifier and is_randomized(pool.victim, first)
-        saved = journal.saved_identity()
-        if saved and len(saved.images) != len(digest):
-            digest = digest_all(examples.read(indices, pool.size))
-        weights = hashlib.sha256()
-        for leaf in jax.tree.leaves(pool.victim):
-            is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-            weights.update(np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes())
-        # The probe lies between grey levels, to tell apart a model that rounds its input.
-        probe = pool.classify([(0.01 + 0.977 * first[0][None], np.zeros(1, int))]).first_logits
-        identity = Identity(
-            weights=weights.hexdigest(),
-            logits=[] if randomized else probe.tolist(),
-            images=digest,
-            threat={"norm": self.threat.norm, "eps": self.threat.eps},
-            seed=self.seed,
-            release=__version__,
-        )
-        journal.begin(identity, certain=is_classifier)
-        return randomized
-
     def _verdicts(
         self,
         heading: str,
@@ -221,9 +212,10 @@ class Evaluator:
     ) -> Generator[Verdict, None, None]:
         """Yields the verdicts that the journal holds, then attacks the other images."""
         key, waiting = stage_key(stage, float(pool.threat.eps)), alive.copy()
-        save = self.save_adversarial and pool.threat is self.threat
+        save = self.save_adversarial and pool.threat.eps == self.threat.eps
+        rounded = pool.attacked.rounded
         pictured: list[int] = []  # These are the labels of the adversarial images that are kept.
-        for verdict, has_image in on_leader(lambda: list(journal.verdicts(key))):
+        for verdict, has_image in on_leader(lambda: list(journal.verdicts(key, rounded))):
             if alive[verdict.place]:
                 yield verdict
                 pictured += [clean.labels[verdict.place]] * has_image
@@ -231,16 +223,13 @@ class Evaluator:
         indices, total = np.flatnonzero(waiting), int(alive.sum())
         per_class = -(-PICTURED // len(np.unique(clean.labels)))
 
-        def without_unwanted_images(verdicts: list[Verdict]) -> list[Verdict]:
-            """Drops images that will be neither saved nor shown, before hosts exchange them."""
-            kept = []
-            for verdict in verdicts:
-                label, count = clean.labels[verdict.place], len(pictured)
-                rare = count < 2 * PICTURED and pictured.count(label) < per_class
-                keep = _is_adversarial(verdict) and (save or count < PICTURED or rare)
-                pictured.extend([label] * keep)
-                kept.append(verdict if keep else verdict._replace(image=None))
-            return kept
+        def wants_image(verdict: Verdict) -> bool:
+            """Checks whether an image will be saved or shown. No other leaves its device."""
+            label, count = clean.labels[verdict.place], len(pictured)
+            rare = count < 2 * PICTURED and pictured.count(label) < per_class
+            keep = _is_adversarial(verdict) and (save or count < PICTURED or rare)
+            pictured.extend([label] * keep)
+            return bool(keep)
 
         if len(indices):
             local, done = process_share(indices), total - len(indices)
@@ -252,13 +241,13 @@ class Evaluator:
                     Example(index, image, clean.labels[index], clean.targets[index])
                     for index, image in zip(local.tolist(), images, strict=True)
                 )
-                work = map(without_unwanted_images, pool.attack(stage, queue, clean.classes))
+                work = pool.attack(stage, queue, clean.classes, wants_image)
                 most = _PIXELS_PER_EXCHANGE / math.prod(examples.image_shape) if save else math.inf
                 for verdicts in pool_results(work, most):
                     for verdict in verdicts:
                         yield verdict
                         if is_leader():
-                            journal.add(key, verdict)
+                            journal.add(key, verdict, rounded)
                     journal.commit()
                     progress.advance(len(verdicts), len(verdicts))
 

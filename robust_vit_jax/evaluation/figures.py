@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from robust_vit_jax.evaluation import attack_names
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.text import format_length, printable
 
@@ -53,13 +54,16 @@ def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> No
 
 
 def draw_curve(report: Report, file: Path) -> None:
-    """Draws the report's accuracy against ε, with its 95% confidence interval."""
+    """Draws each attack's accuracy against ε, with the worst case's 95% confidence interval."""
     figure = new_figure(6, 4)
     axes = figure.subplots()
-    points = [(point["eps"], point["accuracy"], point["interval"]) for point in report["curve"]]
-    eps, accuracy, bounds = zip(*points, strict=True)
+    eps, bounds = zip(
+        *[(point["eps"], point["interval"]) for point in report["curve"]], strict=True
+    )
     axes.fill_between(eps, *np.transpose(bounds), alpha=0.2, linewidth=0, label="95% interval")
-    axes.plot(eps, accuracy, marker="o", clip_on=False, label="AutoAttack (fast)")
+    for name in report["curve"][0]["attacks"]:
+        accuracy = [point["attacks"][name] for point in report["curve"]]
+        axes.plot(eps, accuracy, marker="o", clip_on=False, label=attack_names.title(name))
     axes.set(xlabel=f"ε ({report['threat']['norm']})", ylabel="Accuracy (%)", ylim=(0, 100))
     if len(eps) <= 10:
         axes.set_xticks(eps, [format_length(radius) for radius in eps])

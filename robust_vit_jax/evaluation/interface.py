@@ -7,16 +7,32 @@ from typing import Any
 import jax
 import numpy as np
 
-from robust_vit_jax.attacks.inputs import Model, as_problem, as_step_size, check_counts
+from robust_vit_jax.attacks.capacity import mesh_for
+from robust_vit_jax.attacks.inputs import (
+    Model,
+    Problem,
+    as_problem,
+    as_step_size,
+    as_victim,
+    check_counts,
+    count_classes,
+)
+from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.attack_names import DEFAULT_ATTACKS, parse_attacks
-from robust_vit_jax.evaluation.evaluator import Batches, Evaluator, Examples
+from robust_vit_jax.evaluation.attack_names import (
+    DEFAULT_ATTACKS,
+    DEFAULT_CURVE_ATTACKS,
+    parse_attacks,
+)
+from robust_vit_jax.evaluation.evaluator import Evaluator
+from robust_vit_jax.evaluation.examples import Batches, Examples
+from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.evaluation.outputs import evaluate_into
+from robust_vit_jax.evaluation.precision import chosen_precision
 from robust_vit_jax.evaluation.report import Origins
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import image_digest, overlap_warning
 from robust_vit_jax.runtime.console import warn
-from robust_vit_jax.runtime.devices import local_mesh
 from robust_vit_jax.runtime.memory import explain_out_of_memory
 from robust_vit_jax.storage.files import Folder, as_workdir
 from robust_vit_jax.threat import checked_threat
@@ -36,26 +52,40 @@ def evaluate(
     curve: Sequence[float] = (),
     workdir: str | os.PathLike[str] | None = None,
     save_adversarial: bool = False,
+    curve_attacks: str | Sequence[str] = DEFAULT_CURVE_ATTACKS,
+    precision: str = "auto",
+    targets: jax.typing.ArrayLike | None = None,
+    source: Model | None = None,
 ) -> dict[str, Any]:
     """Measures a model's natural accuracy, and its robust accuracy under each attack.
 
     Args:
-        model: any JAX function from images to logits; see `attacks.pgd`.
+        model: any JAX function from images to logits, or the result of `from_torch`; see
+            `attacks.pgd`.
         images: float[examples, ...] in [0, 1], with the channels last.
         labels: int[examples], the true classes.
         eps: the radius ε, for pixels in [0, 1].
-        norm: the norm that ε bounds, `linf` or `l2`.
+        norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         attacks: names such as `pgd20,cw20,pgd100,autoattack`. Empty measures natural accuracy only.
         step_size: the step size of PGD and CW; eps / 4 by default.
         batch_size: the number of images to attack at a time on this host. It is rounded up to a
             multiple of the devices, and lowered on a CPU or if it does not fit.
         seed: the seed of the attacks.
-        curve: further radii, at which the `fast` ensemble measures accuracy against ε.
+        curve: further radii, at which to measure accuracy against ε.
         workdir: a folder for the report and its figures, in which an interrupted call resumes.
         save_adversarial: whether to write the adversarial images to `adversarial.npz` there.
+        curve_attacks: the attacks to run at the radii of `curve`. Each skips the images that it
+            broke at a smaller radius.
+        precision: that of the attacks' passes: `float32`, `bfloat16`, or `auto` for bfloat16 on an
+            accelerator. Every verdict is in float32.
+        targets: int[examples], classes to aim the attacks at, or one class for all. The report
+            then gives the rate of success as `target_success`.
+        source: another model with the same classes. The attacks are made on it, with no early
+            stop, and `model` only classifies the results.
 
     Returns:
-        The report, as a dictionary laid out like `report.json`. Accuracies are percentages.
+        The report, as a dictionary laid out like `report.json`. Accuracies are percentages. A
+        notebook shows it as a table.
 
     Example:
         >>> import jax, numpy as np, robust_vit_jax as rv
@@ -66,7 +96,10 @@ def evaluate(
         >>> rv.evaluate(model, images, labels, eps=0.1, attacks="pgd20")["accuracy"]
         {'natural': 100.0, 'pgd20': 50.0}
     """
-    _, threat, x, y, _ = as_problem(model, images, labels, jax.random.key(seed), eps, norm)
+    problem = as_problem(model, images, labels, jax.random.key(seed), eps, norm, targets)
+    x, y, victims = problem.images, problem.labels, [problem.victim]
+    if source is not None:
+        victims.append(_checked_source(source, model, problem))
     step_size = float(as_step_size(step_size, eps))
     check_counts(batch_size=batch_size)
     radii = np.atleast_1d(curve).tolist()
@@ -74,9 +107,21 @@ def evaluate(
         checked_threat(norm, radius, x[0].size, "curve")
     if save_adversarial and workdir is None:
         raise UserError("save_adversarial has no folder to write to. Give workdir.")
-    names, mesh = parse_attacks(attacks), local_mesh()
+    if radii and not parse_attacks(curve_attacks):
+        raise UserError("curve has no attack to run. Name one in curve_attacks, such as pgd20.")
+    mesh = mesh_for(*victims)
     evaluator = Evaluator(
-        threat, names, step_size, int(seed), mesh, batch_size, radii, save_adversarial
+        problem.threat,
+        parse_attacks(attacks),
+        step_size,
+        int(seed),
+        mesh,
+        batch_size,
+        radii,
+        save_adversarial,
+        precision=chosen_precision(precision, model if source is None else source, mesh),
+        curve_attacks=parse_attacks(curve_attacks),
+        source=source,
     )
 
     def read(positions: np.ndarray, size: int) -> Batches:
@@ -89,11 +134,36 @@ def evaluate(
     if workdir is not None:
         folder = Folder(os.fspath(workdir), as_workdir(workdir))
         folder.local.mkdir(parents=True, exist_ok=True)
-    examples = Examples(read, np.arange(len(y)), x.shape[1:], class_names)
+    examples = Examples(read, np.arange(len(y)), x.shape[1:], class_names, problem.targets)
     with explain_out_of_memory("evaluate", f"Lower batch_size, which is {batch_size}."):
         report = evaluate_into(folder, evaluator, model, examples, *_overlap(model, x))
     warn(report["warnings"])
-    return dict(report)
+    return ShownReport(report)
+
+
+def _checked_source(source: Model, model: Model, problem: Problem) -> Victim:
+    """Checks that images made on `source` can be transferred to the model."""
+    try:
+        victim = as_victim(source)
+        classes = count_classes(victim, problem.images.shape)
+    except UserError as error:
+        raise UserError(f"The source must take the same images as the model. {error}") from error
+    if classes != problem.classes:
+        raise UserError(
+            f"The source has {classes} classes, and the model {problem.classes}. Give a source "
+            "that was trained on the same classes, or select its logits in a function around it."
+        )
+    if isinstance(source, Classifier) and isinstance(model, Classifier):
+        unnamed = tuple(map(str, range(classes)))
+        pairs = zip(source.class_names, model.class_names, strict=True)
+        differing = [(index, *pair) for index, pair in enumerate(pairs) if pair[0] != pair[1]]
+        if differing and unnamed not in (source.class_names, model.class_names):
+            index, theirs, ours = differing[0]
+            raise UserError(
+                f"Class {index} is {theirs!r} in the source, but {ours!r} in the model. If only "
+                "their names differ, give source=lambda x: source(x)."
+            )
+    return victim
 
 
 def _overlap(model: Model, images: np.ndarray) -> tuple[Origins, list[str]]:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from robust_vit_jax.attacks.gradient_masking import largest_logit
-from robust_vit_jax.attacks.pool import Verdict
-from robust_vit_jax.attacks.protocol import MASKED
+from robust_vit_jax.attacks.losses import MASKED
 from robust_vit_jax.attacks.stages import Stage
+from robust_vit_jax.attacks.verdicts import Verdict
 from robust_vit_jax.errors import InUse, UserError, first_line
 
 JOURNAL = "evaluation.sqlite"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS subject (identity TEXT);
 CREATE TABLE IF NOT EXISTS unfinished (stage TEXT PRIMARY KEY);
@@ -27,6 +27,14 @@ CREATE TABLE IF NOT EXISTS verdicts (
     zero_gradient INTEGER, image BLOB, PRIMARY KEY (stage, place)
 );
 """
+# Format 2 added these columns. All attacks before it ran in float32, and did not count passes.
+_ADDED_COLUMNS = {
+    "misled": "INTEGER DEFAULT 0",
+    "forward": "INTEGER",
+    "backward": "INTEGER",
+    "rounded": "INTEGER DEFAULT 0",
+}
+_VERDICT = ", ".join(Verdict._fields[:-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +42,8 @@ class Identity:
     """Everything that an evaluation's verdicts depend on, besides their stage.
 
     `weights` and `images` are digests. A plain function has no weights to digest, so `logits` holds
-    the model's outputs for one probe image.
+    the model's outputs for one probe image. In a transfer attack, both cover the source model too.
+    `threat` holds the norm, the radius and a digest of any targets.
     """
 
     weights: str
@@ -85,7 +94,10 @@ def digest_all(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> str:
 
 def stage_key(stage: Stage, eps: float) -> str:
     """Returns the text that identifies a stage at that radius in the journal."""
-    return json.dumps({**dataclasses.asdict(stage), "eps": eps}, sort_keys=True)
+    fields = {**dataclasses.asdict(stage), "eps": eps}
+    if not stage.only_if_misled:  # The keys in journals of format 1 lack this field.
+        del fields["only_if_misled"]
+    return json.dumps(fields, sort_keys=True)
 
 
 class Journal:
@@ -100,6 +112,14 @@ class Journal:
         if self._first_row("PRAGMA user_version")[0] > FORMAT_VERSION:
             raise UserError(f"{file} is from a newer release. Upgrade robust_vit_jax.")
         database.executescript(_SCHEMA)
+
+    def _upgrade(self) -> None:
+        """Brings the file to the present format. It is safe to interrupt, and to repeat."""
+        present = [row[1] for row in self._database.execute("PRAGMA table_info(verdicts)")]
+        self._database.execute(f"PRAGMA user_version={FORMAT_VERSION}")
+        for name, kind in _ADDED_COLUMNS.items():
+            if name not in present:
+                self._database.execute(f"ALTER TABLE verdicts ADD COLUMN {name} {kind}")
 
     def begin(self, identity: Identity, *, certain: bool) -> None:
         """Starts an evaluation, and discards the saved verdicts unless they belong to it.
@@ -121,11 +141,9 @@ class Journal:
                 self._database.execute("UPDATE subject SET identity = ?", (identity.to_json(),))
             # Finished verdicts of another release are discarded, as an attack may have been fixed.
             if unfinished or (certain and not differences and saved.release == identity.release):
-                return
-        self._database.executescript(
-            "DELETE FROM verdicts; DELETE FROM subject; VACUUM; "
-            f"PRAGMA user_version={FORMAT_VERSION}"
-        )
+                return self._upgrade()
+        self._database.executescript("DELETE FROM verdicts; DELETE FROM subject; VACUUM")
+        self._upgrade()
         self._database.execute("INSERT INTO subject VALUES (?)", (identity.to_json(),))
 
     def saved_identity(self) -> Identity | None:
@@ -138,23 +156,32 @@ class Journal:
         if self._is_unfinished():
             raise self._refusal("which training would invalidate")
 
-    def verdicts(self, stage: str) -> Iterator[tuple[Verdict, bool]]:
-        """Returns each saved verdict of a stage without its image, and whether one is stored."""
+    def verdicts(self, stage: str, rounded: bool) -> Iterator[tuple[Verdict, bool]]:
+        """Returns each saved verdict of a stage without its image, and whether one is stored.
+
+        That an image resisted passes in bfloat16 counts only for an attack that is `rounded` too.
+        """
         rows = self._database.execute(
-            "SELECT place, broken, prediction, not_finite, zero_gradient, NULL, image IS NOT NULL "
-            "FROM verdicts WHERE stage = ?",
-            (stage,),
+            f"SELECT {_VERDICT}, NULL, image IS NOT NULL FROM verdicts "
+            "WHERE stage = ? AND (broken OR rounded <= ?)",
+            (stage, rounded),
         )
         return ((Verdict._make(row[:-1]), row[-1]) for row in rows)
 
-    def add(self, stage: str, verdict: Verdict) -> None:
-        """Saves a verdict. It replaces an earlier one on that image only if it says `broken`."""
+    def add(self, stage: str, verdict: Verdict, rounded: bool) -> None:
+        """Saves a verdict. It replaces an earlier one that says `broken` only if it says so too."""
+        if not verdict.broken and self._first_row(
+            "SELECT 1 FROM verdicts WHERE stage = ? AND place = ? AND broken",
+            (stage, verdict.place),
+        ):
+            return
         image = None if verdict.image is None else verdict.image.astype("<f4").tobytes()
+        values = stage, *map(int, verdict[:-1]), image, rounded  # type: ignore[arg-type]
         self._database.execute("INSERT OR IGNORE INTO unfinished VALUES (?)", (stage,))
         self._database.execute(
-            f"INSERT OR {'REPLACE' if verdict.broken else 'IGNORE'} INTO verdicts "
-            "VALUES (?, ?, ?, ?, ?, ?, ?)",
-            (stage, *map(int, verdict[:-1]), image),
+            f"INSERT OR REPLACE INTO verdicts (stage, {_VERDICT}, image, rounded) "
+            f"VALUES ({', '.join('?' * len(values))})",
+            values,
         )
 
     def adversarial(self, stages: Sequence[str], index: int) -> tuple[str, int, np.ndarray] | None:

@@ -14,17 +14,48 @@ _CAPTIONS = {
     EXAMPLES_FIGURE: "Clean images, magnified perturbations and adversarial images",
 }
 _MOST_CLASSES = 100
+Table = tuple[list[str], list[list[str]]]  # This holds the header and the rows.
 
 
 def accuracy_table(report: Report) -> str:
     """Returns a table of the accuracies, above their confidence intervals if the report has any."""
+    return _table(*accuracy_cells(report))
+
+
+def accuracy_cells(report: Report) -> Table:
     accuracy, intervals = dict(report["accuracy"]), dict(report["intervals"])
     if len(accuracy) > 2 and (worst := report.get("worst_case")):
         accuracy["worst_case"], intervals["worst_case"] = worst["accuracy"], worst["interval"]
     rows = [[f"{value:.2f}" for value in accuracy.values()]]
     if intervals:
         rows.append([f"{low:.1f}–{high:.1f}" for low, high in intervals.values()])
-    return _table([title(name) for name in accuracy], rows)
+    return [title(name) for name in accuracy], rows
+
+
+def detail_tables(report: Report) -> dict[str, Table]:
+    """Returns the tables that follow the accuracies, by their headings."""
+    tables = {}
+    if success := report.get("target_success"):
+        tables["Images classified as their target, in percent"] = _one_row(success)
+    for name, stages in report["stages"].items():
+        tables[f"{title(name)}, after each stage"] = _one_row(stages)
+    if curve := report["curve"]:
+        points = [point.get("attacks", {"autoattack_fast": point["accuracy"]}) for point in curve]
+        rows = [[title(name), *(f"{point[name]:.2f}" for point in points)] for name in points[0]]
+        caveat = " (the fast version is not comparable with published numbers)"
+        heading = "Accuracy against ε" + caveat * ("autoattack_fast" in points[0])
+        tables[heading] = ["ε", *(format_length(p["eps"]) for p in curve)], rows
+    if passes := report.get("passes"):
+        rows = [
+            [title(name), *([f"{n:,}" for n in counts.values()] if counts else ["unknown"] * 2)]
+            for name, counts in passes.items()
+        ]
+        tables["Passes of one image through the model"] = ["Attack", "Forward", "Backward"], rows
+    return tables
+
+
+def _one_row(percentages: dict[str, float]) -> Table:
+    return list(map(title, percentages)), [[f"{value:.2f}" for value in percentages.values()]]
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
@@ -60,19 +91,8 @@ def to_markdown(report: Report, figures: Sequence[str] = ()) -> str:
     if report.get("flags") == [] and len(report["accuracy"]) > 1:
         blocks.append("These attacks showed no sign of a masked gradient.")
     blocks.append("\n".join(f"- {name}: {fact}" for name, fact in _facts(report).items()))
-    for name, stages in report["stages"].items():
-        values = [f"{value:.2f}" for value in stages.values()]
-        blocks += [
-            f"## {title(name)}, after each stage",
-            _table(list(map(title, stages)), [values]),
-        ]
-    if curve := report["curve"]:
-        radii = [format_length(point["eps"]) for point in curve]
-        blocks += [
-            "## Accuracy against ε",
-            "Under AutoAttack (fast), which is not comparable with published numbers.",
-            _table(radii, [[f"{point['accuracy']:.2f}" for point in curve]]),
-        ]
+    for heading, table in detail_tables(report).items():
+        blocks += [f"## {heading}", _table(*table)]
     if figures:
         blocks += ["## Figures", *(f"![{_CAPTIONS[file]}]({file})" for file in figures)]
     if classes := report["per_class"]:
@@ -105,6 +125,9 @@ def _facts(report: Report) -> dict[str, Any]:
     facts["Test images"] = images
     if len(report["accuracy"]) > 1:
         facts["Threat"] = f"{threat['norm']}, ε = {format_length(threat['eps'])}"
+        facts["Precision of the attacks"] = report.get("precision", "float32")
+    if "source" in report:
+        facts["Attacks made on"] = verbatim(report["source"])
     if any(map(steps_of, report["accuracy"])):
         facts["Step of PGD and CW"] = format_length(report["step_size"])
     return {

@@ -11,8 +11,10 @@ import jax
 import numpy as np
 
 from robust_vit_jax.attacks.inputs import Model
+from robust_vit_jax.attacks.pytorch import TorchModel
 from robust_vit_jax.evaluation import figures
-from robust_vit_jax.evaluation.evaluator import PICTURED, Evaluator, Examples, Results
+from robust_vit_jax.evaluation.evaluator import PICTURED, Evaluator, Results
+from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.journal import Journal, open_journal, stage_key
 from robust_vit_jax.evaluation.markdown import CURVE_FIGURE, EXAMPLES_FIGURE, to_markdown
 from robust_vit_jax.evaluation.report import REPORT_JSON, REPORT_MARKDOWN, Origins, Report
@@ -62,6 +64,11 @@ def evaluate_into(
         report = summarize(evaluator, results, examples.class_names)
         report["warnings"] += warnings
         report["warnings"] += model.provenance.warnings if isinstance(model, Classifier) else []
+        if isinstance(model, TorchModel) and model.has_16_bit_weights:
+            report["warnings"].append(
+                "The module has 16-bit weights, so its verdicts are not in float32, and rounding "
+                "can blunt the attacks. Call module.float() first."
+            )
         report = cast(Report, {**report, **(origins or {})})
         if folder:
             save = evaluator.save_adversarial
@@ -137,7 +144,7 @@ def _save_adversarial(file: Path, results: Results, examples: Examples, journal:
         with archive.open("images.npy", "w", force_zip64=True) as member:
             np.lib.format.write_array_header_1_0(member, header)
             for index, image in enumerate(examples.images(np.arange(count))):
-                if found := clean.correct[index] and journal.adversarial(list(stages), index):
+                if found := journal.adversarial(list(stages), index):
                     attacks[index], predictions[index], image = stages[found[0]], *found[1:]
                 member.write(image.astype("<f4").tobytes())
         columns = {

@@ -17,7 +17,17 @@ class Estimate(TypedDict):
 
 
 class CurvePoint(Estimate):
+    """The accuracy at one radius in the worst case, and under each of the `attacks`."""
+
     eps: float
+    attacks: NotRequired[dict[str, float]]
+
+
+class Passes(TypedDict):
+    """The number of times that an attack passed an image through the model, in each direction."""
+
+    forward: int
+    backward: int
 
 
 _ClassSize = TypedDict("_ClassSize", {"class": str, "examples": int})
@@ -93,6 +103,10 @@ class Report(Origins):
     threat: ThreatFacts
     step_size: float
     seed: int
+    precision: NotRequired[str]
+    passes: NotRequired[dict[str, Passes | None]]
+    target_success: NotRequired[dict[str, float]]
+    source: NotRequired[str]
     flags: NotRequired[list[str]]
     warnings: list[str]
     versions: dict[str, str]

@@ -8,10 +8,14 @@ import jax
 import numpy as np
 
 from robust_vit_jax import __version__
+from robust_vit_jax.attacks.inputs import Model
+from robust_vit_jax.attacks.pytorch import TorchModel
+from robust_vit_jax.attacks.verdicts import Outcome
 from robust_vit_jax.evaluation.attack_names import ENSEMBLES
-from robust_vit_jax.evaluation.diagnostics import masking_flags, weak_attack_warnings
+from robust_vit_jax.evaluation.diagnostics import AIMED, masking_flags, weak_attack_warnings
 from robust_vit_jax.evaluation.evaluator import Evaluator, Results
-from robust_vit_jax.evaluation.report import FORMAT_VERSION, ClassResult, Report
+from robust_vit_jax.evaluation.report import FORMAT_VERSION, ClassResult, CurvePoint, Passes, Report
+from robust_vit_jax.models.classifier import Classifier
 
 _Z = 1.959963984540054  # 95% of a normal distribution is within this many standard deviations.
 
@@ -20,7 +24,8 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
     """Returns the report of these results, without the fields of `Origins`."""
     robust, labels, flags = results.robust, results.clean.labels, masking_flags(results)
     worst = np.logical_and.reduce(list(robust.values()))
-    curve = {0.0: robust["natural"], **results.curve} if results.curve else {}
+    unattacked = dict.fromkeys(evaluator.curve_attacks, robust["natural"])
+    curve = {0.0: unattacked, **results.curve} if results.curve else {}
 
     def class_result(label: int) -> ClassResult:
         rows = labels == label
@@ -31,7 +36,7 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
             "worst_case": _percent(worst[rows]),
         }
 
-    return {
+    report: Report = {
         "format_version": FORMAT_VERSION,
         "examples": len(labels),
         "accuracy": {name: _percent(correct) for name, correct in robust.items()},
@@ -43,13 +48,12 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
             if name in ENSEMBLES
         },
         "per_class": [class_result(label) for label in np.unique(labels).tolist()],
-        "curve": [
-            {"eps": eps, "accuracy": _percent(correct), "interval": interval(correct)}
-            for eps, correct in curve.items()
-        ],
+        "curve": [_curve_point(eps, by_attack) for eps, by_attack in curve.items()],
         "threat": {"norm": evaluator.threat.norm, "eps": float(evaluator.threat.eps)},
         "step_size": evaluator.step_size,
         "seed": evaluator.seed,
+        "precision": evaluator.precision,
+        "passes": {name: _passes(outcomes) for name, outcomes in results.outcomes.items()},
         "flags": list(flags),
         "warnings": weak_attack_warnings(evaluator) + list(flags.values()),
         "versions": {
@@ -59,6 +63,38 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
             "device": jax.devices()[0].device_kind,
         },
     }
+    if evaluator.source is not None:
+        report["source"] = _name_of(evaluator.source)
+    if results.aimed:
+        reached = {name: ~stages[-1].resisted for name, stages in results.outcomes.items()}
+        report["target_success"] = {name: _percent(hits) for name, hits in reached.items()}
+        report["warnings"].append(AIMED)
+    return report
+
+
+def _curve_point(eps: float, by_attack: dict[str, np.ndarray]) -> CurvePoint:
+    worst = np.logical_and.reduce(list(by_attack.values()))
+    attacks = {name: _percent(robust) for name, robust in by_attack.items()}
+    return {
+        "eps": eps,
+        "accuracy": _percent(worst),
+        "interval": interval(worst),
+        "attacks": attacks,
+    }
+
+
+def _passes(outcomes: Sequence[Outcome]) -> Passes | None:
+    """Adds up the passes of an attack's stages, unless some were never recorded."""
+    counts = [outcome.passes for outcome in outcomes if outcome.passes]
+    forward, backward = np.sum([(0, 0), *counts], axis=0).tolist()
+    return {"forward": forward, "backward": backward} if len(counts) == len(outcomes) else None
+
+
+def _name_of(model: Model) -> str:
+    if isinstance(model, Classifier):
+        return model.name
+    model = model.module if isinstance(model, TorchModel) else model
+    return str(getattr(model, "__name__", type(model).__name__))
 
 
 def class_name(class_names: Sequence[str], label: int) -> str:

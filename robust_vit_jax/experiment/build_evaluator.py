@@ -12,8 +12,10 @@ from robust_vit_jax.config.derived import eval_step_size, evaluation_batch_size
 from robust_vit_jax.data.dataset import Split
 from robust_vit_jax.data.loader import Batches, evaluation_batches
 from robust_vit_jax.evaluation.attack_names import parse_attacks
-from robust_vit_jax.evaluation.evaluator import Evaluator, Examples
+from robust_vit_jax.evaluation.evaluator import Evaluator
+from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
+from robust_vit_jax.evaluation.precision import chosen_precision
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.experiment.build_data import RunData
 from robust_vit_jax.models.classifier import Classifier
@@ -33,6 +35,8 @@ def build_evaluator(config: ConfigDict) -> Evaluator:
         -(-evaluation_batch_size(config) // jax.process_count()),
         config.eval.curve,
         config.eval.save_adversarial,
+        precision=chosen_precision(config.eval.precision, None, local_mesh()),
+        curve_attacks=parse_attacks(config.eval.curve_attacks),
     )
 
 
@@ -67,6 +71,7 @@ def measure_holdout(config: ConfigDict, data: RunData, model: Classifier) -> Rep
     """Measures natural and PGD accuracy on the held-out images.
 
     The attack does not follow `eval.attacks` or `eval.step_size`, which a resumed run may change.
+    It does follow `eval.precision`.
     """
     evaluator = dataclasses.replace(
         build_evaluator(config),

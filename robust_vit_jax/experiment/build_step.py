@@ -13,16 +13,11 @@ from robust_vit_jax.config.derived import (
     mask_patch_size,
     rising_epochs,
 )
-from robust_vit_jax.models.arithmetic import Arithmetic
-from robust_vit_jax.models.attention_guard import fused_attention_problem
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.custom import CUSTOM
-from robust_vit_jax.models.fused_attention import FusedAttention
-from robust_vit_jax.models.network import Network, Transformer
+from robust_vit_jax.models.tuning import for_devices, verified
 from robust_vit_jax.runtime.chunks import chunk_count
-from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.devices import fastest_precision, platform_of
-from robust_vit_jax.runtime.hosts import gather
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training import optimizer as optimizers
 from robust_vit_jax.training.attacks import TRAINING_ATTACKS, TrainingAttack
@@ -122,41 +117,13 @@ def chosen_precision(config: ConfigDict, mesh: Mesh) -> str:
 
 def for_training(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:
     """Returns the model as the training step computes it on those devices, which need not exist."""
-    arithmetic = Arithmetic(chosen_precision(config, mesh), chosen_layout(config, mesh))
-    if arithmetic.activations == "bfloat16":
-        fused = _fused_attention(model.network, mesh)
-        arithmetic = dataclasses.replace(arithmetic, fused_attention=fused)
-    return model.replace(network=model.network.clone(arithmetic=arithmetic, remat=config.remat))
+    network = for_devices(
+        model.network, mesh, chosen_precision(config, mesh), chosen_layout(config, mesh)
+    )
+    return model.replace(network=network.clone(remat=config.remat))
 
 
 def with_verified_attention(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:
-    """Checks fused attention in every process. If any fails, warns and uses plain attention."""
-    network, fused = model.network, model.network.arithmetic.fused_attention
-    if not isinstance(fused, FusedAttention):
-        return model
-    on_one_device = dataclasses.replace(fused, mesh=None)
+    """Returns the model with its fused attention only if that works at the micro-batch size."""
     micro_batch = config.batch_size // config.accumulation // mesh.size
-    fault = next(
-        filter(None, gather(fused_attention_problem(network, on_one_device, micro_batch))), None
-    )
-    if fault is None:
-        return model
-    log.warning(
-        "Fused attention is not used on this device, since %s. Plain attention is used instead, "
-        "which needs more time and memory.",
-        fault,
-    )
-    plain = dataclasses.replace(network.arithmetic, fused_attention=None)
-    return model.replace(network=network.clone(arithmetic=plain))
-
-
-def _fused_attention(network: Network, mesh: Mesh) -> FusedAttention | None:
-    """Returns the fused attention that suits the network and the devices, if there is one."""
-    if not isinstance(network, Transformer):
-        return None
-    if platform_of(mesh) == "cpu":
-        return FusedAttention("xla", mesh.abstract_mesh)
-    head_width = network.width // network.heads
-    if platform_of(mesh) == "gpu" and head_width % 8 == 0 and head_width <= 128:
-        return FusedAttention("cudnn", mesh.abstract_mesh)
-    return None
+    return model.replace(network=verified(model.network, micro_batch))

@@ -15,7 +15,8 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
-from robust_vit_jax.attacks.protocol import Attack, Context, Jobs, Victim
+from robust_vit_jax.attacks.goal import Jobs
+from robust_vit_jax.attacks.protocol import Attack, Context, Victim
 from robust_vit_jax.config.checks import check_divides
 from robust_vit_jax.config.derived import configured_network, evaluation_batch_size, held_out_count
 from robust_vit_jax.config.resolve import flatten, resolve
@@ -26,11 +27,12 @@ from robust_vit_jax.experiment.resume import checked_config
 from robust_vit_jax.models.classifier import Classifier, parameter_count
 from robust_vit_jax.models.network import variable_shapes
 from robust_vit_jax.planning.compiler import call_with_compiler, compile_only_mesh
-from robust_vit_jax.planning.counts import Traffic, count_flops, count_traffic
+from robust_vit_jax.planning.counts import Traffic, count_traffic
 from robust_vit_jax.planning.gpus import Gpu
 from robust_vit_jax.runs.workdir import STEP_PROGRAM, open_workdir
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.devices import compiler_options, replicated
+from robust_vit_jax.runtime.flops import count_flops
 from robust_vit_jax.runtime.memory import GIB, needed_bytes
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training.sharding import trace_step
@@ -139,7 +141,7 @@ def _evaluation_cost(
         * stage.attack.iterations
         * _iteration_flops(stage.attack, model, threat)
         for name in parse_attacks(config.eval.attacks)
-        for stage in stages_of(name, config.threat.eps / 4, randomized=False)
+        for stage in stages_of(name, config.threat.norm, config.threat.eps / 4, randomized=False)
     )
     return EvaluationCost(reserved + weights + images * per_image, images, flops)
 
@@ -178,26 +180,27 @@ class Plan:
     def steps(self) -> int:
         return int(self.config.epochs * (self.data.train // self.config.batch_size))
 
-    @property
-    def peak(self) -> float:
-        """The GPU's peak FLOPs per second, at the precision of training."""
-        in_bfloat16 = self.config.precision == "bfloat16"
-        return self.gpu.bfloat16_peak if in_bfloat16 else self.gpu.float32_peak
+    def peak(self, precision: str) -> float:
+        """Returns the GPU's peak FLOPs per second at that precision."""
+        return self.gpu.bfloat16_peak if precision == "bfloat16" else self.gpu.float32_peak
 
     @property
     def step_seconds(self) -> tuple[float, float]:
         """The time of a step as bounded by its FLOPs, and as bounded by its memory traffic."""
-        return self.step.flops / self.peak, self.step.traffic.bytes / self.gpu.bandwidth
+        peak = self.peak(self.config.precision)
+        return self.step.flops / peak, self.step.traffic.bytes / self.gpu.bandwidth
 
     @property
     def evaluation_seconds(self) -> float:
         """The time to evaluate, if half the images withstand all attacks and the rest are free."""
-        return self.data.test / 2 * self.evaluation.flops / self.gpu.float32_peak / self.mesh.size
+        peak = self.peak(self.config.eval.precision)
+        return self.data.test / 2 * self.evaluation.flops / peak / self.mesh.size
 
 
 def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
     """Returns the costs of the run on that many GPUs. Call it in `call_with_compiler`."""
-    config = resolve(config, {"precision": "bfloat16"} if config.precision == "auto" else {})
+    automatic = [key for key in ("precision", "eval.precision") if flatten(config)[key] == "auto"]
+    config = resolve(config, dict.fromkeys(automatic, "bfloat16"))
     mesh, data = compile_only_mesh(gpu, devices), _workload(config)
     model = abstract_model(config, num_classes=data.classes, channels=data.channels)
     log.info("Compiling for the %s. A large model takes a few minutes.", gpu.title)
@@ -262,8 +265,9 @@ def _describe(plan: Plan) -> str:
         f"FLOPs, and {duration(by_bytes)} from bytes",
         "The run": f"{plan.steps:,} steps: at least {duration(plan.steps * by_flops)} from FLOPs, "
         f"and {duration(plan.steps * by_bytes)} from bytes",
-        "Its report": f"at least {duration(plan.evaluation_seconds)} from FLOPs in float32, if "
-        f"half of the test images withstand\n{config.eval.attacks or 'no attack'}",
+        "Its report": f"at least {duration(plan.evaluation_seconds)} from FLOPs in "
+        f"{config.eval.precision}, if half of the test images withstand\n"
+        f"{config.eval.attacks or 'no attack'}",
     }
     table = "\n".join(
         f"{name:<11} " + text.replace("\n", "\n" + " " * 12) for name, text in lines.items()

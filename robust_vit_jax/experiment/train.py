@@ -9,6 +9,7 @@ from robust_vit_jax.config.resolve import Config, flatten
 from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.evaluation.journal import check_none_unfinished
+from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.experiment.build_model import initial_model
 from robust_vit_jax.experiment.describe import config_warnings, describe_run
 from robust_vit_jax.experiment.evaluate import evaluate_selected_model
@@ -90,4 +91,4 @@ def train(
             fit(config, data, folder, model, resumed, objective)
             del model, resumed  # Evaluation needs their memory.
         with explain_evaluation_oom(config):
-            return dict(evaluate_selected_model(config, data, folder, module))
+            return ShownReport(evaluate_selected_model(config, data, folder, module))

@@ -1,4 +1,4 @@
-"""Checks a network's fused attention on the current device, before it is used in training."""
+"""Checks a network's fused attention on the current device, before it is used."""
 
 import dataclasses
 import functools

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from robust_vit_jax.arrays import is_traced
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.threat.l1 import L1
 from robust_vit_jax.threat.l2 import L2
 from robust_vit_jax.threat.linf import Linf
 from robust_vit_jax.threat.norm import Norm, Radius, pixel_axes
 
-NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2()}
+NORMS: dict[str, Norm] = {"linf": Linf(), "l2": L2(), "l1": L1()}
 
 
 @jax.tree_util.register_dataclass
@@ -37,9 +38,11 @@ class Threat:
     def sample_surface(self, keys: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         return self.geometry.sample_surface(keys, shape, self.eps)
 
-    def step(self, delta: jax.Array, gradient: jax.Array, size: float | jax.Array) -> jax.Array:
-        """Moves δ by `size` in the direction of steepest ascent."""
-        return delta + size * self.geometry.steepest_ascent(gradient)
+    def step(
+        self, delta: jax.Array, gradient: jax.Array, size: float | jax.Array, images: jax.Array
+    ) -> jax.Array:
+        """Takes one step of PGD: moves δ by `size` to raise the loss, and projects it."""
+        return self.project(delta + size * self.geometry.ascent(gradient, images + delta), images)
 
     def project(self, delta: jax.Array, images: jax.Array) -> jax.Array:
         return self.geometry.project(delta, images, self.eps)

@@ -18,6 +18,7 @@ from robust_vit_jax.threat.norm import (
 
 class Linf(Norm):
     per_pixel = True
+    sparse = False
     pgd_reach = 1
     dual_order = 1
 
@@ -35,7 +36,7 @@ class Linf(Norm):
         largest = jnp.max(jnp.abs(noise), pixel_axes(noise), keepdims=True)
         return eps * noise / jnp.maximum(largest, 1e-12)
 
-    def steepest_ascent(self, gradient: jax.Array) -> jax.Array:
+    def ascent(self, gradient: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.sign(gradient)
 
     def project(self, delta: jax.Array, images: jax.Array, eps: Radius) -> jax.Array:

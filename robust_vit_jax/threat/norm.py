@@ -23,6 +23,11 @@ class Norm(abc.ABC):
 
     @property
     @abc.abstractmethod
+    def sparse(self) -> bool:
+        """Whether the strongest perturbations change few pixels. APGD then takes sparse steps."""
+
+    @property
+    @abc.abstractmethod
     def pgd_reach(self) -> int:
         """The multiple of ε that the steps of PGD must add up to, or else it is too weak."""
 
@@ -48,8 +53,8 @@ class Norm(abc.ABC):
         """Samples, for each key, one δ of that shape with ‖δ‖ = ε. APGD and FAB start there."""
 
     @abc.abstractmethod
-    def steepest_ascent(self, gradient: jax.Array) -> jax.Array:
-        """Returns the step of length 1 that raises the loss most, or 0 for a zero gradient.
+    def ascent(self, gradient: jax.Array, x: jax.Array) -> jax.Array:
+        """Returns the direction of PGD's step from x, of length 1, or 0 for a zero gradient.
 
         It must hold for gradients as small as 1e-30 and as large as 1e30.
         """

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.attacks._apgd import Apgd, Memory
+from robust_vit_jax.attacks._apgd_rules import apgd_rule
 from robust_vit_jax.attacks.protocol import where
 from robust_vit_jax.threat import Threat
 
@@ -72,7 +72,7 @@ def _pgd(given: AttackInputs) -> jax.Array:
 
     def iterate(delta: jax.Array, samples: Any) -> tuple[jax.Array, None]:
         delta, _, gradient = given.loss_and_gradient(delta, samples)
-        return threat.project(threat.step(delta, gradient, given.step_size), given.x), None
+        return threat.step(delta, gradient, given.step_size, given.x), None
 
     return jax.lax.scan(iterate, given.start, given.samples, given.steps)[0]
 
@@ -82,14 +82,14 @@ def _apgd(given: AttackInputs) -> jax.Array:
 
     This follows Singh et al., 2023, arXiv 2303.01870.
     """
-    apgd, threat, x = Apgd(given.steps, loss=0), given.threat, given.x
+    rule = apgd_rule(given.threat, given.x, given.steps)
 
-    def iterate(memory: Memory, inputs: tuple[jax.Array, Any]) -> tuple[Memory, None]:
+    def iterate(memory: Any, inputs: tuple[jax.Array, Any]) -> tuple[Any, None]:
         delta, loss, gradient = given.loss_and_gradient(memory.delta, inputs[1])
-        iteration = jnp.full(len(x), inputs[0])
-        return apgd.move(memory._replace(delta=delta), loss, gradient, iteration, threat, x), None
+        iteration = jnp.full(len(loss), inputs[0])
+        return rule.move(memory._replace(delta=delta), loss, gradient, iteration), None
 
-    first = apgd.first_memory(given.start, threat)
+    first = rule.start_at(given.start)
     memory, _ = jax.lax.scan(iterate, first, (jnp.arange(given.steps), given.samples))
     # Only the loss is used here, so the compiler drops the backward pass.
     _, loss, _ = given.loss_and_gradient(memory.delta, (None, None))

@@ -10,13 +10,13 @@ from sklearn.datasets import load_digits
 import robust_vit_jax as rv
 from robust_vit_jax.attacks import _square, losses, stages
 from robust_vit_jax.threat import Threat
-from robust_vit_jax.threat.l2 import bumps
 from robust_vit_jax.threat.linf import Linf
+from robust_vit_jax.threat.squares import bumps
 from tests.oracles import torch
 from tests.toys import KEY
 
 pyautoattack = pytest.importorskip("pyautoattack")
-NORMS = {"linf": ("Linf", 0.12), "l2": ("L2", 0.6)}
+NORMS = {"linf": ("Linf", 0.12), "l2": ("L2", 0.6), "l1": ("L1", 1.5)}
 QUERIES = 1000  # For both. The 5,000 of the real thing would take minutes.
 DIGITS = load_digits()
 IMAGES = (DIGITS.images[..., None] / 16).astype(np.float32)
@@ -54,7 +54,7 @@ def nchw(images):
     return torch.tensor(images).permute(0, 3, 1, 2).contiguous()
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", ["linf", "l2", pytest.param("l1", marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("optimised")
 def test_standard_and_each_component_are_as_strong(models, monkeypatch, norm):
     monkeypatch.setitem(stages.COMPONENTS, "square", stages.square_stage(QUERIES))
@@ -75,7 +75,7 @@ def test_standard_and_each_component_are_as_strong(models, monkeypatch, norm):
     assert report["accuracy"]["autoattack"] <= 100 * standard.mean() + 0.4
 
 
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_from_the_same_start_apgd_takes_the_same_path(models, monkeypatch, norm):
     """A wrong momentum or schedule can be as strong on an easy model, but ends elsewhere."""
     (ours, theirs), (their_norm, eps) = models, NORMS[norm]
@@ -124,7 +124,7 @@ def test_fab_breaks_the_very_same_images(models, norm):
 
 
 @pytest.mark.parametrize("norm", NORMS)
-def test_newtons_projection_is_the_sorted_one(norm):
+def test_fabs_projection_is_the_sorted_one(norm):
     random = np.random.default_rng(0)
     x = random.uniform(-0.2, 1.2, (60, 3000)).clip(0, 1)
     normal = random.standard_t(3, x.shape)
@@ -137,8 +137,25 @@ def test_newtons_projection_is_the_sorted_one(norm):
     )
     reachable = np.abs((normal * expected).sum(axis=1) + gap) < 1e-6
     assert 45 < reachable.sum() < 60
-    np.testing.assert_allclose(found[reachable], expected[reachable], atol=1e-4)
+    # Under L1, one value takes up the rounding of a sum of thousands.
+    atol = 1e-3 if norm == "l1" else 1e-4
+    np.testing.assert_allclose(found[reachable], expected[reachable], atol=atol)
     assert np.abs(found - expected)[~reachable].mean() < 0.01
+
+
+def test_the_l1_projection_is_the_sorted_one():
+    random = np.random.default_rng(0)
+    x = random.uniform(-0.2, 1.2, (60, 3000)).clip(0, 1).astype(np.float32)
+    delta = (random.standard_t(3, x.shape) * np.geomspace(1e-3, 1, 60)[:, None]).astype(np.float32)
+    expected = (
+        delta
+        + pyautoattack.autopgd_base.L1_projection(
+            torch.tensor(x), torch.tensor(delta), 12.0
+        ).numpy()
+    )
+    found = Threat("l1", 12.0).project(delta, x)
+    assert 5 < np.sum(np.abs(found).sum(axis=1) < 11.9) < 30
+    np.testing.assert_allclose(found, expected, atol=1e-3)  # The reference's long sums round.
 
 
 def test_the_dlr_losses_are_the_references():
@@ -154,13 +171,16 @@ def test_the_dlr_losses_are_the_references():
     np.testing.assert_allclose(losses.targeted_dlr(logits, labels, targets), expected, rtol=1e-5)
 
 
-def test_squares_have_the_references_sizes_and_shape():
-    reference = pyautoattack.square.SquareAttack(None, "L2", resc_schedule=False, device="cpu")
+@pytest.mark.parametrize("order", [1, 2])
+def test_squares_have_the_references_sizes_and_shape(order):
+    reference = pyautoattack.square.SquareAttack(
+        None, f"L{order}", resc_schedule=False, device="cpu"
+    )
     iterations = np.arange(9000)
     sides = jax.vmap(lambda i: _square.square_side(i, (32, 48, 3), Linf()))(iterations)
     expected = [min(round((reference.p_selection(i) * 32 * 48) ** 0.5), 32) for i in iterations]
     assert sides.tolist() == expected
     for side in (1, 3, 6, 11):
-        ours = bumps(np.arange(side)[:, None], np.arange(side)[None], side, 11)
+        ours = bumps(np.arange(side)[:, None], np.arange(side)[None], side, 11, order)
         theirs = reference.eta(side).numpy()
         assert min(np.abs(ours - theirs).max(), np.abs(ours - theirs.T).max()) < 1e-6

@@ -1,4 +1,5 @@
 import functools
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import robust_vit_jax as rv
 from tests.toys import KEY, distances, linear_problem, survivors
 
 MODEL, IMAGES, LABELS = linear_problem()
-EPS = {"linf": 0.01, "l2": 0.05}
+EPS = {"linf": 0.01, "l2": 0.05, "l1": 0.15}
 COMPONENTS = {
     "apgd_ce": rv.attacks.apgd,
     "apgd_dlr": functools.partial(rv.attacks.apgd, loss="dlr"),
@@ -21,7 +22,7 @@ COMPONENTS = {
 
 
 @pytest.mark.parametrize("norm", EPS)
-@pytest.mark.parametrize("version", ["standard", "plus"])
+@pytest.mark.parametrize("version", ["standard", "plus", "adaptive"])
 @pytest.mark.usefixtures("optimised")
 def test_a_linear_model_has_its_closed_form_accuracy(norm, version):
     eps = EPS[norm]
@@ -35,8 +36,10 @@ def test_a_linear_model_has_its_closed_form_accuracy(norm, version):
     np.testing.assert_array_equal(found[untouched], IMAGES[untouched])
 
 
-@pytest.mark.parametrize("norm", EPS)
-@pytest.mark.parametrize("name", COMPONENTS)
+# Square's patterns cannot single out the one value that is best under L1, in the reference either.
+@pytest.mark.parametrize(
+    ("name", "norm"), [pair for pair in product(COMPONENTS, EPS) if pair != ("square", "l1")]
+)
 @pytest.mark.usefixtures("optimised")
 def test_each_component_alone_breaks_a_linear_model_that_is_well_within_reach(name, norm):
     eps = EPS[norm]

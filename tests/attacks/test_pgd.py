@@ -70,7 +70,7 @@ def test_it_runs_under_jit():
         ({"eps": -1}, "not a radius"),
         ({"eps": "8/255"}, "not a radius"),
         ({"key": 0}, "not a random key"),
-        ({"norm": "l1"}, "Unknown norm"),
+        ({"norm": "l0"}, "Unknown norm"),
         ({"loss": "cw"}, "Unknown loss"),
         ({"images": np.full((2, 4), 255.0)}, r"in \[0, 1\]"),
         ({"images": np.ones((2, 4), np.uint8)}, "Divide by 255"),

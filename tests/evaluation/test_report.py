@@ -1,14 +1,17 @@
 import json
+import pickle
+from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from IPython.core.formatters import DisplayFormatter
 from PIL import Image
 from scipy.stats import binomtest
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks.pool import Clean, Outcome
+from robust_vit_jax.attacks.verdicts import Clean, Outcome
 from robust_vit_jax.evaluation import diagnostics, figures
 from robust_vit_jax.evaluation.attack_names import stages_of
 from robust_vit_jax.evaluation.evaluator import Evaluator, Results
@@ -79,7 +82,7 @@ def test_the_worst_case_is_per_image():
     right = np.ones(4, bool)
     clean = Clean(np.zeros(4, int), np.zeros(4, int), right, None, np.zeros(2), False)
     outcomes = {
-        name: [Outcome(*stages_of(name, 0.1, False), np.arange(4) != lost, 4, 0, 0)]
+        name: [Outcome(*stages_of(name, "linf", 0.1, False), *[np.arange(4) != lost] * 2)]
         for lost, name in enumerate(["pgd20", "cw20"])
     }
     evaluator = Evaluator(Threat("linf", 0.1), list(outcomes), 0.1, 0, None, 4)
@@ -181,3 +184,15 @@ def test_fast_is_labelled():
     report = rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="fast")
     assert list(report["accuracy"]) == ["natural", "autoattack_fast"]
     assert "not comparable with published numbers" in report["warnings"][0]
+
+
+def test_a_report_is_a_dictionary_that_a_notebook_shows_as_tables():
+    report = rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", curve=[0.02])
+    report["warnings"].append("<script>a user's text</script>")
+    assert json.loads(json.dumps(report)) == report
+    assert type(pickle.loads(pickle.dumps(report))) is dict
+    page = ElementTree.fromstring(DisplayFormatter().format(report)[0]["text/html"])
+    accuracies, curve, _ = ([cell.text for cell in t.iter("td")] for t in page.iter("table"))
+    assert accuracies[:2] == [f"{value:.2f}" for value in report["accuracy"].values()]
+    assert curve[1:] == [f"{point['accuracy']:.2f}" for point in report["curve"]]
+    assert report["warnings"][0] in "".join(page.itertext())

@@ -12,9 +12,9 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.attacks.pool import Pool
-from robust_vit_jax.evaluation.journal import open_journal
+from robust_vit_jax.evaluation.journal import check_none_unfinished, open_journal
 from tests.support import contents, tiny_model
-from tests.toys import linear_problem
+from tests.toys import distances, linear_problem
 
 MODEL, IMAGES, LABELS = linear_problem()
 SETTINGS = {
@@ -186,3 +186,39 @@ def test_unfinished_work_whose_images_were_digested_in_sequence_resumes(tmp_path
         rv.evaluate(**settings | {"labels": np.roll(LABELS, 1)}, workdir=tmp_path)
     report, work = rv.evaluate(**settings, workdir=tmp_path), list(attacked)
     assert (report, len(work)) == (rv.evaluate(**settings), len(set(work)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "what"), [({"targets": (LABELS + 1) % 10}, "threat"), ({"source": MODEL}, "model")]
+)
+def test_targets_and_a_source_make_it_another_evaluation(tmp_path, attacked, changes, what):
+    interrupt(attacked, tmp_path, attacks="pgd20")
+    with pytest.raises(rv.UserError, match=f"differs in its {what}"):
+        rv.evaluate(**SETTINGS | changes, workdir=tmp_path)
+
+
+@pytest.mark.parametrize(("first", "second"), [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_resisting_bfloat16_passes_does_not_count_in_float32(tmp_path, attacked, first, second):
+    interrupt(attacked, tmp_path, 60, attacks="pgd20", precision=first)
+    before = set(attacked)
+    attacked.clear()
+    rv.evaluate(**SETTINGS | {"attacks": "pgd20"}, precision=second, workdir=tmp_path)
+    again = {place for _, place in before & set(attacked)}
+    reach = distances(MODEL, IMAGES, LABELS, "linf")
+    resisted = {place for _, place in before if reach[place] > 0.0101}
+    assert len(resisted) > 10
+    assert again == set() if first == "float32" else resisted <= again < {p for _, p in before}
+    check_none_unfinished(tmp_path)
+
+
+def test_a_larger_radius_attacks_only_what_resisted_a_smaller_one(attacked):
+    radii, reach = [0.005, 0.01, 0.02], distances(MODEL, IMAGES, LABELS, "linf")
+    settings = SETTINGS | {"attacks": "apgd_t", "curve": radii, "curve_attacks": "apgd_t,pgd20"}
+    report = rv.evaluate(**settings)
+    for point in report["curve"]:
+        expected = pytest.approx(100 * np.mean(reach > point["eps"]))
+        assert point["accuracy"] == point["attacks"]["apgd_t"] == expected
+        assert 0 <= point["attacks"]["pgd20"] - point["accuracy"] < 10
+    # The main radius and the smallest start afresh, and the curve reuses the main radius.
+    expected = 2 * np.sum(reach > 0) + np.sum(reach > 0.01)
+    assert sum(name == "apgd_t" for name, _ in attacked) == expected

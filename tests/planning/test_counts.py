@@ -2,7 +2,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from robust_vit_jax.planning.counts import Traffic, count_flops, count_traffic
+from robust_vit_jax.planning.counts import Traffic, count_traffic
+from robust_vit_jax.runtime.flops import count_flops
 from tests.oracles import timm_model
 from tests.support import tiny_model
 

@@ -1,0 +1,142 @@
+"""Runs AutoAttack on published robust networks, and checks it against their published accuracy.
+
+    python benchmarks/published.py FOLDER [--networks wong_mnist runs/quickstart ...] [--images N]
+        [--columns standard reference bfloat16 adaptive] [--out runs/published]
+
+FOLDER holds the networks; see published_networks.py. A network may also be a finished work
+directory. `standard` is compared with the published figure or proved bound, and every other column
+with `standard`. The reference, pyautoattack, runs only on the networks with a proved bound. The
+exit status is 1 if a check fails. The same command resumes; use a new --out after changing the code.
+"""
+
+import argparse
+import json
+import logging
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyautoattack
+import torch
+from autoattack import read_images
+from published_networks import NETWORKS, Published, in_jax, load_images, load_network
+
+import robust_vit_jax as rv
+from robust_vit_jax.runs.workdir import open_workdir
+
+COLUMNS = ("standard", "reference", "bfloat16", "adaptive")
+_RUN_IMAGES = 1000
+
+
+class Subject(NamedTuple):
+    name: str
+    model: Any
+    images: np.ndarray
+    labels: np.ndarray
+    eps: float
+    published: Published | None = None
+    module: torch.nn.Module | None = None
+
+
+def load_subject(folder: Path, name: str, most: int) -> Subject:
+    if published := NETWORKS.get(name):
+        module, count = load_network(folder, name), min(most, published.count)
+        images, labels = (array[:count] for array in load_images(folder, published.images))
+        return Subject(name, in_jax(module), images, labels, published.eps, published, module)
+    with open_workdir(name) as workdir:
+        config = workdir.saved_config()
+    model = rv.load(name)
+    images, labels = read_images(config, model, min(most, _RUN_IMAGES))
+    return Subject(Path(name).name, model, images, labels, config.threat.eps)
+
+
+def measure(subject: Subject, column: str, workdir: Path) -> dict[str, Any]:
+    """Returns the accuracy, the passes and the seconds since this call began."""
+    started, (_, model, images, labels, eps, _, module) = time.perf_counter(), subject
+    if column == "reference":
+        x, y = torch.tensor(images).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels)
+        _, predicted = pyautoattack.AutoAttack(module, eps=eps, seed=0).run_standard_evaluation(
+            x, y
+        )
+        found = {"accuracy": 100 * (predicted == y).double().mean().item()}
+    else:
+        attack = "autoattack_adaptive" if column == "adaptive" else "autoattack"
+        precision = "bfloat16" if column == "bfloat16" else "float32"
+        report = rv.evaluate(
+            model, images, labels, eps=eps, attacks=attack, precision=precision, workdir=workdir
+        )
+        passes = sum(report["passes"][attack].values())
+        found = {"accuracy": report["accuracy"][attack], "passes": passes}
+    return {**found, "seconds": time.perf_counter() - started}
+
+
+def failures(subject: Subject, results: dict[str, dict[str, Any]]) -> list[str]:
+    """Returns what is wrong with the results. It compares whole test sets with published figures."""
+    accuracy, published = (
+        {name: row["accuracy"] for name, row in results.items()},
+        subject.published,
+    )
+    one_image, found = 100 / len(subject.labels) + 1e-9, []
+    whole = published and len(subject.labels) == published.count
+    if whole and published.proved and min(accuracy.values()) < published.proved:
+        found.append("an accuracy is below the proved bound")
+    if (standard := accuracy.get("standard")) is None:
+        return found
+    if whole and published.count == 10_000 and abs(standard - published.attacked) > 0.3:
+        found.append("standard is over 0.3 points from the published accuracy")
+    if abs(accuracy.get("reference", standard) - standard) > one_image:
+        found.append("standard is over one image from the reference")
+    for column in ("bfloat16", "adaptive"):
+        if accuracy.get(column, 0) - standard > max(0.2 + 1e-9, one_image):
+            found.append(f"{column} is weaker than standard, by over 0.2 points and one image")
+    most = 3 if "mnist" in subject.name else 8
+    if most * results.get("adaptive", {}).get("passes", 0) > results["standard"]["passes"]:
+        found.append(f"adaptive takes over 1/{most} of standard's passes")
+    return found
+
+
+def table_row(subject: Subject, results: dict[str, dict[str, Any]]) -> str:
+    published, bounds = subject.published, ""
+    if published:
+        bounds = f"{published.proved} to " * bool(published.proved) + f"{published.attacked}"
+    cells = [f"{results[name]['accuracy']:.2f}" if name in results else "" for name in COLUMNS]
+    savings = ["", ""]
+    if {"standard", "adaptive"} <= set(results):
+        ratios = (results["standard"][k] / results["adaptive"][k] for k in ("passes", "seconds"))
+        savings = [f"1/{ratio:.1f}" for ratio in ratios]
+    return f"| {' | '.join([subject.name, f'{len(subject.labels):,}', bounds, *cells, *savings])} |"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--networks", nargs="+", default=list(NETWORKS))
+    parser.add_argument("--images", type=int, default=10_000, help="the most for each network")
+    parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
+    parser.add_argument("--out", type=Path, default=Path("runs/published"))
+    flags = parser.parse_args()
+    logging.getLogger("auto-attack").setLevel(logging.ERROR)
+
+    header = ["Network", "Images", "Published", *COLUMNS, "Its passes", "Its time"]
+    print(f"| {' | '.join(header)} |\n|---|" + "--:|" * (len(header) - 1), flush=True)
+    failed = []
+    for name in flags.networks:
+        subject, results = load_subject(flags.folder, name, flags.images), {}
+        for column in flags.columns:
+            if column == "reference" and not (subject.published and subject.published.proved):
+                continue
+            saved = flags.out / f"{subject.name}_{len(subject.labels)}_{column}.json"
+            if not saved.exists():
+                flags.out.mkdir(parents=True, exist_ok=True)
+                saved.write_text(json.dumps(measure(subject, column, saved.with_suffix(""))))
+            results[column] = json.loads(saved.read_text())
+        print(table_row(subject, results), flush=True)
+        failed += [f"{subject.name}: {failure}." for failure in failures(subject, results)]
+    print("", *failed or ["Every check passed."], sep="\n")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,233 @@
+"""The two attacks of the adaptive ensemble, which spend passes where an image is near to breaking.
+
+Both compare the margin that is *left* to the decision boundary with the margin that they have
+*gained* on the clean image. That ratio does not depend on the scale of the logits, nor on any other
+image. Like Liu et al. (2022, arXiv 2203.05154), they give up on images that are far from breaking,
+but that paper ranks the images against each other.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from robust_vit_jax.attacks import _square
+from robust_vit_jax.attacks._apgd_rules import Point, apgd_rule
+from robust_vit_jax.attacks._pgd import loss_and_gradient
+from robust_vit_jax.attacks.goal import Jobs
+from robust_vit_jax.attacks.losses import logit_of, loss_number, rank_wrong_classes
+from robust_vit_jax.attacks.protocol import Context, Finding, where
+from robust_vit_jax.threat.norm import pixel_axes
+
+# A track is one loss to follow: the cross-entropy, or the margin to one of nine wrong classes.
+_TRACKS = 10
+# Each row is a round of APGD on a track: its iterations, and the largest ratio of left to gained at
+# which it is worth running. The ratios are about the most that further rounds were seen to gain.
+_ROUNDS = (
+    (10, 0.0),  # The first round always runs.
+    (20, 0.20),
+    (20, 0.12),
+    (40, 0.08),
+    (100, 0.06),
+    (40, 0.04),
+    (40, 0.04),
+    (100, 0.03),
+    (100, 0.02),
+)
+# Roughness is the error of the gradient's forecasts of the margin, relative to its real changes. It
+# is about 0.1 on a smooth model. On a rough one, rounds differ more, so the ratios above widen.
+_MOST_ROUGHNESS, _MISLEADING_ROUGHNESS = 3.0, 0.5
+_SPARSE_WIDENING = 3.0  # Under L1, a short round falls much further short of a long one.
+_LEAST_QUERIES, _SQUARE_PACE = 300, 0.2
+
+
+class Tracks(NamedTuple):
+    """What is known of each track, as arrays of [batch, tracks].
+
+    Attributes:
+        targets: its class. That of the first track, the cross-entropy's, is not used.
+        clean: its margin on the clean image.
+        best: the highest margin that it has reached.
+        rounds: the number of rounds that it has had.
+    """
+
+    targets: jax.Array
+    clean: jax.Array
+    best: jax.Array
+    rounds: jax.Array
+
+
+class Memory(NamedTuple):
+    """What adaptive APGD carries from one iteration to the next.
+
+    Attributes:
+        apgd: the memory of APGD's rule in this round.
+        age: the number of iterations so far in this round.
+        track: the track of this round.
+        tracks: what is known of all tracks.
+        last: the previous iteration's point.
+        error: the summed error of the gradient's forecasts, in the first rounds of the margins.
+        change: the summed real change of the margin over those same steps.
+        nearest: the δ that came nearest to the goal, in any round.
+        margin: the goal's margin there.
+    """
+
+    apgd: Any
+    age: jax.Array
+    track: jax.Array
+    tracks: Tracks
+    last: Point
+    error: jax.Array
+    change: jax.Array
+    nearest: jax.Array
+    margin: jax.Array
+
+
+class AdaptiveApgd(struct.PyTreeNode):
+    """Runs a short round of APGD on every track, then longer ones on those that may yet succeed.
+
+    It takes at most `budget` iterations, and says whether the gradient misled it.
+    """
+
+    budget: int
+
+    @property
+    def iterations(self) -> int:
+        return self.budget
+
+    def passes(self, classes: int) -> tuple[int, int]:
+        return 1, 1
+
+    def start(self, context: Context) -> Memory:
+        images = context.jobs.images
+        # The first point is the clean image, whose logits choose the tracks.
+        apgd = apgd_rule(context.threat, images, _ROUNDS[0][0] - 1).start_at(0 * images)
+        zero, unknown = jnp.zeros(len(images), jnp.int32), jnp.zeros((len(images), _TRACKS))
+        tracks = Tracks(unknown.astype(jnp.int32), unknown, unknown, unknown.astype(jnp.int32))
+        error = jnp.zeros(len(images))
+        return Memory(apgd, zero, zero, tracks, apgd.best, error, error, apgd.delta, apgd.best.loss)
+
+    def step(
+        self, context: Context, memory: Memory, iteration: jax.Array, key: jax.Array
+    ) -> tuple[Memory, Finding]:
+        _, threat, jobs, _, goal = context
+        delta, on_track = memory.apgd.delta, jax.nn.one_hot(memory.track, _TRACKS, dtype=bool)
+        target = jnp.sum(memory.tracks.targets * on_track, axis=1)
+        rounds = jnp.sum(memory.tracks.rounds * on_track, axis=1)
+        margin_of = functools.partial(_margin, context, memory.track, target)
+
+        def loss_of(logits: jax.Array, jobs: Jobs) -> jax.Array:
+            cross_entropy = goal.loss(loss_number("cross_entropy"), logits, jobs)
+            return jnp.where(memory.track == 0, cross_entropy, margin_of(logits))
+
+        loss, logits, gradient = loss_and_gradient(context, loss_of, delta, key)
+        rule = apgd_rule(threat, jobs.images, _length(rounds) - 1)
+        here, inside = Point(delta, gradient, loss), rule.inside(memory.apgd)
+        forecast = (memory.age > 0) & (rounds == 0) & (memory.track > 0)
+        memory = where(forecast, _with_forecast(memory, here), memory)
+        margin = goal.margin(logits, jobs)
+        nearer = memory._replace(nearest=delta, margin=margin)
+        memory = where(inside & (margin > memory.margin), nearer, memory)
+
+        tracks = where(iteration == 0, _first_tracks(context, logits), memory.tracks)
+        ends = memory.age + 1 == _length(rounds)
+        reached = jnp.where(on_track & inside[:, None], margin_of(logits)[:, None], -jnp.inf)
+        tracks = tracks._replace(
+            best=jnp.maximum(tracks.best, reached),
+            rounds=tracks.rounds + (on_track & ends[:, None]),
+        )
+        apgd = rule.move(memory.apgd, loss, gradient, memory.age)
+        memory = memory._replace(apgd=apgd, age=memory.age + 1, tracks=tracks, last=here)
+        following, hopeful = _next_round(context, memory, iteration)
+
+        broken = goal.stops(logits, jobs) & inside
+        finding = Finding.of(where(broken, delta, memory.nearest), broken, logits, gradient)
+        return where(ends, following, memory), finding._replace(
+            not_finite=finding.not_finite & inside,
+            given_up=ends & ~hopeful & ~broken,
+            misled=memory.error >= _MISLEADING_ROUGHNESS * memory.change,
+        )
+
+
+def _length(rounds: jax.Array) -> jax.Array:
+    """Returns the number of iterations of the round that follows that many."""
+    return jnp.array([length for length, _ in _ROUNDS]).take(rounds, mode="clip")
+
+
+def _margin(context: Context, track: jax.Array, target: jax.Array, logits: jax.Array) -> jax.Array:
+    """Returns the margin of each image's track. For the first track it is that of the goal."""
+    to_target = logit_of(logits, target) - logit_of(logits, context.jobs.labels)
+    general = (track == 0) | context.goal.aimed
+    return jnp.where(general, context.goal.margin(logits, context.jobs), to_target)
+
+
+def _first_tracks(context: Context, logits: jax.Array) -> Tracks:
+    """Chooses the tracks from the clean logits. Any that would repeat another is used up."""
+    jobs, count = context.jobs, 1 if context.goal.aimed else _TRACKS - 1
+    ranked = rank_wrong_classes(logits, jobs.labels, count)
+    spare = jnp.repeat(ranked[:, :1], _TRACKS - 1 - ranked.shape[1], axis=1)
+    targets, track = jnp.concatenate([ranked[:, :1], ranked, spare], axis=1), jnp.arange(_TRACKS)
+    clean = jax.vmap(_margin, (None, 0, 1, None), 1)(context, track, targets, logits)
+    repeats = (track > 1) & (targets == targets[:, :1])
+    return Tracks(targets, clean, clean, jnp.where(repeats, len(_ROUNDS), 0).astype(jnp.int32))
+
+
+def _with_forecast(memory: Memory, here: Point) -> Memory:
+    """Adds how well the gradients at both ends of the last step account for its change."""
+    last = memory.last
+    slope, change = (last.gradient + here.gradient) / 2, here.loss - last.loss
+    error = jnp.abs(change - jnp.sum(slope * (here.delta - last.delta), pixel_axes(slope)))
+    return memory._replace(error=memory.error + error, change=memory.change + jnp.abs(change))
+
+
+def _next_round(context: Context, memory: Memory, iteration: jax.Array) -> tuple[Memory, jax.Array]:
+    """Returns the memory at the start of each image's next round, and whether it deserves one."""
+    tracks, threat = memory.tracks, context.threat
+    roughness = jnp.minimum(memory.error / (memory.change + 1e-30), _MOST_ROUGHNESS)
+    widening = (1 + roughness) * (_SPARSE_WIDENING if threat.geometry.sparse else 1)
+    gained = jnp.max(tracks.best - tracks.clean, axis=1)
+    ratios = jnp.array([ratio for _, ratio in _ROUNDS]).take(tracks.rounds, mode="clip")
+    near = -tracks.best <= ratios * (widening * gained)[:, None]
+    deserving = (tracks.rounds == 0) | (near & (tracks.rounds < len(_ROUNDS)))
+
+    # Of the tracks that have had the fewest rounds, the nearest to success goes first.
+    rounds = jnp.where(deserving, tracks.rounds, len(_ROUNDS))
+    fewest = rounds.min(axis=1)
+    track = jnp.where(rounds == fewest[:, None], tracks.best, -jnp.inf).argmax(axis=1)
+    keys = jax.vmap(jax.random.fold_in)(context.run_keys(), iteration)
+    apgd = apgd_rule(threat, context.jobs.images, _length(fewest) - 1).random_start(keys)
+    following = memory._replace(apgd=apgd, age=0 * memory.age, track=track.astype(jnp.int32))
+    return following, deserving.any(axis=1)
+
+
+class AdaptiveSquare(struct.PyTreeNode):
+    """The Square Attack, which gives up on an image once its pace cannot bring success.
+
+    Square gains ever more slowly. The queries that remain seldom gain more than a fifth of what
+    the same number gained on average so far.
+    """
+
+    square: _square.Square
+
+    @property
+    def iterations(self) -> int:
+        return self.square.iterations
+
+    def passes(self, classes: int) -> tuple[int, int]:
+        return self.square.passes(classes)
+
+    def start(self, context: Context) -> tuple[_square.Memory, jax.Array]:
+        memory = self.square.start(context)
+        return memory, memory.margin
+
+    def step(
+        self, context: Context, memory: Any, iteration: jax.Array, key: jax.Array
+    ) -> tuple[tuple[_square.Memory, jax.Array], Finding]:
+        search, finding = self.square.step(context, memory[0], iteration, key)
+        first = jnp.where(iteration == 0, search.margin, memory[1])
+        pace = _SQUARE_PACE * (search.margin - first) / jnp.maximum(iteration, 1)
+        hopeless = -search.margin > pace * (self.square.queries - iteration)
+        given_up = hopeless & (iteration >= _LEAST_QUERIES)
+        return (search, first), finding._replace(given_up=given_up)

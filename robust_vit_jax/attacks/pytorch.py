@@ -1,0 +1,248 @@
+"""`rv.from_torch`, through which the attacks call a PyTorch module.
+
+The attacks stay compiled JAX programs, which call back into Python for the module's passes.
+"""
+
+import contextlib
+import functools
+import itertools
+import operator
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from robust_vit_jax.attacks.protocol import Victim, logits_among
+from robust_vit_jax.errors import UserError, first_line
+
+
+def from_torch(module: Any) -> "TorchModel":
+    """Wraps a PyTorch classifier, so that `evaluate` and the attacks can take it.
+
+    The module is not copied or converted: it runs in PyTorch, on the device of its parameters. Each
+    gradient takes one forward and one backward pass.
+
+    Args:
+        module: a `torch.nn.Module` from NCHW pixels in [0, 1] to logits, in evaluation mode. Any
+            normalisation must be a part of it.
+
+    Returns:
+        A function from NHWC images in [0, 1] to logits, which works under `jax.jit` and `jax.grad`.
+
+    Example:
+        >>> import numpy as np, torch, robust_vit_jax as rv
+        >>> module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 10)).eval()
+        >>> rv.from_torch(module)(np.zeros((5, 8, 8, 3))).shape
+        (5, 10)
+    """
+    if not is_torch(module, "nn.Module"):
+        raise UserError(
+            f"rv.from_torch takes a torch.nn.Module, not a {type(module).__name__}. Build the "
+            "network, load its weights, and pass that. A JAX function needs no wrapping."
+        )
+    return TorchModel(module)
+
+
+def is_torch(value: Any, kind: str) -> bool:
+    """Checks whether a value is of PyTorch's class `kind`, without importing PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, operator.attrgetter(kind)(torch))
+
+
+class TorchModel:
+    """A PyTorch module as a function from NHWC images to logits."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self._bridges = {rounded: _Bridge(module, rounded) for rounded in (False, True)}
+
+    def __call__(self, images: ArrayLike) -> jax.Array:
+        return self._bridges[False](jnp.asarray(images, jnp.float32), jax.random.key(0), None)
+
+    def victim(self, rounded: bool = False) -> Victim:
+        """Returns the module as an attack calls it. If `rounded`, it runs under autocast."""
+        bridge = jax.tree_util.Partial(self._bridges[rounded])
+        return Victim(bridge, takes_key=True, rounded=rounded, external=True)
+
+    @property
+    def in_training_mode(self) -> bool:
+        """Whether a part of the module is in training mode, however that was set."""
+        return any(part.training for part in self.module.modules())
+
+    @property
+    def has_16_bit_weights(self) -> bool:
+        return any(w.is_floating_point() and w.element_size() < 4 for w in self.module.parameters())
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Whether the module is on a GPU that computes in bfloat16 natively."""
+        import torch
+
+        device = _input_like(self.module).device
+        return bool(device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8)
+
+
+class _Bridge:
+    """Calls a module from a compiled program, and keeps its graph from forward to backward pass."""
+
+    def __init__(self, module: Any, rounded: bool) -> None:
+        # JAX caches its programs, which must not keep the user's weights in the GPU's memory.
+        self._module, self._rounded = weakref.proxy(module), rounded
+        self._outputs: dict[tuple[int, ...], tuple[int, ...]] = {}
+        self._differentiable = False
+        self._graph: dict[int, tuple[Any, Any]] = {}
+        self._tickets, self._lock = itertools.count(), threading.Lock()
+
+    def __call__(self, images: jax.Array, key: jax.Array, rows: jax.Array | None) -> jax.Array:
+        """Returns the logits, which are 0 where `rows` is false."""
+        shape = images.shape
+        logits = jax.ShapeDtypeStruct((shape[0], *self._output_shape(shape[1:])), jnp.float32)
+        ticket = jax.ShapeDtypeStruct((), jnp.int32)
+        call = functools.partial(jax.pure_callback, vmap_method="sequential")
+
+        @jax.custom_vjp
+        def function(*inputs: jax.Array) -> Any:
+            return call(self._infer, logits, *inputs)
+
+        def forward(*inputs: jax.Array) -> tuple[jax.Array, Any]:
+            self._check_differentiable(shape[1:])
+            result, number = call(self._forward, (logits, ticket), *inputs)
+            return result, (number, *inputs[:2])
+
+        def backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, None, None]:
+            gradient = jax.ShapeDtypeStruct(shape, jnp.float32)
+            return call(self._backward, gradient, *saved, cotangent), None, None
+
+        function.defvjp(forward, backward)
+        rows = jnp.ones(shape[0], bool) if rows is None else rows
+        # The key only keeps the compiler from merging two calls of a randomised module.
+        return jnp.asarray(function(images, rows, jax.random.key_data(key)))
+
+    def _infer(self, images: Any, rows: Any, key: Any, ticket: int | None = None) -> np.ndarray:
+        """Returns the logits. With a ticket, it keeps their graph in place of any earlier one."""
+        images, rows = np.asarray(images), np.asarray(rows)
+        result = np.zeros((len(rows), *self._outputs[images.shape[1:]]), np.float32)
+        with self._lock:
+            self._graph.clear()
+            if rows.any():
+                x, logits = self._run(images[rows], differentiate=ticket is not None)
+                result[rows] = logits.detach().float().cpu().numpy()
+                self._graph = {} if ticket is None else {ticket: (x, logits)}
+        return result
+
+    def _forward(self, images: Any, rows: Any, key: Any) -> tuple[np.ndarray, np.int32]:
+        ticket = next(self._tickets) % 2**31
+        return self._infer(images, rows, key, ticket), np.int32(ticket)
+
+    def _backward(self, ticket: Any, images: Any, rows: Any, cotangent: Any) -> np.ndarray:
+        """Returns the input gradient, from the graph that is kept if it is the right one."""
+        ticket, images, rows = int(np.asarray(ticket)), np.asarray(images), np.asarray(rows)
+        result = np.zeros(images.shape, np.float32)
+        with self._lock:
+            if rows.any():
+                graph = self._graph.pop(ticket, None) or self._run(images[rows], differentiate=True)
+                result[rows] = self._gradient(*graph, np.asarray(cotangent)[rows])
+        return result
+
+    def _run(self, images: np.ndarray, differentiate: bool) -> tuple[Any, Any]:
+        """Returns NHWC images as a tensor, and the module's logits for them."""
+        import torch
+
+        like = _input_like(self._module)
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(differentiate),
+            torch.autocast(like.device.type, torch.bfloat16, enabled=self._rounded),
+            _without_tensor_float(),
+            _statistics_kept(self._module),
+        ):
+            x = torch.from_numpy(images).to(like).requires_grad_(differentiate)
+            nchw = x.movedim(-1, 1) if x.ndim == 4 else x
+            # The module gets a copy, which it may change in place or `view` as it likes.
+            outputs = self._module(nchw.clone(memory_format=torch.contiguous_format))
+        return x, logits_among(outputs)
+
+    def _gradient(self, x: Any, logits: Any, cotangent: np.ndarray) -> np.ndarray:
+        import torch
+
+        with torch.inference_mode(False), _without_tensor_float():
+            (gradient,) = torch.autograd.grad(logits, x, torch.from_numpy(cotangent).to(logits))
+        return np.asarray(gradient.float().cpu())
+
+    def _output_shape(self, image_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Returns the shape of the module's output for one image, which JAX must know ahead."""
+        if image_shape not in self._outputs:
+            try:
+                _, logits = self._run(_probe(image_shape), differentiate=False)
+            except UserError:
+                raise
+            except Exception as error:  # A module may raise anything.
+                raise UserError(
+                    f"The PyTorch module fails on images of shape {image_shape} "
+                    f"({first_line(error)[:200]}). Give NHWC images of its size: it receives them "
+                    "as NCHW. From an NCHW tensor, use images.permute(0, 2, 3, 1)."
+                ) from error
+            self._outputs[image_shape] = tuple(logits.shape[1:])
+        return self._outputs[image_shape]
+
+    def _check_differentiable(self, image_shape: tuple[int, ...]) -> None:
+        """Tries a gradient now, since an error in a compiled program would lose its message."""
+        if self._differentiable:
+            return
+        try:
+            x, logits = self._run(_probe(image_shape), differentiate=True)
+            self._gradient(x, logits, np.ones(logits.shape, np.float32))
+        except RuntimeError as error:
+            raise UserError(
+                f"The PyTorch module cannot be differentiated with respect to its input "
+                f"({first_line(error)[:200]}). Look in its forward method for torch.no_grad, "
+                "detach, NumPy or integer types. Until then, only the attack `square` can run."
+            ) from error
+        self._differentiable = True
+
+
+def _probe(image_shape: tuple[int, ...]) -> np.ndarray:
+    return np.random.default_rng(0).random((2, *image_shape), np.float32)
+
+
+def _input_like(module: Any) -> Any:
+    """Returns a tensor with the device and the type that the module's input should have."""
+    import torch
+
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
+
+
+@contextlib.contextmanager
+def _without_tensor_float() -> Iterator[None]:
+    """Makes float32 mean float32. By default, PyTorch rounds convolutions to TF32 on a GPU."""
+    import torch
+
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    # PyTorch 2.9 replaced the switches, and refuses to read the old ones once the new are in use.
+    if hasattr(cudnn, "conv"):
+        switches, name, exact = (cudnn.conv, matmul), "fp32_precision", "ieee"
+    else:
+        switches, name, exact = (cudnn, matmul), "allow_tf32", False  # type: ignore[assignment]
+    with contextlib.ExitStack() as stack:
+        for switch in switches:
+            stack.callback(setattr, switch, name, getattr(switch, name))
+            setattr(switch, name, exact)
+        yield
+
+
+@contextlib.contextmanager
+def _statistics_kept(module: Any) -> Iterator[None]:
+    """Lends copies of its buffers to each part in training mode, which BatchNorm would update."""
+    with contextlib.ExitStack() as stack:
+        for part in [part for part in module.modules() if part.training]:
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                stack.callback(setattr, part, name, buffer)
+                setattr(part, name, buffer.clone())
+        yield

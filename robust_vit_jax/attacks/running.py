@@ -1,0 +1,118 @@
+"""Runs an attack for a caller of `rv.attacks`, and warns of anything that may have blunted it."""
+
+import itertools
+from collections.abc import Callable, Generator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robust_vit_jax.arrays import is_traced
+from robust_vit_jax.attacks import gradient_masking
+from robust_vit_jax.attacks.capacity import mesh_for, wanted_size
+from robust_vit_jax.attacks.compiled import attack_one_batch, delta_or_nan, run_to_the_end
+from robust_vit_jax.attacks.goal import NO_TARGET, Goal, Jobs
+from robust_vit_jax.attacks.inputs import Problem, check_counts
+from robust_vit_jax.attacks.pool import Example, Pool
+from robust_vit_jax.attacks.protocol import Attack, Context, where
+from robust_vit_jax.attacks.stages import Stage
+from robust_vit_jax.attacks.verdicts import Clean, Verdict, run_stages
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.runtime.console import log
+
+_NAN_MESSAGE = (
+    "The model's output or input gradient is NaN, so it cannot be attacked. Find the operation "
+    "that makes it with JAX_DEBUG_NANS=1."
+)
+
+
+def run_once(attack: Attack, problem: Problem, early_stop: bool) -> jax.Array:
+    """Runs an attack once on all the images as one batch, and returns the adversarial images."""
+    context, count = _as_one_batch(problem, early_stop), len(problem.labels)
+    victim_key = jax.random.fold_in(problem.key, count)
+    delta = delta_or_nan(run_to_the_end(attack, context, jnp.ones(count, bool), victim_key))
+    if not is_traced(delta) and not jnp.isfinite(delta).all():
+        raise UserError(_NAN_MESSAGE)
+    return context.jobs.images + delta
+
+
+def run_in_pool(
+    stages_for: Callable[[bool], Sequence[Stage]],
+    problem: Problem,
+    batch_size: int,
+    restore: bool = False,
+    early_stop: bool = True,
+) -> jax.Array:
+    """Runs the stages of an attack, and returns the adversarial images.
+
+    `stages_for` returns the stages, given whether the model is randomised. With `restore`, an image
+    that resists them all is returned unperturbed.
+    """
+    check_counts(batch_size=batch_size)
+    victim, threat, images, labels, key, targets, _ = problem
+    goal = Goal(targets is not None, early_stop)
+
+    def stages_if(randomized: bool) -> list[Stage]:
+        return [stage.aimed() if goal.aimed else stage for stage in stages_for(randomized)]
+
+    # The last term detects an enclosing jit even if none of its arguments reaches this call.
+    if is_traced(*jax.tree.leaves(problem), jnp.add(0, 0)):
+        context = _as_one_batch(problem, early_stop)
+        proposals, broken = attack_one_batch(stages_if(victim.takes_key), context)
+        return jnp.asarray(where(broken, proposals, context.jobs.images)) if restore else proposals
+
+    randomized = gradient_masking.is_randomized(victim, images)
+    stages, mesh = stages_if(randomized), mesh_for(victim)
+    pool = Pool(
+        victim, threat, key, mesh, wanted_size(victim, mesh, batch_size, images.shape), goal
+    )
+    starts = range(0, len(labels), pool.size)
+    clean = pool.classify((images[i:][: pool.size], labels[i:][: pool.size]) for i in starts)
+    if not clean.finite.all():
+        raise UserError(_NAN_MESSAGE)
+    for warning in _doubts(problem, stages, clean, randomized):
+        log.warning(warning)
+    clean, result = clean.aimed_at(targets), images.astype(np.float32)
+
+    def attack(stage: Stage, wanted: np.ndarray) -> Generator[Verdict, None, None]:
+        indices = np.flatnonzero(wanted).tolist()
+        examples = (Example(i, images[i], labels[i], clean.targets[i]) for i in indices)
+        bursts = pool.attack(stage, examples, clean.classes, lambda v: v.broken or not restore)
+        for verdict in itertools.chain.from_iterable(bursts):
+            if verdict.not_finite:
+                raise UserError(_NAN_MESSAGE)
+            if verdict.image is not None:
+                result[verdict.place] = verdict.image
+            yield verdict
+
+    for outcome in run_stages(stages, clean, clean.short_of(goal) | (not early_stop), attack):
+        name, count = outcome.stage.name, outcome.zero_gradients
+        if stuck := gradient_masking.zero_gradients(name, count, outcome.attacked):
+            log.warning(stuck)
+    return jnp.asarray(result)
+
+
+def _as_one_batch(problem: Problem, early_stop: bool) -> Context:
+    images, labels = jnp.asarray(problem.images, jnp.float32), jnp.asarray(problem.labels)
+    aimed, zeros = problem.targets is not None, jnp.zeros(len(labels), jnp.int32)
+    targets = jnp.asarray(problem.targets) if aimed else zeros + NO_TARGET
+    jobs = Jobs(images, labels, targets, jnp.arange(len(labels)), zeros)
+    return Context(problem.victim, problem.threat, jobs, problem.key, Goal(aimed, early_stop))
+
+
+def _doubts(problem: Problem, stages: Sequence[Stage], clean: Clean, randomized: bool) -> list[str]:
+    """Returns a warning for each sign that the attack will not do what its caller expects."""
+    victim, warnings = problem.victim, []
+    if randomized and not (victim.takes_key and getattr(stages[0].attack, "draws", 1) > 1):
+        warnings.append(gradient_masking.RANDOMIZED)
+    if not randomized and gradient_masking.depends_on_batch(victim, problem.images[0]):
+        warnings.append(gradient_masking.BATCH_DEPENDENT)
+    if clean.probabilities:
+        warnings.append(gradient_masking.PROBABILITIES)
+    if stages[0].targets and clean.correct.mean() <= 1 / clean.classes:
+        warnings.append(
+            f"The model already gets {np.sum(~clean.correct)} of the {len(clean.labels)} labels "
+            "wrong, so those images are not attacked. With targeted=True, `labels` are still the "
+            "true classes. Give the classes to aim at as `targets`."
+        )
+    return warnings

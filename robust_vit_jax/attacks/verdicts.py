@@ -1,0 +1,139 @@
+"""The results of attacks on each image, and their tally over the stages of an ensemble."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from robust_vit_jax.attacks.goal import Goal
+from robust_vit_jax.attacks.stages import Stage
+
+
+class Verdict(NamedTuple):
+    """The result of one stage for one image.
+
+    Attributes:
+        place: the image's index in the test set.
+        broken: whether the attack reached its goal, or met NaN logits or gradients.
+        prediction: the class that the model predicts for the attack's last proposal.
+        not_finite: whether it met such a NaN.
+        zero_gradient: whether a run's first gradient was all zeros.
+        misled: whether the gradient seems to have misled the attack.
+        forward: the number of forward passes that it took, or None if that was not recorded.
+        backward: the number of backward passes, likewise.
+        image: the last proposal, if it was asked for and is finite.
+    """
+
+    place: int
+    broken: bool
+    prediction: int
+    not_finite: bool
+    zero_gradient: bool
+    misled: bool
+    forward: int | None
+    backward: int | None
+    image: np.ndarray | None = None
+
+
+class Clean(NamedTuple):
+    """The model's results on the clean images.
+
+    Attributes:
+        labels: the true classes.
+        predictions: the predicted classes.
+        finite: whether each image's logits are finite.
+        targets: each image's wrong classes, from the likeliest down, for the targeted attacks.
+        first_logits: the logits of the first image.
+        probabilities: whether the model's outputs look like probabilities rather than logits.
+    """
+
+    labels: np.ndarray
+    predictions: np.ndarray
+    finite: np.ndarray
+    targets: np.ndarray
+    first_logits: np.ndarray
+    probabilities: bool
+
+    @property
+    def classes(self) -> int:
+        return len(self.first_logits)
+
+    @property
+    def correct(self) -> np.ndarray:
+        return np.asarray(self.finite & (self.predictions == self.labels))
+
+    def aimed_at(self, targets: np.ndarray | None) -> "Clean":
+        """Returns these results with the user's targets, if any, in place of the likeliest."""
+        return self if targets is None else self._replace(targets=targets[:, None])
+
+    def short_of(self, goal: Goal) -> np.ndarray:
+        """Returns bool[examples]: where the clean image leaves an attack something to do."""
+        if goal.aimed:
+            return np.asarray(self.finite & (self.predictions != self.targets[:, 0]))
+        return self.correct
+
+    @staticmethod
+    def joined(batches: "Sequence[Clean]") -> "Clean":
+        """Concatenates the results of consecutive batches."""
+        columns = zip(*(batch[:4] for batch in batches), strict=True)
+        y, predictions, finite, targets = map(np.concatenate, columns)
+        probabilities = all(batch.probabilities for batch in batches)
+        return Clean(y, predictions, finite, targets, batches[0].first_logits, probabilities)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """The result of one stage on the whole test set.
+
+    Attributes:
+        stage: the stage.
+        resisted: bool[examples], where neither this stage nor one before it reached its goal.
+        robust: bool[examples], where besides none of them caused a wrong prediction. It differs
+            from `resisted` only for an aimed attack, which may end in a third class.
+        attacked: the number of images that this stage attacked.
+        broken: the number of those on which it reached its goal.
+        not_finite: the number on which it met a NaN.
+        zero_gradients: the number on which it met a zero gradient.
+        passes: its forward and backward passes, or None if some were not recorded.
+    """
+
+    stage: Stage
+    resisted: np.ndarray
+    robust: np.ndarray
+    attacked: int = 0
+    broken: int = 0
+    not_finite: int = 0
+    zero_gradients: int = 0
+    passes: tuple[int, int] | None = None
+
+
+def run_stages(
+    stages: Sequence[Stage],
+    clean: Clean,
+    resisted: np.ndarray,
+    attack: Callable[[Stage, np.ndarray], Generator[Verdict, None, None]],
+) -> list[Outcome]:
+    """Runs each stage on the images that resisted those before it, starting from `resisted`.
+
+    `attack(stage, wanted)` yields a verdict on each image for which `wanted` is true.
+    """
+    outcomes, robust, misled = [], resisted & clean.correct, np.zeros_like(resisted)
+    for stage in stages:
+        wanted = resisted & misled if stage.only_if_misled else resisted
+        broken, wrong, not_finite, zero, misled = np.zeros((5, len(wanted)), bool)
+        passes = np.zeros((len(wanted), 2))
+        with contextlib.closing(attack(stage, wanted)) as verdicts:
+            for verdict in verdicts:
+                index = verdict.place
+                broken[index] |= bool(verdict.broken)
+                wrong[index] |= verdict.prediction != clean.labels[index]
+                not_finite[index], zero[index] = verdict.not_finite, verdict.zero_gradient
+                misled[index], passes[index] = verdict.misled, (verdict.forward, verdict.backward)
+        resisted, robust = resisted & ~broken, robust & ~broken & ~wrong
+        forward, backward = passes.sum(axis=0)  # NumPy has turned any None into a NaN.
+        counts: list[Any] = [int(flags.sum()) for flags in (wanted, broken, not_finite, zero)]
+        counts.append(None if np.isnan(forward) else (int(forward), int(backward)))
+        outcomes.append(Outcome(stage, resisted, robust, *counts))
+    return outcomes

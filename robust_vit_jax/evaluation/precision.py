@@ -1,0 +1,44 @@
+"""The precision of the attacks' passes. Every verdict is in float32 whatever it is."""
+
+import jax
+from jax.sharding import Mesh
+
+from robust_vit_jax.attacks.inputs import Model, as_victim
+from robust_vit_jax.attacks.protocol import Victim
+from robust_vit_jax.attacks.pytorch import TorchModel
+from robust_vit_jax.errors import unknown
+from robust_vit_jax.models.arithmetic import PRECISIONS
+from robust_vit_jax.models.classifier import Classifier, with_rounded_kernels
+from robust_vit_jax.models.custom import Custom
+from robust_vit_jax.models.tuning import for_devices, verified
+from robust_vit_jax.runtime.devices import fastest_precision, platform_of
+
+CHOICES = ("auto", *PRECISIONS)
+_round_kernels = jax.jit(with_rounded_kernels)
+
+
+def chosen_precision(precision: str, model: Model | None, mesh: Mesh) -> str:
+    """Resolves `auto`: bfloat16 if the model is on an accelerator that has it, or else float32."""
+    if precision not in CHOICES:
+        raise unknown("precision", str(precision), CHOICES)
+    if precision != "auto":
+        return precision
+    if isinstance(model, TorchModel):
+        return "bfloat16" if model.has_tensor_cores else "float32"
+    return "float32" if platform_of(mesh) == "cpu" else fastest_precision()
+
+
+def exact_victim(model: Model) -> Victim:
+    """Returns the model in float32, as far as that is ours to choose."""
+    return as_victim(model.with_precision("float32") if isinstance(model, Classifier) else model)
+
+
+def rounded_victim(model: Model, mesh: Mesh, size: int) -> Victim:
+    """Returns the model for passes in bfloat16, on batches of that size."""
+    if isinstance(model, TorchModel):
+        return model.victim(rounded=True)
+    if isinstance(model, Classifier) and not isinstance(model.network, Custom):
+        # A CPU takes the accelerator's layout too, so that it shows what an accelerator would.
+        network = for_devices(model.network, mesh, "bfloat16", "accelerator")
+        model = _round_kernels(model.replace(network=verified(network, size // mesh.size)))
+    return as_victim(model).replace(rounded=True)

@@ -1,0 +1,196 @@
+"""`rv.from_torch`, and the models of other JAX libraries."""
+
+import copy
+import gc
+import weakref
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import robust_vit_jax as rv
+from tests.oracles import torch
+from tests.toys import KEY, distances, linear_problem, survivors
+
+nn = torch.nn
+MODEL, IMAGES, LABELS = linear_problem(count=40)
+WEIGHTS = MODEL.args[0]
+ROBUST = distances(MODEL, IMAGES, LABELS, "linf") > 0.01
+
+
+class Linear(nn.Module):
+    """The toy model for NCHW images. It counts its passes, and notes the types that it made."""
+
+    def __init__(self):
+        super().__init__()
+        by_channel = WEIGHTS.reshape(4, 4, 3, 10).transpose(2, 0, 1, 3).reshape(48, 10)
+        self.weights = nn.Parameter(torch.tensor(by_channel))
+        self.forward_passes, self.backward_passes, self.types = 0, 0, set()
+
+    def forward(self, x):
+        x -= 0.5  # Real modules change their input in place, and view it.
+        logits = x.view(len(x), -1) @ self.weights
+        self.forward_passes += len(x)
+        self.types.add((logits.dtype, logits.requires_grad and x.requires_grad))
+        if logits.requires_grad:
+            logits.register_hook(self.count_backward)
+        return {"logits": logits}
+
+    def count_backward(self, cotangent):
+        self.backward_passes += len(cotangent)
+
+
+def convolutional():
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Flatten(), nn.Linear(16, 10)
+    return nn.Sequential(*layers)
+
+
+def test_logits_and_gradients_are_pytorchs_even_if_it_is_called_twice():
+    module = convolutional().eval()
+    x = torch.tensor(IMAGES).permute(0, 3, 1, 2).requires_grad_()
+    (expected,) = torch.autograd.grad((module(x) * module(1 - x)).sum(), x)
+    model = rv.from_torch(module)
+    np.testing.assert_allclose(model(IMAGES), module(x).detach(), atol=1e-6)
+    with torch.inference_mode():
+        found = jax.jit(jax.grad(lambda x: (model(x) * model(1 - x)).sum()))(IMAGES)
+    np.testing.assert_allclose(found, expected.permute(0, 2, 3, 1), atol=1e-6)
+    assert all(parameter.grad is None for parameter in module.parameters())
+
+
+def test_every_attack_finds_the_closed_form_and_the_report_counts_the_modules_passes():
+    module = Linear().eval()
+    model, settings = rv.from_torch(module), {"eps": 0.01, "batch_size": 16}
+    found = rv.attacks.fab(model, torch.tensor(IMAGES), LABELS, key=KEY, steps=3, **settings)
+    np.testing.assert_array_equal(survivors(MODEL, found, IMAGES, LABELS, 0.01), ROBUST)
+
+    def count(attacks):
+        module.forward_passes = module.backward_passes = 0
+        report = rv.evaluate(model, IMAGES, LABELS, attacks=attacks, **settings)
+        return report, np.array([module.forward_passes, module.backward_passes])
+
+    (_, checks), (report, passes) = count(""), count("autoattack")
+    assert report["accuracy"]["autoattack"] == pytest.approx(100 * ROBUST.mean())
+    assert report["warnings"] == []
+    # A second forward pass for each gradient, or any pass for a free slot, would show here.
+    assert (passes - checks).tolist() == list(report["passes"]["autoattack"].values())
+
+
+def test_pgd_is_the_same_as_in_jax_also_inside_a_function_and_jit():
+    model, settings = rv.from_torch(Linear().eval()), {"key": KEY, "eps": 0.01}
+    expected = rv.attacks.pgd(MODEL, IMAGES, LABELS, **settings)
+    found = jax.jit(lambda x: rv.attacks.pgd(lambda x: model(x), x, LABELS, **settings))(IMAGES)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_bfloat16_passes_run_under_autocast_and_verdicts_do_not():
+    module = Linear().eval()
+    settings = {"eps": 0.01, "attacks": "apgd_t", "precision": "bfloat16"}
+    report = rv.evaluate(rv.from_torch(module), IMAGES, LABELS, **settings)
+    assert report["accuracy"]["apgd_t"] == pytest.approx(100 * ROBUST.mean())
+    assert {kind for kind, differentiated in module.types if differentiated} == {torch.bfloat16}
+    assert (torch.float32, False) in module.types
+
+
+def test_training_mode_is_flagged_and_the_module_is_left_as_it_was(capsys):
+    module = convolutional()
+    model, before = rv.from_torch(module), copy.deepcopy(module.state_dict())
+    report = rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="pgd2", step_size=0.01)
+    assert report["flags"] == ["training_mode", "batch_dependent"]
+    capsys.readouterr()
+    rv.attacks.pgd(model, IMAGES, LABELS, key=KEY, eps=0.01, steps=1)
+    assert "Call module.eval()" in capsys.readouterr().err
+    assert module.training
+    assert all(torch.equal(tensor, before[name]) for name, tensor in module.state_dict().items())
+    module.eval()
+    assert rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="")["flags"] == []
+
+
+def test_the_module_runs_without_tf32_and_the_users_setting_is_restored():
+    seen, module = set(), Linear().eval()
+    module.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.conv.fp32_precision))
+    rv.from_torch(module)(IMAGES).block_until_ready()
+    assert (seen, torch.backends.cudnn.allow_tf32) == ({"ieee"}, True)
+
+
+def test_16_bit_weights_are_a_warning():
+    model = rv.from_torch(Linear().eval().bfloat16())
+    (warning,) = rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="")["warnings"]
+    assert "module.float()" in warning
+
+
+def test_compiled_programs_do_not_keep_a_module_alive():
+    module = Linear().eval()
+    rv.attacks.pgd(rv.from_torch(module), IMAGES, LABELS, key=KEY, eps=0.01, steps=1)
+    module = weakref.ref(module)
+    gc.collect()
+    assert module() is None
+
+
+class Detached(Linear):
+    def forward(self, x):
+        return super().forward(x.detach())
+
+
+def test_a_module_without_a_gradient_is_named_but_square_runs():
+    model, settings = rv.from_torch(Detached().eval()), {"key": KEY, "eps": 0.02}
+    with pytest.raises(rv.UserError, match=r"cannot be differentiated.*detach"):
+        rv.evaluate(model, IMAGES, LABELS, eps=0.01)
+    found = rv.attacks.square(model, IMAGES, LABELS, queries=100, **settings)
+    assert survivors(MODEL, found, IMAGES, LABELS, 0.02).sum() < ROBUST.sum() + 5
+
+
+@pytest.mark.parametrize(
+    ("model", "images", "message"),
+    [
+        (Linear(), IMAGES, r"Give rv\.from_torch"),
+        (lambda x: torch.tanh(x), IMAGES, r"give rv\.from_torch"),
+        (MODEL, torch.zeros(40, 3, 8, 8, requires_grad=True), r"NCHW.*rv\.from_torch"),
+        (rv.from_torch(Linear()), np.zeros((40, 5, 5, 3)), "fails on images of shape"),
+    ],
+)
+def test_mistakes_are_named(model, images, message):
+    with pytest.raises(rv.UserError, match=message):
+        rv.evaluate(model, images, LABELS, eps=0.01)
+
+
+def test_only_a_module_is_wrapped():
+    with pytest.raises(rv.UserError, match="not a OrderedDict"):
+        rv.from_torch(Linear().state_dict())
+
+
+class InNnx(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.weights = nnx.Param(jnp.asarray(WEIGHTS))
+        self.norm, self.dropout = nnx.BatchNorm(10, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+
+    def __call__(self, x):
+        return self.dropout(self.norm((x.reshape(len(x), -1) - 0.5) @ self.weights[...]))
+
+
+def in_nnx():
+    model = InNnx()
+    model.eval()
+    return model
+
+
+def in_equinox():
+    linear = eqx.nn.Linear(48, 10, use_bias=False, key=KEY)
+    linear = eqx.tree_at(lambda layer: layer.weight, linear, WEIGHTS.T)
+    layers = eqx.nn.Lambda(lambda x: x.ravel() - 0.5), linear, eqx.nn.Dropout(0.5)
+    return eqx.filter_vmap(eqx.nn.inference_mode(eqx.nn.Sequential(layers)))
+
+
+@pytest.mark.parametrize("make", [in_nnx, in_equinox])
+def test_nnx_and_equinox_models_have_the_closed_form(make):
+    report = rv.evaluate(make(), IMAGES, LABELS, eps=0.01, attacks="apgd_t")
+    assert (report["accuracy"]["apgd_t"], report["flags"]) == (100 * ROBUST.sum() / 40, [])
+
+
+def test_an_nnx_model_in_training_mode_is_named():
+    with pytest.raises(rv.UserError, match=r"model\.eval\(\)"):
+        rv.evaluate(InNnx(), IMAGES, LABELS, eps=0.01)
