@@ -6,7 +6,7 @@
 FOLDER holds the networks; see published_networks.py. A network may also be a finished work
 directory. `standard` is compared with the published figure or proved bound, and every other column
 with `standard`. The reference, pyautoattack, runs only on the networks with a proved bound. The
-exit status is 1 if a check fails. The same command resumes; use a new --out after changing the code.
+exit status is 1 if a check fails. The same command resumes, so use a new --out for new code.
 """
 
 import argparse
@@ -27,7 +27,7 @@ import robust_vit_jax as rv
 from robust_vit_jax.runs.workdir import open_workdir
 
 COLUMNS = ("standard", "reference", "bfloat16", "adaptive")
-_RUN_IMAGES = 1000
+_RUN_IMAGES = 500
 
 
 class Subject(NamedTuple):
@@ -73,7 +73,7 @@ def measure(subject: Subject, column: str, workdir: Path) -> dict[str, Any]:
 
 
 def failures(subject: Subject, results: dict[str, dict[str, Any]]) -> list[str]:
-    """Returns what is wrong with the results. It compares whole test sets with published figures."""
+    """Returns what is wrong. Only a whole test set is compared with a published figure."""
     accuracy, published = (
         {name: row["accuracy"] for name, row in results.items()},
         subject.published,

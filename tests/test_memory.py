@@ -60,19 +60,19 @@ def test_other_errors_stay_what_they_are():
 def test_evaluation_takes_as_many_images_as_fit_and_gives_the_same_report(monkeypatch):
     model, batch, working = tiny_model(), random_batch(64), []
 
-    jit_advance = pool._jit_advance
+    programs = pool._programs
 
     def measured(mesh):
         def advance(*arguments):
-            program = jit_advance(mesh).lower(*arguments).compile()
+            program = programs(mesh).advance.lower(*arguments).compile()
             found = program.memory_analysis()
             working.append(found.temp_size_in_bytes + found.output_size_in_bytes)
-            return jit_advance(mesh)(*arguments)
+            return programs(mesh).advance(*arguments)
 
-        return advance
+        return programs(mesh)._replace(advance=advance)
 
     batch = batch[0], np.asarray(model(batch[0])).argmax(axis=1)
-    monkeypatch.setattr(pool, "_jit_advance", measured)
+    monkeypatch.setattr(pool, "_programs", measured)
     settings = {"eps": 0.01, "attacks": "pgd5", "batch_size": 64}
     expected, free = rv.evaluate(model, *batch, **settings), max(working) // 3
     working.clear()

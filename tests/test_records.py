@@ -42,4 +42,4 @@ def test_a_stored_model_of_an_unknown_family_is_not_read_as_another():
 @pytest.mark.parametrize("name", COMPONENTS)
 def test_the_name_of_an_evaluation_attack_selects_that_attack(name):
     assert parse_attacks(name) == [name]
-    assert stages_of(name, 0.1, randomized=False) == [COMPONENTS[name]]
+    assert stages_of(name, "linf", 0.1, randomized=False) == [COMPONENTS[name]]

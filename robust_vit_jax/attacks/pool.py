@@ -61,6 +61,7 @@ class _Job:
     spent: int = 0
     judged: int = 0
     handicap: float = 0.0
+    false_claims: int = 0
     resumes: bool = False
     zero_gradient: bool = False
 
@@ -275,12 +276,12 @@ class _Batch:
         if only_rounded and not pool.transfers and iterations < self._stage.attack.iterations:
             second, first = np.sort(judged.logits)[-2:]
             # The handicap grows even if the logits are tied, so that false claims come to an end.
-            job.handicap += max(first - second, job.handicap / 16, 1e-6)
-            job.resumes = True
+            job.handicap += max(first - second, 1e-6 * 2**job.false_claims)
+            job.false_claims, job.resumes = job.false_claims + 1, True
             return None
         job.spent += iterations
         if not broken and job.run + 1 < self._runs:
-            job.run, job.iterations, job.handicap = job.run + 1, 0, 0.0
+            job.run, job.iterations, job.handicap, job.false_claims = job.run + 1, 0, 0.0, 0
             return None
         forward, backward = (job.spent * each for each in self._passes)
         faults = failed, job.zero_gradient, bool(finding.misled)
@@ -318,8 +319,8 @@ class _Batch:
         return forward * sum(self._passes) / (_CPU_FLOPS if on_cpu else accelerators)
 
 
-def _flags(batch: Finding | Judgement) -> Any:
-    """Copies all fields to the host but the first, which holds the pixels."""
+def _flags(batch: Any) -> Any:
+    """Copies a `Finding` or a `Judgement` to the host, but for its first field, the pixels."""
     return jax.device_get(batch._make((None, *batch[1:])))
 
 

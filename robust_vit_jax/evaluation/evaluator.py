@@ -84,7 +84,7 @@ class Evaluator:
     """The settings of an evaluation, which `run` applies to a model and a test set.
 
     `precision` is that of the attacks' passes, and not `auto`. `curve` holds further radii, at
-    which the `curve_attacks` run. With a `source` model, the attacks are made on it and transferred.
+    which the `curve_attacks` run. With a `source`, the attacks are made on it and transferred.
     """
 
     threat: Threat

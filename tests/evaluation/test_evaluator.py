@@ -53,9 +53,7 @@ def propose(monkeypatch, delta_for):
     """Makes PGD claim at once that this δ has broken each image."""
 
     def step(self, context, memory, iteration, key):
-        return memory, Finding(
-            delta_for(*context.jobs[:2]), iteration == 0, iteration < 0, iteration < 0
-        )
+        return memory, Finding(delta_for(*context.jobs[:2]), iteration == 0, *[iteration < 0] * 4)
 
     monkeypatch.setattr(Pgd, "step", step)
 

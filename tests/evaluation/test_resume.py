@@ -199,10 +199,10 @@ def test_targets_and_a_source_make_it_another_evaluation(tmp_path, attacked, cha
 
 @pytest.mark.parametrize(("first", "second"), [("float32", "bfloat16"), ("bfloat16", "float32")])
 def test_resisting_bfloat16_passes_does_not_count_in_float32(tmp_path, attacked, first, second):
-    interrupt(attacked, tmp_path, 60, attacks="pgd20", precision=first)
+    interrupt(attacked, tmp_path, 60, attacks="pgd20", precision=first, batch_size=8)
     before = set(attacked)
     attacked.clear()
-    rv.evaluate(**SETTINGS | {"attacks": "pgd20"}, precision=second, workdir=tmp_path)
+    rv.evaluate(**SETTINGS | {"attacks": "pgd20"}, precision=second, batch_size=8, workdir=tmp_path)
     again = {place for _, place in before & set(attacked)}
     reach = distances(MODEL, IMAGES, LABELS, "linf")
     resisted = {place for _, place in before if reach[place] > 0.0101}
