@@ -1,17 +1,16 @@
 """Runs our AutoAttack and the reference on the same weights and images: accuracy and time.
 
-    python benchmarks/autoattack.py WORKDIR [--images 500] [--attacks standard apgd-ce ...]
+    python benchmarks/autoattack.py NETWORK [--images 500] [--attacks standard apgd-ce ...]
+        [--folder FOLDER] [--from-torch]
 
-WORKDIR is a finished run. The images are its test images, then its held-out ones, then, if those
-are too few, its training images. The reference is pyautoattack on the run's export, with no
-gradients of the weights. Our times include compilation, with no cache.
+NETWORK is a finished work directory, or the name of a published network in FOLDER. The reference is
+pyautoattack on the network in PyTorch, with no gradients of the weights. With --from-torch, ours
+attacks that same module at the same batch size. Our times include compilation, with no cache.
 """
 
 import argparse
 import functools
 import logging
-import runpy
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,14 +19,14 @@ import jax
 import numpy as np
 import pyautoattack
 import torch
-from ml_collections import ConfigDict
+from published_networks import NETWORKS
+from subjects import load_subject
 
 import robust_vit_jax as rv
 from robust_vit_jax.cli.process import split_cpu
 from robust_vit_jax.config.derived import configured_network
-from robust_vit_jax.experiment.build_data import build_data
-from robust_vit_jax.models.preprocessing import to_pillow
 from robust_vit_jax.runs.workdir import open_workdir
+from robust_vit_jax.threat import NORMS
 
 OURS = {
     "standard": rv.attacks.autoattack,
@@ -40,24 +39,6 @@ OURS = {
     "square": rv.attacks.square,
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def read_images(
-    config: ConfigDict, model: rv.Classifier, count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    config.eval.limit = count
-    data = build_data(config)
-    splits = (data.test, data.holdout, data.train)
-    places = [(split, place) for split in splits for place in range(len(split))][:count]
-    examples = [split[place] for split, place in places]
-    images = np.stack([model.preprocess(to_pillow(image)) for image, _ in examples])
-    return images, np.array([label for _, label in examples])
-
-
-def pytorch_model(model: rv.Classifier) -> torch.nn.Module:
-    with tempfile.TemporaryDirectory() as folder:
-        module = runpy.run_path(str(rv.export(model, folder) / "robust_model.py"))["RobustModel"]()
-    return module.requires_grad_(False).to(DEVICE)
 
 
 def fastest_batch(module: torch.nn.Module, x: torch.Tensor) -> int:
@@ -83,32 +64,37 @@ def timed(function: Callable[[], np.ndarray]) -> tuple[np.ndarray, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workdir", type=Path)
+    parser.add_argument("network")
+    parser.add_argument("--folder", type=Path, default=Path("published"))
+    parser.add_argument("--from-torch", action="store_true")
     parser.add_argument("--images", type=int, default=500)
     parser.add_argument("--attacks", nargs="+", choices=OURS, default=list(OURS))
-    parser.add_argument("--norm", choices=("linf", "l2"), help="the run's by default")
-    parser.add_argument("--eps", type=float, help="the run's by default")
+    parser.add_argument("--norm", choices=NORMS, help="the network's by default")
+    parser.add_argument("--eps", type=float, help="the network's by default")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--batch-size", type=int, default=64, help="the most that ours may take")
     flags = parser.parse_args()
-    with open_workdir(flags.workdir) as folder:
-        config = folder.saved_config()
-    split_cpu(flags.batch_size, configured_network(config))  # As the command does.
+    if flags.network not in NETWORKS and not flags.from_torch:
+        with open_workdir(flags.network) as folder:  # The command splits the CPU too.
+            split_cpu(flags.batch_size, configured_network(folder.saved_config()))
     jax.config.update("jax_enable_compilation_cache", False)
     torch.backends.cudnn.allow_tf32 = False
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
 
-    threat, model = config.threat, rv.load(flags.workdir)
+    _, model, module, images, labels, threat, _ = load_subject(
+        flags.network, flags.folder, flags.images
+    )
     norm, eps = flags.norm or threat.norm, flags.eps or threat.eps
-    images, labels = read_images(config, model, flags.images)
-    module, y = pytorch_model(model), torch.tensor(labels)
+    module, y = module.to(DEVICE), torch.tensor(labels)
     x = torch.tensor(images).permute(0, 3, 1, 2).contiguous()
     batch_size = fastest_batch(module, x)
+    if flags.from_torch:
+        model, flags.batch_size = rv.from_torch(module), batch_size
 
     def accuracy(adversarial: np.ndarray) -> float:
         """PyTorch judges both."""
         delta = (adversarial - images).reshape(len(labels), -1)
-        assert np.linalg.norm(delta, np.inf if norm == "linf" else 2, axis=1).max() <= eps + 1e-5
+        assert np.linalg.norm(delta, float(norm[1:]), axis=1).max() <= eps + 1e-5 * max(1, eps)
         batches = torch.tensor(adversarial).permute(0, 3, 1, 2).split(batch_size)
         predicted = torch.cat([module(batch.to(DEVICE)).argmax(1).cpu() for batch in batches])
         return 100 * (predicted == y).double().mean().item()
@@ -122,7 +108,8 @@ def main() -> None:
         settings = {"norm": norm.capitalize(), "eps": eps, "seed": seed, "device": DEVICE}
         reference = pyautoattack.AutoAttack(module, **settings)
         if name != "standard":
-            reference.attacks_to_run = [name]  # With the settings of standard.
+            reference.attacks_to_run = [name]  # It gets our restarts and targets, under L1 too.
+            reference.apgd.n_restarts, reference.apgd_targeted.n_target_classes = 1, 9
         found, _ = reference.run_standard_evaluation(x, y, batch_size=batch_size)
         return found.permute(0, 2, 3, 1).numpy()
 

@@ -15,57 +15,39 @@ import logging
 import sys
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyautoattack
 import torch
-from autoattack import read_images
-from published_networks import NETWORKS, Published, in_jax, load_images, load_network
+from published_networks import NETWORKS
+from subjects import Subject, load_subject
 
 import robust_vit_jax as rv
-from robust_vit_jax.runs.workdir import open_workdir
 
 COLUMNS = ("standard", "reference", "bfloat16", "adaptive")
-_RUN_IMAGES = 500
-
-
-class Subject(NamedTuple):
-    name: str
-    model: Any
-    images: np.ndarray
-    labels: np.ndarray
-    eps: float
-    published: Published | None = None
-    module: torch.nn.Module | None = None
-
-
-def load_subject(folder: Path, name: str, most: int) -> Subject:
-    if published := NETWORKS.get(name):
-        module, count = load_network(folder, name), min(most, published.count)
-        images, labels = (array[:count] for array in load_images(folder, published.images))
-        return Subject(name, in_jax(module), images, labels, published.eps, published, module)
-    with open_workdir(name) as workdir:
-        config = workdir.saved_config()
-    model = rv.load(name)
-    images, labels = read_images(config, model, min(most, _RUN_IMAGES))
-    return Subject(Path(name).name, model, images, labels, config.threat.eps)
+_IMAGES_OF_A_RUN = 500
 
 
 def measure(subject: Subject, column: str, workdir: Path) -> dict[str, Any]:
     """Returns the accuracy, the passes and the seconds since this call began."""
-    started, (_, model, images, labels, eps, _, module) = time.perf_counter(), subject
+    started, (_, model, module, images, labels, threat, _) = time.perf_counter(), subject
     if column == "reference":
         x, y = torch.tensor(images).permute(0, 3, 1, 2).contiguous(), torch.tensor(labels)
-        _, predicted = pyautoattack.AutoAttack(module, eps=eps, seed=0).run_standard_evaluation(
-            x, y
-        )
+        _, predicted = pyautoattack.AutoAttack(
+            module, eps=threat.eps, seed=0
+        ).run_standard_evaluation(x, y)
         found = {"accuracy": 100 * (predicted == y).double().mean().item()}
     else:
         attack = "autoattack_adaptive" if column == "adaptive" else "autoattack"
         precision = "bfloat16" if column == "bfloat16" else "float32"
         report = rv.evaluate(
-            model, images, labels, eps=eps, attacks=attack, precision=precision, workdir=workdir
+            model,
+            images,
+            labels,
+            **vars(threat),
+            attacks=attack,
+            precision=precision,
+            workdir=workdir,
         )
         passes = sum(report["passes"][attack].values())
         found = {"accuracy": report["accuracy"][attack], "passes": passes}
@@ -123,7 +105,8 @@ def main() -> int:
     print(f"| {' | '.join(header)} |\n|---|" + "--:|" * (len(header) - 1), flush=True)
     failed = []
     for name in flags.networks:
-        subject, results = load_subject(flags.folder, name, flags.images), {}
+        count = NETWORKS[name].count if name in NETWORKS else _IMAGES_OF_A_RUN
+        subject, results = load_subject(name, flags.folder, min(count, flags.images)), {}
         for column in flags.columns:
             if column == "reference" and not (subject.published and subject.published.proved):
                 continue

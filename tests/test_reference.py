@@ -42,6 +42,8 @@ def test_a_public_function_describes_each_argument_and_its_result(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_an_example_gives_what_it_shows(name, tmp_path, monkeypatch):
+    if name == "from_torch":
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(FUNCTIONS[name]), {}, name, "", 0)
     failed, attempted = doctest.DocTestRunner(verbose=False).run(example)
@@ -94,7 +96,11 @@ print(*sorted(heavy & set(sys.modules)))
 @pytest.mark.parametrize(
     ("names", "loaded"),
     [
-        ("attacks evaluate Classifier create_model default_config load_config paper_config", ""),
+        (
+            "attacks evaluate from_torch Classifier create_model default_config load_config "
+            "paper_config",
+            "",
+        ),
         ("load export", "orbax"),
         ("train", "grain orbax"),
     ],

@@ -2,7 +2,9 @@
 
 import copy
 import gc
+import re
 import weakref
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -194,3 +196,12 @@ def test_nnx_and_equinox_models_have_the_closed_form(make):
 def test_an_nnx_model_in_training_mode_is_named():
     with pytest.raises(rv.UserError, match=r"model\.eval\(\)"):
         rv.evaluate(InNnx(), IMAGES, LABELS, eps=0.01)
+
+
+def test_the_examples_in_the_docs_run():
+    page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
+    setup, *examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(examples) == 3
+    for example in examples:
+        exec(setup + example, names := {})
+        assert (names["report"]["examples"], names["report"]["flags"]) == (8, [])

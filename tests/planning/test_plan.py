@@ -3,13 +3,24 @@
 import dataclasses
 import re
 
+import jax
+import numpy as np
 import pytest
 
+from robust_vit_jax.attacks import pool
+from robust_vit_jax.attacks.compiled import fresh_slots
+from robust_vit_jax.attacks.goal import Jobs
+from robust_vit_jax.attacks.protocol import Context, Victim
+from robust_vit_jax.attacks.stages import ensemble
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.experiment.plan import abstract_model, plan_run, step_cost
 from robust_vit_jax.main import main
+from robust_vit_jax.models.classifier import with_rounded_kernels
+from robust_vit_jax.models.tuning import for_devices
 from robust_vit_jax.planning import compiler
 from robust_vit_jax.planning.gpus import GPUS
+from robust_vit_jax.runtime.devices import batch_sharding, replicated
+from robust_vit_jax.threat import Threat
 from tests.programs import AS_A_USER
 
 INSTALLED = compiler.compiler_folder()  # Before the tests are given a cache of their own.
@@ -63,6 +74,36 @@ def test_eight_devices_gather_nothing(model):
     program = compiler.call_with_compiler(on_h100, keys, 8, True).program
     assert "fmha" in program
     assert "all-reduce" in program
+    assert "all-gather" not in program
+
+
+def rounded_attack_on_h100s():
+    mesh = compiler.compile_only_mesh(GPUS["h100"], 2)
+    model = abstract_model(resolve({"model.name": "vit", "model.depth": 2}))
+    model = model.replace(network=for_devices(model.network, mesh, "bfloat16", "accelerator"))
+    victim = Victim(jax.eval_shape(with_rounded_kernels, model), rounded=True)
+    numbers, flags = np.zeros(8, np.int32), np.zeros(8, bool)
+    jobs = Jobs(np.zeros((8, *model.input_shape), np.float32), *[numbers] * 4, np.float32(numbers))
+    key, attack = jax.eval_shape(jax.random.key, 0), ensemble("adaptive", "linf")[0].attack
+    context = Context(victim, Threat("linf", 0.1), jobs, key)
+    slots = jax.eval_shape(fresh_slots, attack, context)
+
+    def on_the_devices(x):
+        x = jax.eval_shape(lambda x: x, x)
+        sharding = batch_sharding if x.shape[:1] == (8,) else replicated
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh))
+
+    arguments = jax.tree.map(on_the_devices, (attack, context, slots, flags, flags, 20, key))
+    return pool._programs(mesh).advance.lower(*arguments).compile().as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+def test_an_attack_in_bfloat16_uses_tensor_cores_and_fused_attention():
+    program = compiler.call_with_compiler(rounded_attack_on_h100s)
+    products = re.findall(r"= \(?(\w+)\[.*custom_call_target=\"__cublas", program)
+    assert products.count("bf16") > 20 > 4 >= products.count("f32")  # The head is in float32.
+    assert "__cudnn$fmhaSoftmaxBackward" in program
     assert "all-gather" not in program
 
 

@@ -1,0 +1,54 @@
+"""How the adaptive ensemble spends its passes. test_autoattack has its closed form."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import robust_vit_jax as rv
+from tests.toys import KEY, distances, linear_problem
+
+MODEL, IMAGES, LABELS = linear_problem()
+REACH = distances(MODEL, IMAGES, LABELS, "linf")
+
+
+def evaluate(model, rows=slice(None), **settings):
+    report = rv.evaluate(
+        model, IMAGES[rows], LABELS[rows], eps=0.01, attacks="adaptive", **settings
+    )
+    return report, report["passes"]["autoattack_adaptive"]
+
+
+def test_images_near_to_breaking_get_more_passes_and_none_gets_square():
+    far, near = np.flatnonzero(REACH > 0.02), np.flatnonzero((REACH > 0.01) & (REACH < 0.011))
+    (report, few), (_, many) = evaluate(MODEL, far[:2]), evaluate(MODEL, near[:2])
+    assert few == {"forward": 2 * 101, "backward": 2 * 100}  # Ten rounds of ten, and the verdict.
+    assert many["forward"] - 2 == many["backward"] > few["backward"]
+    assert "not the standard AutoAttack" in report["warnings"][0]
+
+
+def hidden(slope, x):
+    """The linear model, with its gradient multiplied by `slope`."""
+    return MODEL(jax.lax.stop_gradient(x) + slope * (x - jax.lax.stop_gradient(x)))
+
+
+@pytest.mark.parametrize("slope", [0.0, -1.0])
+@pytest.mark.usefixtures("optimised")
+def test_square_takes_over_where_the_gradient_is_missing_or_wrong(slope):
+    report, _ = evaluate(jax.tree_util.Partial(hidden, jnp.float32(slope)))
+    stages, exact = report["stages"]["autoattack_adaptive"], 100 * np.mean(REACH > 0.01)
+    assert stages["apgd"] > exact + 20
+    assert exact <= stages["square"] < exact + 3
+    assert "square" in report["flags"]
+
+
+@pytest.mark.usefixtures("optimised")
+def test_a_verdict_depends_neither_on_the_other_images_nor_on_jit():
+    model = jax.tree_util.Partial(hidden, jnp.float32(0))
+
+    def attack(images, labels):
+        return rv.attacks.autoattack(model, images, labels, key=KEY, eps=0.01, version="adaptive")
+
+    found = attack(IMAGES, LABELS)
+    assert np.any(found[:20] != IMAGES[:20], axis=(1, 2, 3)).sum() > 3
+    np.testing.assert_array_equal(jax.jit(attack)(IMAGES[:20], LABELS[:20]), found[:20])
