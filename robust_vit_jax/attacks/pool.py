@@ -31,6 +31,7 @@ from robust_vit_jax.threat import Threat
 # A device does about this many float32 FLOPs in the time of one compilation: a CPU for a few
 # seconds, and an H100 for half a minute. Tensor cores do about eight times as many.
 _CPU_FLOPS, _ACCELERATOR_FLOPS, _TENSOR_CORE_GAIN = 2e11, 1.5e15, 8
+_FLOPS_PER_VALUE = 1000  # An attack's own work on each value takes as long as this many.
 _rank_targets = jax.jit(rank_wrong_classes, static_argnums=2)
 
 
@@ -197,14 +198,16 @@ class _Batch:
         return any(self._jobs)
 
     def shrink(self) -> None:
-        """Moves the last jobs to a quarter or a sixteenth of the pool, if that is worth compiling.
+        """Moves the last jobs to a smaller batch, if that is worth compiling.
 
         Timing would judge the saving better than FLOPs do, but the batch shapes, and with them the
         rounding, would then differ from run to run.
         """
         jobs, iterations = list(filter(None, self._jobs)), self._stage.attack.iterations
         left = max((self._runs - job.run) * iterations - job.iterations for job in jobs)
-        for size in (self._part(16), self._part(4)):
+        # A few fixed sizes let stages share programs. An external model is no part of a program.
+        sizes = [len(jobs)] if self._pool.attacked.external else [self._part(16), self._part(4)]
+        for size in sizes:
             spare = len(self._jobs) - size
             if size >= len(jobs) and spare > 0 and spare * left * self._compilations_each > 1:
                 rows = np.argsort([not job for job in self._jobs], stable=True)[:size]
@@ -316,7 +319,8 @@ class _Batch:
         gain = _TENSOR_CORE_GAIN if pool.attacked.rounded else 1
         accelerators = _ACCELERATOR_FLOPS * gain * pool.mesh.size
         on_cpu = platform_of(pool.mesh) == "cpu"
-        return forward * sum(self._passes) / (_CPU_FLOPS if on_cpu else accelerators)
+        flops = forward * sum(self._passes) + _FLOPS_PER_VALUE * math.prod(x.shape[1:])
+        return flops / (_CPU_FLOPS if on_cpu else accelerators)
 
 
 def _flags(batch: Any) -> Any:
