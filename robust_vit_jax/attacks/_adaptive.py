@@ -18,7 +18,7 @@ from robust_vit_jax.attacks._apgd_rules import Point, apgd_rule
 from robust_vit_jax.attacks._pgd import loss_and_gradient
 from robust_vit_jax.attacks.goal import Jobs
 from robust_vit_jax.attacks.losses import logit_of, loss_number, rank_wrong_classes
-from robust_vit_jax.attacks.protocol import Context, Finding, where
+from robust_vit_jax.attacks.protocol import BLIND, ROUGH, Context, Finding, where
 from robust_vit_jax.threat.norm import pixel_axes
 
 # A track is one loss to follow: the cross-entropy, or the margin to one of nine wrong classes.
@@ -39,6 +39,8 @@ _ROUNDS = (
 # Roughness is the error of the gradient's forecasts of the margin, relative to its real changes. It
 # is about 0.1 on a smooth model. On a rough one, rounds differ more, so the ratios above widen.
 _MOST_ROUGHNESS, _MISLEADING_ROUGHNESS = 3.0, 0.5
+# Points that are chosen by chance gain up to about this multiple of what a random start changes.
+_CHANCE = 6.0
 _SPARSE_WIDENING = 3.0  # Under L1, a short round falls much further short of a long one.
 _LEAST_QUERIES, _SQUARE_PACE = 300, 0.2
 
@@ -70,6 +72,7 @@ class Memory(NamedTuple):
         last: the previous iteration's point.
         error: the summed error of the gradient's forecasts, in the first rounds of the margins.
         change: the summed real change of the margin over those same steps.
+        scatter: the summed distance of those rounds' first margins from the clean ones.
         nearest: the δ that came nearest to the goal, in any round.
         margin: the goal's margin there.
     """
@@ -81,6 +84,7 @@ class Memory(NamedTuple):
     last: Point
     error: jax.Array
     change: jax.Array
+    scatter: jax.Array
     nearest: jax.Array
     margin: jax.Array
 
@@ -106,8 +110,8 @@ class AdaptiveApgd(struct.PyTreeNode):
         apgd = apgd_rule(context.threat, images, _ROUNDS[0][0] - 1).start_at(0 * images)
         zero, unknown = jnp.zeros(len(images), jnp.int32), jnp.zeros((len(images), _TRACKS))
         tracks = Tracks(unknown.astype(jnp.int32), unknown, unknown, unknown.astype(jnp.int32))
-        error = jnp.zeros(len(images))
-        return Memory(apgd, zero, zero, tracks, apgd.best, error, error, apgd.delta, apgd.best.loss)
+        none, first = jnp.zeros(len(images)), apgd.best
+        return Memory(apgd, zero, zero, tracks, first, none, none, none, first.delta, first.loss)
 
     def step(
         self, context: Context, memory: Memory, iteration: jax.Array, key: jax.Array
@@ -125,8 +129,12 @@ class AdaptiveApgd(struct.PyTreeNode):
         loss, logits, gradient = loss_and_gradient(context, loss_of, delta, key)
         rule = apgd_rule(threat, jobs.images, _length(rounds) - 1)
         here, inside = Point(delta, gradient, loss), rule.inside(memory.apgd)
-        forecast = (memory.age > 0) & (rounds == 0) & (memory.track > 0)
-        memory = where(forecast, _with_forecast(memory, here), memory)
+        probing = (rounds == 0) & (memory.track > 0)
+        by_chance = jnp.abs(loss - jnp.sum(memory.tracks.clean * on_track, axis=1))
+        started = memory._replace(scatter=memory.scatter + by_chance)
+        memory = where(
+            probing, where(memory.age == 0, started, _with_forecast(memory, here)), memory
+        )
         margin = goal.margin(logits, jobs)
         nearer = memory._replace(nearest=delta, margin=margin)
         memory = where(inside & (margin > memory.margin), nearer, memory)
@@ -147,7 +155,7 @@ class AdaptiveApgd(struct.PyTreeNode):
         return where(ends, following, memory), finding._replace(
             not_finite=finding.not_finite & inside,
             given_up=ends & ~hopeful & ~broken,
-            misled=memory.error >= _MISLEADING_ROUGHNESS * memory.change,
+            misled=_misled(memory),
         )
 
 
@@ -182,6 +190,12 @@ def _with_forecast(memory: Memory, here: Point) -> Memory:
     return memory._replace(error=memory.error + error, change=memory.change + jnp.abs(change))
 
 
+def _misled(memory: Memory) -> jax.Array:
+    rough = memory.error >= _MISLEADING_ROUGHNESS * memory.change
+    gained = jnp.sum((memory.tracks.best - memory.tracks.clean)[:, 1:], axis=1)
+    return (rough * jnp.where(gained <= _CHANCE * memory.scatter, BLIND, ROUGH)).astype(jnp.int32)
+
+
 def _next_round(context: Context, memory: Memory, iteration: jax.Array) -> tuple[Memory, jax.Array]:
     """Returns the memory at the start of each image's next round, and whether it deserves one."""
     tracks, threat = memory.tracks, context.threat
@@ -205,8 +219,8 @@ def _next_round(context: Context, memory: Memory, iteration: jax.Array) -> tuple
 class AdaptiveSquare(struct.PyTreeNode):
     """The Square Attack, which gives up on an image once its pace cannot bring success.
 
-    Square gains ever more slowly. The queries that remain seldom gain more than a fifth of what
-    the same number gained on average so far.
+    On a rough model Square gains ever more slowly: the queries that remain seldom gain more than a
+    fifth of what the same number gained on average so far. On a smooth one that does not hold.
     """
 
     square: _square.Square

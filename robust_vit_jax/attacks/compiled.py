@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from robust_vit_jax.attacks.losses import rank_wrong_classes
 from robust_vit_jax.attacks.protocol import Attack, Context, Finding, Victim, where
-from robust_vit_jax.attacks.rounding import in_bfloat16
+from robust_vit_jax.attacks.rounding import in_bfloat16, in_split_bfloat16
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.threat.norm import pixel_axes
@@ -63,7 +63,7 @@ def fresh_slots(attack: Attack, context: Context) -> Slots:
     """Returns the slots of a batch in which every image is at the start of a run."""
     images = context.jobs.images
     false = jnp.zeros(len(images), bool)
-    finding = Finding(0 * images, *[false] * 5)
+    finding = Finding(0 * images, false, false, false, false, false.astype(jnp.int32))
     return Slots(false.astype(jnp.int32), finding, _in_float32(attack.start(context)))
 
 
@@ -78,7 +78,8 @@ def _iterate(attack: Attack, context: Context, slots: Slots, key: jax.Array) -> 
     if victim.external:
         context = context._replace(victim=victim.replace(rows=running))
     step = functools.partial(attack.step, context, slots.memory, slots.iteration, key)
-    memory, finding = _in_float32(in_bfloat16(step) if victim.rounded else step())
+    rounding = in_split_bfloat16 if victim.split else in_bfloat16
+    memory, finding = _in_float32(rounding(step) if victim.rounded else step())
     if victim.rounded:  # The run goes on from here if its claim of success proves false.
         memory = where(running, memory, slots.memory)
     # Only the first gradient is a sign of gradient masking, since an attack may end on a plateau.
@@ -131,7 +132,7 @@ def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax
 
 
 class _Progress(NamedTuple):
-    """Each image's last proposal, whether it has resisted so far, and if its gradient misled."""
+    """Each image's last proposal, whether it has resisted so far, and how its gradient misled."""
 
     proposals: jax.Array
     resists: jax.Array
@@ -154,7 +155,7 @@ def attack_one_batch(stages: Sequence[Stage], context: Context) -> tuple[jax.Arr
             targets = ranked[:, run // stage.restarts] if stage.targets else jobs.targets
             this_run = context._replace(jobs=jobs._replace(targets=targets, runs=jobs.runs + run))
             attack_key, judge_key = jax.random.split(jax.random.fold_in(stage_key, run))
-            wanted = now.resists & (before.misled | (not stage.only_if_misled))
+            wanted = now.resists & stage.applies(before.misled)
             finding = run_to_the_end(stage.attack, this_run, wanted, attack_key)
             judged = judge(victim, threat, jobs.images, delta_or_nan(finding), judge_key)
             resists = judged.finite & ~goal.reached(judged.logits, jobs)
@@ -163,7 +164,7 @@ def attack_one_batch(stages: Sequence[Stage], context: Context) -> tuple[jax.Arr
         return _Progress(*jax.lax.fori_loop(0, stage.runs(clean.shape[-1]), one_run, before))
 
     resists = ~goal.reached(clean, jobs) | (not goal.early_stop)
-    progress = _Progress(jobs.images, resists, jnp.zeros_like(resists))
+    progress = _Progress(jobs.images, resists, jnp.zeros(len(resists), jnp.int32))
     for stage, stage_key in zip(stages, keys, strict=True):
         progress = run_stage(stage, stage_key, progress)
     return progress.proposals, ~progress.resists

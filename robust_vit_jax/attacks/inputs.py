@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.errors import TraceContextError
+from flax.errors import ScopeParamShapeError, TraceContextError
 
 from robust_vit_jax.arrays import PIXEL_ROUNDING, check_floats, check_shape, is_traced
 from robust_vit_jax.attacks.protocol import Victim
@@ -128,9 +128,14 @@ def count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
             "The model changes its own state when it is called, as BatchNorm and Dropout do in "
             "training mode. Call model.eval() first."
         ) from error
+    except jax.errors.TracerArrayConversionError as error:
+        error.add_note(
+            "If the model calls PyTorch, make it a module and give rv.from_torch(module)."
+        )
+        raise
     except (UserError, jax.errors.JAXTypeError):
         raise
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, ScopeParamShapeError) as error:
         raise UserError(
             f"The model fails on images of shape {shape} ({first_line(error)[:200]}). It must take "
             "a batch; if it takes one image, as Equinox modules do, give jax.vmap(model). If it "

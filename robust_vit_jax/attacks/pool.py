@@ -93,8 +93,8 @@ def _take_image(batch: jax.Array, rows: np.ndarray) -> jax.Array:
 class Pool:
     """Classifies and attacks images, `size` at a time, which is a multiple of the device count.
 
-    `victim` gives every verdict. The attacks run on `attacked`, if it is given. That is the same
-    model in bfloat16 or, if the attacks are to transfer, another model.
+    `victim` gives every verdict. The attacks are made on it too, or else on `source`. `rounded` is
+    the model that they are made on in bfloat16, if they should use tensor cores.
     """
 
     def __init__(
@@ -105,13 +105,14 @@ class Pool:
         mesh: Mesh,
         size: int,
         goal: Goal = Goal(),
-        attacked: Victim | None = None,
-        transfers: bool = False,
+        source: Victim | None = None,
+        rounded: Victim | None = None,
     ) -> None:
         self.victim, self.key = jax.device_put((victim, key), replicated(mesh))
-        self.attacked: Victim = jax.device_put(attacked, replicated(mesh)) or self.victim
+        self.attacked: Victim = jax.device_put(source, replicated(mesh)) or self.victim
+        self.rounded: Victim | None = jax.device_put(rounded, replicated(mesh))
         self.threat, self.size, self.goal, self.mesh = threat, size, goal, mesh
-        self.transfers = transfers
+        self.transfers = source is not None
         self._key_count = itertools.count()
 
     def with_threat(self, threat: Threat) -> "Pool":
@@ -163,6 +164,13 @@ class Pool:
         victim = victim.replace(rows=rows) if victim.external else victim
         return judge(victim, self.threat, images, delta, self.next_key())
 
+    def attacked_by(self, stage: Stage) -> Victim:
+        """Returns the model in the precision that the stage runs it in."""
+        if self.rounded and not stage.needs_fine_logits:
+            return self.rounded
+        split = self.rounded is not None and not self.attacked.external
+        return self.attacked.replace(rounded=split, split=split)
+
     def next_key(self) -> jax.Array:
         """Returns the random key for the next calls of a model."""
         if not (self.victim.takes_key or self.attacked.takes_key):
@@ -179,6 +187,7 @@ class _Batch:
 
     def __init__(self, pool: Pool, stage: Stage, classes: int, shape: tuple[int, ...]) -> None:
         self._pool, self._stage, self._programs = pool, stage, _programs(pool.mesh)
+        self._attacked = pool.attacked_by(stage)
         self._runs, self._passes = stage.runs(classes), stage.attack.passes(classes)
         self._jobs: list[_Job | None] = [None] * pool.size
         self._numbers: list[jax.Array] | None = None
@@ -206,7 +215,7 @@ class _Batch:
         jobs, iterations = list(filter(None, self._jobs)), self._stage.attack.iterations
         left = max((self._runs - job.run) * iterations - job.iterations for job in jobs)
         # A few fixed sizes let stages share programs. An external model is no part of a program.
-        sizes = [len(jobs)] if self._pool.attacked.external else [self._part(16), self._part(4)]
+        sizes = [len(jobs)] if self._attacked.external else [self._part(16), self._part(4)]
         for size in sizes:
             spare = len(self._jobs) - size
             if size >= len(jobs) and spare > 0 and spare * left * self._compilations_each > 1:
@@ -250,7 +259,7 @@ class _Batch:
     def _judgements(self, ended: list[int]) -> Iterator[tuple[list[int], Judgement, Iterable[int]]]:
         """Yields some of the rows at a time, with a judgement and their places in it."""
         pool, arrays = self._pool, (self._images, self._slots.finding.delta)
-        if not pool.attacked.rounded or pool.victim.external:
+        if not self._attacked.rounded or pool.victim.external:
             wanted = np.isin(np.arange(len(self._jobs)), ended)
             yield ended, pool.judge(pool.victim, *arrays, wanted), ended
             return
@@ -275,7 +284,7 @@ class _Batch:
         prediction = int(judged.logits.argmax())
         hit = prediction == example.targets[0] if pool.goal.aimed else prediction != example.label
         broken = failed or bool(hit)
-        only_rounded = finding.broken and not broken and pool.attacked.rounded
+        only_rounded = finding.broken and not broken and self._attacked.rounded
         if only_rounded and not pool.transfers and iterations < self._stage.attack.iterations:
             second, first = np.sort(judged.logits)[-2:]
             # The handicap grows even if the logits are tied, so that false claims come to an end.
@@ -287,7 +296,7 @@ class _Batch:
             job.run, job.iterations, job.handicap, job.false_claims = job.run + 1, 0, 0.0, 0
             return None
         forward, backward = (job.spent * each for each in self._passes)
-        faults = failed, job.zero_gradient, bool(finding.misled)
+        faults = failed, job.zero_gradient, int(finding.misled)
         return Verdict(example.place, broken, prediction, *faults, forward + job.judged, backward)
 
     def _context(self) -> Context:
@@ -298,7 +307,7 @@ class _Batch:
             handicaps = np.array([job.handicap if job else 0 for job in self._jobs], np.float32)
             self._numbers = pool.put([*np.array(numbers, np.int32).T, handicaps])
         jobs = Jobs(self._images, *self._numbers)
-        return Context(pool.attacked, pool.threat, jobs, pool.key, pool.goal)
+        return Context(self._attacked, pool.threat, jobs, pool.key, pool.goal)
 
     def _numbers_of(self, job: _Job) -> tuple[int, int, int, int]:
         stage, (place, _, label, targets) = self._stage, job.example
@@ -316,7 +325,7 @@ class _Batch:
         """The cost of one iteration on one image, as a fraction of the cost of a compilation."""
         pool, x = self._pool, self._images
         forward = count_flops(judge.trace(pool.victim, pool.threat, x, x, pool.key)) / len(x)
-        gain = _TENSOR_CORE_GAIN if pool.attacked.rounded else 1
+        gain = _TENSOR_CORE_GAIN if self._attacked.rounded else 1
         accelerators = _ACCELERATOR_FLOPS * gain * pool.mesh.size
         on_cpu = platform_of(pool.mesh) == "cpu"
         flops = forward * sum(self._passes) + _FLOPS_PER_VALUE * math.prod(x.shape[1:])

@@ -16,6 +16,9 @@ from robust_vit_jax.attacks.losses import MASKED
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.threat import Threat
 
+# A rough gradient forecasts the effect of a step badly. A blind one is also no better than chance.
+ROUGH, BLIND = 1, 2
+
 
 class Victim(struct.PyTreeNode):
     """The model under attack.
@@ -24,6 +27,7 @@ class Victim(struct.PyTreeNode):
         model: a function from images to logits.
         takes_key: whether it needs an argument `key`. It then gets a new one at each call.
         rounded: whether an attack computes its matrix products in bfloat16.
+        split: whether each rounded product is three, which is nearly as exact as float32.
         external: whether it runs outside JAX, where a batch may have any size. It then gets `rows`
             as an argument, and computes the logits of those alone.
         rows: bool[batch], which images still matter. None means all.
@@ -32,6 +36,7 @@ class Victim(struct.PyTreeNode):
     model: Any
     takes_key: bool = struct.field(pytree_node=False, default=False)
     rounded: bool = struct.field(pytree_node=False, default=False)
+    split: bool = struct.field(pytree_node=False, default=False)
     external: bool = struct.field(pytree_node=False, default=False)
     rows: jax.Array | None = None
 
@@ -84,7 +89,7 @@ class Context(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """What an attack has found so far. All fields but `delta` are bool[batch].
+    """What an attack has found so far. All fields but `delta` have one value for each image.
 
     Attributes:
         delta: the perturbation δ that it proposes.
@@ -92,7 +97,7 @@ class Finding(NamedTuple):
         not_finite: whether it met logits that are not finite or a NaN gradient, which also ends it.
         zero_gradient: whether the input gradient was all zeros.
         given_up: whether it sees no chance of success, which ends the run too.
-        misled: whether the gradient seems to have misled it, so that Square may do better.
+        misled: `ROUGH` or `BLIND` if the gradient seems to have misled it, and else 0.
     """
 
     delta: jax.Array
@@ -112,7 +117,7 @@ class Finding(NamedTuple):
         if grad is not None:
             not_finite |= any_per_image(jnp.isnan(grad))
             zero = ~any_per_image(grad != 0)
-        return Finding(delta, broken, not_finite, zero, false, false)
+        return Finding(delta, broken, not_finite, zero, false, false.astype(jnp.int32))
 
 
 class Attack(Protocol):

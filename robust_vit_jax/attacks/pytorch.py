@@ -4,13 +4,12 @@ The attacks stay compiled JAX programs, which call back into Python for the modu
 """
 
 import contextlib
-import functools
 import itertools
 import operator
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,6 +19,8 @@ from jax.typing import ArrayLike
 
 from robust_vit_jax.attacks.protocol import Victim, logits_among
 from robust_vit_jax.errors import UserError, first_line
+
+_RAISED: list[BaseException] = []  # This holds the last error of a module in a compiled program.
 
 
 def from_torch(module: Any) -> "TorchModel":
@@ -72,8 +73,14 @@ class TorchModel:
 
     @property
     def in_training_mode(self) -> bool:
-        """Whether a part of the module is in training mode, however that was set."""
-        return any(part.training for part in self.module.modules())
+        """Whether a part of the module is in training mode, other than a mere container."""
+        from torch import fx, nn
+
+        containers = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.DataParallel, fx.GraphModule
+        parts = _in_training_mode(self.module)
+        return any(
+            not isinstance(part, containers) and type(part) is not nn.Module for part in parts
+        )
 
     @property
     def has_16_bit_weights(self) -> bool:
@@ -95,7 +102,7 @@ class _Bridge:
         # JAX caches its programs, which must not keep the user's weights in the GPU's memory.
         self._module, self._rounded = weakref.proxy(module), rounded
         self._outputs: dict[tuple[int, ...], tuple[int, ...]] = {}
-        self._differentiable = False
+        self._differentiable, self._least_rows = False, 1
         self._graph: dict[int, tuple[Any, Any]] = {}
         self._tickets, self._lock = itertools.count(), threading.Lock()
 
@@ -104,7 +111,11 @@ class _Bridge:
         shape = images.shape
         logits = jax.ShapeDtypeStruct((shape[0], *self._output_shape(shape[1:])), jnp.float32)
         ticket = jax.ShapeDtypeStruct((), jnp.int32)
-        call = functools.partial(jax.pure_callback, vmap_method="sequential")
+
+        def call(callback: Callable[..., Any], *arguments: Any) -> Any:
+            return jax.pure_callback(
+                _noting_errors()(callback), *arguments, vmap_method="sequential"
+            )
 
         @jax.custom_vjp
         def function(*inputs: jax.Array) -> Any:
@@ -131,8 +142,8 @@ class _Bridge:
         with self._lock:
             self._graph.clear()
             if rows.any():
-                x, logits = self._run(images[rows], differentiate=ticket is not None)
-                result[rows] = logits.detach().float().cpu().numpy()
+                x, logits = self._run(self._select(images, rows), differentiate=ticket is not None)
+                result[rows] = logits[: rows.sum()].detach().float().cpu().numpy()
                 self._graph = {} if ticket is None else {ticket: (x, logits)}
         return result
 
@@ -146,9 +157,15 @@ class _Bridge:
         result = np.zeros(images.shape, np.float32)
         with self._lock:
             if rows.any():
-                graph = self._graph.pop(ticket, None) or self._run(images[rows], differentiate=True)
-                result[rows] = self._gradient(*graph, np.asarray(cotangent)[rows])
+                graph = self._graph.pop(ticket, None)
+                x, logits = graph or self._run(self._select(images, rows), differentiate=True)
+                gradient = self._gradient(x, logits, self._select(np.asarray(cotangent), rows))
+                result[rows] = gradient[: rows.sum()]
         return result
+
+    def _select(self, batch: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Returns a copy of those rows. A single one is doubled if the module needs that."""
+        return np.asarray(batch[np.resize(np.flatnonzero(rows), max(rows.sum(), self._least_rows))])
 
     def _run(self, images: np.ndarray, differentiate: bool) -> tuple[Any, Any]:
         """Returns NHWC images as a tensor, and the module's logits for them."""
@@ -188,7 +205,11 @@ class _Bridge:
                     f"({first_line(error)[:200]}). Give NHWC images of its size: it receives them "
                     "as NCHW. From an NCHW tensor, use images.permute(0, 2, 3, 1)."
                 ) from error
-            self._outputs[image_shape] = tuple(logits.shape[1:])
+            self._outputs[image_shape], self._least_rows = tuple(logits.shape[1:]), 2
+            # BatchNorm in training mode fails on a single image, and `squeeze` drops its batch.
+            with contextlib.suppress(Exception):
+                _, single = self._run(_probe(image_shape)[:1], differentiate=False)
+                self._least_rows = 1 if single.shape == logits[:1].shape else 2
         return self._outputs[image_shape]
 
     def _check_differentiable(self, image_shape: tuple[int, ...]) -> None:
@@ -207,8 +228,34 @@ class _Bridge:
         self._differentiable = True
 
 
+@contextlib.contextmanager
+def _noting_errors() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        _RAISED[:] = [error]
+        raise
+
+
+@contextlib.contextmanager
+def module_errors() -> Iterator[None]:
+    """Raises a module's own error, or Ctrl-C, in place of the error that JAX turns it into."""
+    _RAISED.clear()
+    try:
+        yield
+    except Exception:
+        if _RAISED:
+            raise _RAISED.pop() from None
+        raise
+
+
 def _probe(image_shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(0).random((2, *image_shape), np.float32)
+
+
+def _in_training_mode(module: Any) -> list[Any]:
+    # A frozen TorchScript module has no mode.
+    return [part for part in module.modules() if getattr(part, "training", False)]
 
 
 def _input_like(module: Any) -> Any:
@@ -224,16 +271,21 @@ def _without_tensor_float() -> Iterator[None]:
     """Makes float32 mean float32. By default, PyTorch rounds convolutions to TF32 on a GPU."""
     import torch
 
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    # PyTorch 2.9 replaced the switches, and refuses to read the old ones once the new are in use.
-    if hasattr(cudnn, "conv"):
-        switches, name, exact = (cudnn.conv, matmul), "fp32_precision", "ieee"
-    else:
-        switches, name, exact = (cudnn, matmul), "allow_tf32", False  # type: ignore[assignment]
+    backends = torch.backends
     with contextlib.ExitStack() as stack:
-        for switch in switches:
-            stack.callback(setattr, switch, name, getattr(switch, name))
-            setattr(switch, name, exact)
+        try:
+            convolutions, matmuls = backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
+        except RuntimeError:  # PyTorch refuses its older switches once the newer ones are in use.
+            cudnn, mkldnn = backends.cudnn, backends.mkldnn
+            for switch in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.conv, mkldnn.matmul):
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+        else:
+            stack.callback(setattr, backends.cudnn, "allow_tf32", convolutions)
+            backends.cudnn.allow_tf32 = False
+            if matmuls != "highest":
+                stack.callback(torch.set_float32_matmul_precision, matmuls)
+                torch.set_float32_matmul_precision("highest")
         yield
 
 
@@ -241,7 +293,7 @@ def _without_tensor_float() -> Iterator[None]:
 def _statistics_kept(module: Any) -> Iterator[None]:
     """Lends copies of its buffers to each part in training mode, which BatchNorm would update."""
     with contextlib.ExitStack() as stack:
-        for part in [part for part in module.modules() if part.training]:
+        for part in _in_training_mode(module):
             for name, buffer in list(part.named_buffers(recurse=False)):
                 stack.callback(setattr, part, name, buffer)
                 setattr(part, name, buffer.clone())

@@ -1,4 +1,4 @@
-"""Runs the matrix products and convolutions of any JAX function in bfloat16."""
+"""Runs the matrix products and convolutions of any JAX function on tensor cores."""
 
 import functools
 from collections.abc import Callable
@@ -21,28 +21,51 @@ def in_bfloat16(function: Callable[[], T]) -> T:
     """
     with jax.default_matmul_precision("bfloat16"):
         program, shapes = jax.make_jaxpr(function, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(_rounded(program))())
+    return _run(_rewritten(_rounded, program), shapes)
 
 
-def _rounded(value: Any) -> Any:
-    """Rounds the products in a program, or in the programs among an equation's parameters."""
+def in_split_bfloat16(function: Callable[[], T]) -> T:
+    """Computes `function()`, with each float32 matmul as three of bfloat16.
+
+    Each operand is split into a rounded part and the remainder, which keeps 16 of its 24 bits.
+    Convolutions stay as they are.
+    """
+    program, shapes = jax.make_jaxpr(function, return_shape=True)()
+    return _run(_rewritten(_split, program), shapes)
+
+
+def _run(program: ClosedJaxpr, shapes: Any) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(shapes), jaxpr_as_fun(program)())
+
+
+def _rewritten(rewrite: Callable[[JaxprEqn], JaxprEqn], value: Any) -> Any:
+    """Rewrites each float32 product in a program, or in the programs among its parameters."""
+    inner = functools.partial(_rewritten, rewrite)
     if isinstance(value, ClosedJaxpr):
-        return value.replace(jaxpr=_rounded(value.jaxpr))
+        return value.replace(jaxpr=inner(value.jaxpr))
     if isinstance(value, Jaxpr):
-        return value.replace(eqns=[_rounded_equation(equation) for equation in value.eqns])
-    return tuple(map(_rounded, value)) if type(value) is tuple else value
+        return value.replace(eqns=list(map(inner, value.eqns)))
+    if not isinstance(value, JaxprEqn):
+        return tuple(map(inner, value)) if type(value) is tuple else value
+    if value.primitive.name in ("dot_general", "conv_general_dilated"):
+        operands: list[Any] = [variable.aval for variable in value.invars]
+        return rewrite(value) if all(x.dtype == jnp.float32 for x in operands) else value
+    if value.primitive.name in _OPAQUE:
+        return value
+    return value.replace(params={name: inner(param) for name, param in value.params.items()})
 
 
-def _rounded_equation(equation: JaxprEqn) -> JaxprEqn:
-    name, params = equation.primitive.name, equation.params
-    if name in _OPAQUE:
+def _split(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive.name != "dot_general":
         return equation
-    if name not in ("dot_general", "conv_general_dilated"):
-        return equation.replace(params={key: _rounded(value) for key, value in params.items()})
-    operands: list[Any] = [variable.aval for variable in equation.invars]
-    ordinary = params["precision"] in (None, (jax.lax.Precision.DEFAULT,) * 2)
-    if not ordinary or any(operand.dtype != jnp.float32 for operand in operands):
+    algorithm = jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X3
+    return equation.replace(params={**equation.params, "precision": algorithm})
+
+
+def _rounded(equation: JaxprEqn) -> JaxprEqn:
+    if equation.params["precision"] not in (None, (jax.lax.Precision.DEFAULT,) * 2):
         return equation
+    operands = [variable.aval for variable in equation.invars]
     (call,) = jax.make_jaxpr(jax.jit(functools.partial(_product, equation)))(*operands).eqns
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 

@@ -15,6 +15,7 @@ from robust_vit_jax.attacks.goal import NO_TARGET, Goal, Jobs
 from robust_vit_jax.attacks.inputs import Problem, check_counts
 from robust_vit_jax.attacks.pool import Example, Pool
 from robust_vit_jax.attacks.protocol import Attack, Context, where
+from robust_vit_jax.attacks.pytorch import module_errors
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.attacks.verdicts import Clean, Verdict, run_stages
 from robust_vit_jax.errors import UserError
@@ -26,6 +27,7 @@ _NAN_MESSAGE = (
 )
 
 
+@module_errors()
 def run_once(attack: Attack, problem: Problem, early_stop: bool) -> jax.Array:
     """Runs an attack once on all the images as one batch, and returns the adversarial images."""
     context, count = _as_one_batch(problem, early_stop), len(problem.labels)
@@ -36,6 +38,7 @@ def run_once(attack: Attack, problem: Problem, early_stop: bool) -> jax.Array:
     return context.jobs.images + delta
 
 
+@module_errors()
 def run_in_pool(
     stages_for: Callable[[bool], Sequence[Stage]],
     problem: Problem,

@@ -6,9 +6,10 @@ from typing import Any
 from robust_vit_jax.attacks._adaptive import AdaptiveApgd, AdaptiveSquare
 from robust_vit_jax.attacks._apgd import Apgd
 from robust_vit_jax.attacks._fab import Fab
+from robust_vit_jax.attacks._pgd import Pgd
 from robust_vit_jax.attacks._square import Square
 from robust_vit_jax.attacks.losses import loss_number
-from robust_vit_jax.attacks.protocol import Attack
+from robust_vit_jax.attacks.protocol import BLIND, ROUGH, Attack
 from robust_vit_jax.errors import unknown
 from robust_vit_jax.threat import NORMS
 
@@ -21,18 +22,27 @@ class Stage:
     """An attack that runs `restarts` times for each of `targets` classes, until it succeeds.
 
     The targets are the wrong classes with the largest clean logits. With 0, it is untargeted.
-    With `only_if_misled`, it attacks only the images whose gradient misled the previous stage.
+    With `only_if_misled`, it attacks only the images whose `Finding.misled` had that value before.
     """
 
     name: str
     attack: Attack
     restarts: int = 1
     targets: int = 0
-    only_if_misled: bool = False
+    only_if_misled: int = 0
 
     def runs(self, classes: int) -> int:
         """Returns the number of runs on an image that resists, given the number of classes."""
         return self.restarts * max(min(self.targets, classes - 1), 1)
+
+    def applies(self, misled: Any) -> Any:
+        """Returns whether it attacks each image, given how the gradient misled on that image."""
+        return (misled == self.only_if_misled) | (not self.only_if_misled)
+
+    @property
+    def needs_fine_logits(self) -> bool:
+        """Whether bfloat16 would blunt it. FAB and Square act on tiny changes of the logits."""
+        return not isinstance(self.attack, Pgd | Apgd | AdaptiveApgd)
 
     def aimed(self) -> "Stage":
         """Returns this stage for a class that the user chose, which replaces its own targets."""
@@ -95,8 +105,11 @@ def ensemble(version: str, norm: str, randomized: bool = False) -> list[Stage]:
         draws = 20 if randomized else 1  # A deterministic model would give 20 equal samples.
         return [apgd_stage(loss, draws=draws) for loss in ("cross_entropy", "dlr")]
     if version == "adaptive":
-        square = Stage("square", AdaptiveSquare(Square(5000)), only_if_misled=True)
-        return [Stage("apgd", AdaptiveApgd(budget=1500)), square]
+        return [
+            Stage("apgd", AdaptiveApgd(budget=1500)),
+            Stage("short_square", AdaptiveSquare(Square(5000)), only_if_misled=ROUGH),
+            Stage("square", Square(5000), only_if_misled=BLIND),
+        ]
     if version == "fast":
         targeted = dataclasses.replace(apgd_stage("dlr", steps=19, targeted=True), targets=3)
         return [apgd_stage("cross_entropy", steps=19), targeted]

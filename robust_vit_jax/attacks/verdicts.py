@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
         prediction: the class that the model predicts for the attack's last proposal.
         not_finite: whether it met such a NaN.
         zero_gradient: whether a run's first gradient was all zeros.
-        misled: whether the gradient seems to have misled the attack.
+        misled: how the gradient seems to have misled the attack; see `Finding`.
         forward: the number of forward passes that it took, or None if that was not recorded.
         backward: the number of backward passes, likewise.
         image: the last proposal, if it was asked for and is finite.
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
     prediction: int
     not_finite: bool
     zero_gradient: bool
-    misled: bool
+    misled: int
     forward: int | None
     backward: int | None
     image: np.ndarray | None = None
@@ -119,10 +119,10 @@ def run_stages(
 
     `attack(stage, wanted)` yields a verdict on each image for which `wanted` is true.
     """
-    outcomes, robust, misled = [], resisted & clean.correct, np.zeros_like(resisted)
+    outcomes, robust, misled = [], resisted & clean.correct, np.zeros(len(resisted), int)
     for stage in stages:
-        wanted = resisted & misled if stage.only_if_misled else resisted
-        broken, wrong, not_finite, zero, misled = np.zeros((5, len(wanted)), bool)
+        wanted = resisted & stage.applies(misled)
+        broken, wrong, not_finite, zero = np.zeros((4, len(wanted)), bool)
         passes = np.zeros((len(wanted), 2))
         with contextlib.closing(attack(stage, wanted)) as verdicts:
             for verdict in verdicts:
@@ -130,7 +130,8 @@ def run_stages(
                 broken[index] |= bool(verdict.broken)
                 wrong[index] |= verdict.prediction != clean.labels[index]
                 not_finite[index], zero[index] = verdict.not_finite, verdict.zero_gradient
-                misled[index], passes[index] = verdict.misled, (verdict.forward, verdict.backward)
+                passes[index] = verdict.forward, verdict.backward
+                misled[index] = verdict.misled
         resisted, robust = resisted & ~broken, robust & ~broken & ~wrong
         forward, backward = passes.sum(axis=0)  # NumPy has turned any None into a NaN.
         counts: list[Any] = [int(flags.sum()) for flags in (wanted, broken, not_finite, zero)]

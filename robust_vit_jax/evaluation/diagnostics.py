@@ -26,7 +26,8 @@ def required_reach(reach: float, threat: Threat) -> str | None:
 def weak_attack_warnings(evaluator: Evaluator) -> list[str]:
     """Returns a warning for each attack whose settings overstate the robustness of any model."""
     threat, warnings = evaluator.threat, []
-    for name in evaluator.attacks:
+    on_the_curve = evaluator.curve_attacks if evaluator.curve else ()
+    for name in dict.fromkeys([*evaluator.attacks, *on_the_curve]):
         if not (steps := steps_of(name)):
             continue
         reach = steps * evaluator.step_size
@@ -46,7 +47,7 @@ def weak_attack_warnings(evaluator: Evaluator) -> list[str]:
             "AutoAttack (fast) is a short version for use during research. Its accuracy is not "
             "comparable with published numbers."
         )
-    if "autoattack_adaptive" in (*evaluator.attacks, *evaluator.curve_attacks):
+    if "autoattack_adaptive" in (*evaluator.attacks, *on_the_curve):
         warnings.append(
             "AutoAttack (adaptive) is not the standard AutoAttack: it gives up early on images "
             "that are far from breaking. Name it when you quote it, and run `autoattack` to "
@@ -81,7 +82,8 @@ def masking_flags(results: Results) -> dict[str, str]:
 
 def _not_finite(results: Results) -> str | None:
     counts = {"natural": int(np.sum(~results.clean.finite))}
-    counts |= {name: sum(s.not_finite for s in stages) for name, stages in results.outcomes.items()}
+    for name, stages in results.every_attack:
+        counts[name] = counts.get(name) or sum(stage.not_finite for stage in stages)
     warnings = [
         f"{title(name)}: the logits or gradients of {count} images were NaN or infinite."
         for name, count in counts.items()
@@ -91,7 +93,7 @@ def _not_finite(results: Results) -> str | None:
 
 
 def _zero_gradients(results: Results) -> str | None:
-    for outcome in results.stage_outcomes:
+    for outcome in (outcome for _, stages in results.every_attack for outcome in stages):
         name, count = title(outcome.stage.name), outcome.zero_gradients
         if warning := gradient_masking.zero_gradients(name, count, outcome.attacked):
             return warning
@@ -100,15 +102,15 @@ def _zero_gradients(results: Results) -> str | None:
 
 def _square(results: Results) -> str | None:
     """Warns if Square broke over 0.2% of the images after the gradient attacks failed on them."""
-    for outcomes in results.outcomes.values():
-        for outcome in outcomes[1:]:
-            broken = outcome.broken
-            if outcome.stage.name == "square" and broken > 0.002 * len(outcome.robust):
-                return (
-                    f"Square, which uses no gradient, broke {broken} of the {len(outcome.robust)} "
-                    "images after the gradient attacks had failed on them. The gradients may "
-                    "mislead, and an attack made for this model may do better still."
-                )
+    count = len(results.clean.labels)
+    for _, outcomes in results.every_attack:
+        broken = sum(o.broken for o in outcomes[1:] if o.stage.name.endswith("square"))
+        if broken > 0.002 * count:
+            return (
+                f"Square, which uses no gradient, broke {broken} of the {count} images after the "
+                "gradient attacks had failed on them. The gradients may mislead, and an attack "
+                "made for this model may do better still."
+            )
     return None
 
 

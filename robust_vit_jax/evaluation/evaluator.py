@@ -50,7 +50,7 @@ class Results:
         randomized: whether the model gives different logits at each call.
         takes_key: whether the model takes a random key.
         outcomes: for each attack, the outcome of each of its stages.
-        curve: for each further radius and each attack at it, whether each image is robust.
+        curve: for each further radius and each attack at it, the outcome of each stage.
         batch_dependent: whether an image's logits depend on the other images in its batch.
         eps: the radius of the attacks in `outcomes`.
         in_training_mode: whether the model or its source is a PyTorch module in training mode.
@@ -61,7 +61,7 @@ class Results:
     randomized: bool
     takes_key: bool
     outcomes: dict[str, list[Outcome]]
-    curve: dict[float, dict[str, np.ndarray]]
+    curve: dict[float, dict[str, list[Outcome]]]
     batch_dependent: bool = False
     eps: float = 0.0
     in_training_mode: bool = False
@@ -72,6 +72,11 @@ class Results:
         """Whether each image is classified correctly, under `natural` and under each attack."""
         by_attack = {name: stages[-1].robust for name, stages in self.outcomes.items()}
         return {"natural": self.clean.correct, **by_attack}
+
+    @property
+    def every_attack(self) -> list[tuple[str, list[Outcome]]]:
+        """The name and outcomes of each attack, and then of each on the curve, at each radius."""
+        return [run for runs in (self.outcomes, *self.curve.values()) for run in runs.items()]
 
     @property
     def stage_outcomes(self) -> list[Outcome]:
@@ -131,15 +136,15 @@ class Evaluator:
             return run_stages(stages, clean, alive, attack)
 
         outcomes = {name: chain(name, eps, clean.short_of(pool.goal)) for name in self.attacks}
-        curve: dict[float, dict[str, np.ndarray]] = {}
+        curve: dict[float, dict[str, list[Outcome]]] = {}
         for name in self.curve_attacks:
             alive = clean.correct
             for radius in sorted(set(map(float, self.curve)) - {0}):
                 # An image stays broken at any larger radius.
                 if name in outcomes and radius >= eps:
                     alive = alive & outcomes[name][-1].robust
-                alive = chain(name, radius, alive)[-1].robust
-                curve.setdefault(radius, {})[name] = alive
+                curve.setdefault(radius, {})[name] = chain(name, radius, alive)
+                alive = curve[radius][name][-1].robust
         on_leader(lambda: journal.finish(stage_keys))
         training = any(isinstance(m, TorchModel) and m.in_training_mode for m in models)
         return Results(
@@ -158,11 +163,12 @@ class Evaluator:
         """Returns the pool that attacks the last of the models, and judges by the first."""
         victims = jax.device_put(list(map(exact_victim, models)), replicated(self.mesh))
         size = min(self._pool_size(victim, examples) for victim in victims)
-        rounded, transfers = self.precision != "float32", self.source is not None
-        attacked = rounded_victim(models[-1], self.mesh, size) if rounded else victims[-1]
-        goal = Goal(aimed=examples.targets is not None, early_stop=not transfers)
+        source, rounded = None if self.source is None else victims[1], None
+        if self.precision != "float32":
+            rounded = rounded_victim(models[-1], self.mesh, size)
+        goal = Goal(aimed=examples.targets is not None, early_stop=source is None)
         key = jax.random.key(self.seed)
-        return Pool(victims[0], self.threat, key, self.mesh, size, goal, attacked, transfers)
+        return Pool(victims[0], self.threat, key, self.mesh, size, goal, source, rounded)
 
     def _pool_size(self, victim: Victim, examples: Examples) -> int:
         """Returns how many images to attack at a time.
@@ -213,7 +219,7 @@ class Evaluator:
         """Yields the verdicts that the journal holds, then attacks the other images."""
         key, waiting = stage_key(stage, float(pool.threat.eps)), alive.copy()
         save = self.save_adversarial and pool.threat.eps == self.threat.eps
-        rounded = pool.attacked.rounded
+        rounded = pool.attacked_by(stage).rounded
         pictured: list[int] = []  # These are the labels of the adversarial images that are kept.
         for verdict, has_image in on_leader(lambda: list(journal.verdicts(key, rounded))):
             if alive[verdict.place]:

@@ -50,6 +50,8 @@ def begin_journal(
     threat = {"norm": pool.threat.norm, "eps": pool.threat.eps}
     if examples.targets is not None:
         threat["targets"] = hashlib.sha256(examples.targets.astype("<i4").tobytes()).hexdigest()
+    if pool.transfers:
+        threat["transfer"] = True
     identity = Identity(weights.hexdigest(), logits, digest, threat, seed, __version__)
     journal.begin(identity, certain=all(isinstance(model, Classifier) for model in models))
     return randomized

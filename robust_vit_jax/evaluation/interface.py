@@ -18,6 +18,7 @@ from robust_vit_jax.attacks.inputs import (
     count_classes,
 )
 from robust_vit_jax.attacks.protocol import Victim
+from robust_vit_jax.attacks.pytorch import module_errors
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import (
     DEFAULT_ATTACKS,
@@ -135,7 +136,10 @@ def evaluate(
         folder = Folder(os.fspath(workdir), as_workdir(workdir))
         folder.local.mkdir(parents=True, exist_ok=True)
     examples = Examples(read, np.arange(len(y)), x.shape[1:], class_names, problem.targets)
-    with explain_out_of_memory("evaluate", f"Lower batch_size, which is {batch_size}."):
+    cure = f"Lower batch_size, which is {batch_size}."
+    if any(victim.external for victim in victims):
+        cure += " If JAX shares PyTorch's GPU, set XLA_PYTHON_CLIENT_PREALLOCATE=false."
+    with explain_out_of_memory("evaluate", cure), module_errors():
         report = evaluate_into(folder, evaluator, model, examples, *_overlap(model, x))
     warn(report["warnings"])
     return ShownReport(report)
@@ -151,7 +155,7 @@ def _checked_source(source: Model, model: Model, problem: Problem) -> Victim:
     if classes != problem.classes:
         raise UserError(
             f"The source has {classes} classes, and the model {problem.classes}. Give a source "
-            "that was trained on the same classes, or select its logits in a function around it."
+            "that was trained on the same classes, or make it return the logits of those alone."
         )
     if isinstance(source, Classifier) and isinstance(model, Classifier):
         unnamed = tuple(map(str, range(classes)))

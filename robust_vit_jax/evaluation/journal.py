@@ -43,7 +43,7 @@ class Identity:
 
     `weights` and `images` are digests. A plain function has no weights to digest, so `logits` holds
     the model's outputs for one probe image. In a transfer attack, both cover the source model too.
-    `threat` holds the norm, the radius and a digest of any targets.
+    `threat` holds the norm, the radius, a digest of any targets, and whether there is a source.
     """
 
     weights: str
@@ -159,19 +159,19 @@ class Journal:
     def verdicts(self, stage: str, rounded: bool) -> Iterator[tuple[Verdict, bool]]:
         """Returns each saved verdict of a stage without its image, and whether one is stored.
 
-        That an image resisted passes in bfloat16 counts only for an attack that is `rounded` too.
+        Of the verdicts after rounded passes, only real successes count unless `rounded` is set.
         """
         rows = self._database.execute(
             f"SELECT {_VERDICT}, NULL, image IS NOT NULL FROM verdicts "
-            "WHERE stage = ? AND (broken OR rounded <= ?)",
+            "WHERE stage = ? AND (broken AND NOT not_finite OR rounded <= ?)",
             (stage, rounded),
         )
         return ((Verdict._make(row[:-1]), row[-1]) for row in rows)
 
     def add(self, stage: str, verdict: Verdict, rounded: bool) -> None:
-        """Saves a verdict. It replaces an earlier one that says `broken` only if it says so too."""
+        """Saves a verdict. It replaces an earlier real success only if it says `broken` too."""
         if not verdict.broken and self._first_row(
-            "SELECT 1 FROM verdicts WHERE stage = ? AND place = ? AND broken",
+            "SELECT 1 FROM verdicts WHERE stage = ? AND place = ? AND broken AND NOT not_finite",
             (stage, verdict.place),
         ):
             return

@@ -3,6 +3,9 @@
 from html import escape
 from typing import Any, cast
 
+import jax
+import yaml
+
 from robust_vit_jax.evaluation.markdown import accuracy_cells, detail_tables
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.text import format_length
@@ -28,6 +31,13 @@ class ShownReport(dict[str, Any]):
         # These classes stop MathJax from reading dollar signs in a user's text as mathematics.
         blocks = "\n".join([first, *warnings, *details])
         return f'<div class="tex2jax_ignore mathjax_ignore">{blocks}</div>'
+
+
+# JAX and YAML recognise a dictionary only by its exact type.
+jax.tree_util.register_pytree_node(
+    ShownReport, lambda report: ([dict(report)], None), lambda _, children: children[0]
+)
+yaml.SafeDumper.add_representer(ShownReport, yaml.SafeDumper.represent_dict)
 
 
 def _table(heading: str, header: list[str], rows: list[list[str]]) -> str:

@@ -25,7 +25,9 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
     robust, labels, flags = results.robust, results.clean.labels, masking_flags(results)
     worst = np.logical_and.reduce(list(robust.values()))
     unattacked = dict.fromkeys(evaluator.curve_attacks, robust["natural"])
-    curve = {0.0: unattacked, **results.curve} if results.curve else {}
+    curve = {0.0: unattacked} if results.curve else {}
+    for eps, outcomes in results.curve.items():
+        curve[eps] = {name: stages[-1].robust for name, stages in outcomes.items()}
 
     def class_result(label: int) -> ClassResult:
         rows = labels == label
@@ -63,6 +65,8 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
             "device": jax.devices()[0].device_kind,
         },
     }
+    if "not_finite" in flags and evaluator.precision != "float32":
+        report["warnings"].append("Rounding may cause NaNs. Evaluate with the precision float32.")
     if evaluator.source is not None:
         report["source"] = _name_of(evaluator.source)
     if results.aimed:

@@ -43,6 +43,20 @@ def test_square_takes_over_where_the_gradient_is_missing_or_wrong(slope):
 
 
 @pytest.mark.usefixtures("optimised")
+def test_without_a_gradient_square_never_gives_up():
+    far = np.flatnonzero(REACH > 0.02)[:2]
+    _, passes = evaluate(jax.tree_util.Partial(hidden, jnp.float32(0)), far)
+    assert passes == {"forward": 2 * (101 + 5002), "backward": 2 * 100}
+
+
+@pytest.mark.usefixtures("optimised")
+def test_where_the_gradient_is_rough_but_useful_square_runs_for_as_long_as_it_has_a_chance():
+    model, far = jax.tree_util.Partial(hidden, jnp.float32(3)), np.flatnonzero(REACH > 0.025)[:2]
+    _, passes = evaluate(model, far)
+    assert 2 * 300 < passes["forward"] - passes["backward"] < 2 * 1000
+
+
+@pytest.mark.usefixtures("optimised")
 def test_a_verdict_depends_neither_on_the_other_images_nor_on_jit():
     model = jax.tree_util.Partial(hidden, jnp.float32(0))
 

@@ -113,9 +113,39 @@ def test_training_mode_is_flagged_and_the_module_is_left_as_it_was(capsys):
 
 def test_the_module_runs_without_tf32_and_the_users_setting_is_restored():
     seen, module = set(), Linear().eval()
-    module.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.conv.fp32_precision))
+    module.register_forward_hook(lambda *_: seen.add(torch.backends.cudnn.allow_tf32))
     rv.from_torch(module)(IMAGES).block_until_ready()
-    assert (seen, torch.backends.cudnn.allow_tf32) == ({"ieee"}, True)
+    assert (seen, torch.backends.cudnn.allow_tf32) == ({False}, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_container_or_a_frozen_module_is_not_in_training_mode():
+    module = convolutional().eval()
+    for wrapped in (nn.Sequential(module), torch.jit.freeze(torch.jit.script(module))):
+        assert rv.evaluate(rv.from_torch(wrapped), IMAGES, LABELS, eps=0, attacks="")["flags"] == []
+
+
+class Squeezing(Linear):
+    def forward(self, x):
+        return super().forward(x)["logits"].squeeze().log_softmax(dim=1)
+
+
+def test_a_module_that_fails_on_a_single_image_gets_two():
+    image, label, settings = IMAGES[1:2], LABELS[1:2], {"key": KEY, "eps": 0.01}
+    found = rv.attacks.pgd(rv.from_torch(Squeezing().eval()), image, label, **settings)
+    np.testing.assert_allclose(found, rv.attacks.pgd(MODEL, image, label, **settings), atol=1e-6)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
+def test_an_error_in_the_middle_of_an_attack_is_raised_as_itself(error):
+    def fail_later(module, *_):
+        if module.backward_passes > 100:
+            raise error
+
+    module = Linear().eval()
+    module.register_forward_hook(fail_later)
+    with pytest.raises(error):
+        rv.evaluate(rv.from_torch(module), IMAGES, LABELS, eps=0.01, attacks="pgd20")
 
 
 def test_16_bit_weights_are_a_warning():

@@ -53,7 +53,9 @@ def propose(monkeypatch, delta_for):
     """Makes PGD claim at once that this δ has broken each image."""
 
     def step(self, context, memory, iteration, key):
-        return memory, Finding(delta_for(*context.jobs[:2]), iteration == 0, *[iteration < 0] * 4)
+        return memory, Finding(
+            delta_for(*context.jobs[:2]), iteration == 0, *[iteration < 0] * 3, 0 * iteration
+        )
 
     monkeypatch.setattr(Pgd, "step", step)
 
@@ -95,6 +97,13 @@ def test_nan_gradients_do_not_look_robust(norm):
 def test_an_attack_too_short_to_reach_eps_is_flagged():
     report = rv.evaluate(linear, IMAGES, LABELS, eps=0.1, step_size=0.004, attacks="pgd20,pgd100")
     assert [warning.split()[0] for warning in report["warnings"]] == ["PGD-20"]
+
+
+def test_an_attack_on_the_curve_is_flagged_as_any_other():
+    settings = {"eps": 0.1, "attacks": "", "curve": [0.05], "curve_attacks": "pgd20"}
+    report = rv.evaluate(lambda x: linear(x.round()), IMAGES, LABELS, step_size=1e-5, **settings)
+    assert report["warnings"][0].startswith("PGD-20 moves at most")
+    assert report["flags"] == ["zero_gradients"]
 
 
 def test_a_bfloat16_model_is_judged_in_float32():

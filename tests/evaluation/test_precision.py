@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks.rounding import in_bfloat16
+from robust_vit_jax.attacks.rounding import in_bfloat16, in_split_bfloat16
 from robust_vit_jax.evaluation import precision
 from robust_vit_jax.runtime.devices import make_mesh
 from tests.support import tiny_model
@@ -42,6 +42,13 @@ def test_products_are_rounded_in_both_passes_and_within_loops_unless_they_ask_ot
     np.testing.assert_allclose(exact, x @ w, atol=1e-5)
 
 
+def test_split_products_are_nearly_as_exact_as_float32():
+    x, w = np.random.default_rng(0).standard_normal((2, 64, 64), np.float32)
+    program = jax.jit(lambda x, w: in_split_bfloat16(lambda: jnp.dot(x, w, precision="highest")))
+    assert "num_primitive_operations = 3" in program.lower(x, w).as_text()
+    np.testing.assert_allclose(program(x, w), np.float64(x) @ w, atol=1e-3)
+
+
 def misleading(weights, x):
     """The linear model, except that in bfloat16 the first logit is lower by 0.7."""
     one = x[:, 0, 0, :1] * 0 + 1
@@ -49,7 +56,7 @@ def misleading(weights, x):
     return MODEL.func(weights[0], x) + error * weights[1]
 
 
-@pytest.mark.parametrize("attack", ["pgd20", "apgd_ce", "fab", "square", "autoattack_adaptive"])
+@pytest.mark.parametrize("attack", ["pgd20", "apgd_ce", "autoattack_adaptive"])
 def test_an_image_that_only_the_rounded_model_gets_wrong_is_attacked_further(attack, tmp_path):
     model, images, _ = linear_problem(2)
     images = images[model(images).argmax(axis=-1) == 0]
@@ -66,6 +73,18 @@ def test_an_image_that_only_the_rounded_model_gets_wrong_is_attacked_further(att
     assert report["accuracy"][attack] == pytest.approx(100 * robust.mean())
     clear = np.abs(reach / 0.02 - 1) > 2**-8  # Nearer to ε, the rounding of the product decides.
     np.testing.assert_array_equal(robust[clear], reach[clear] > 0.02)
+
+
+@pytest.mark.usefixtures("optimised")
+def test_fab_and_square_keep_their_strength_where_bfloat16_would_round_their_steps_away():
+    model, images, labels = linear_problem(2, 16, (16, 16, 3))
+    eps = 0.002  # Bright pixels are 0.004 apart in bfloat16.
+    weights, labels = model.args[0], np.zeros(16, int)
+    lead = -np.diff(model(images)) - 0.3 * eps * np.abs(np.diff(weights)).sum()
+    images += (lead * np.diff(weights).T / np.sum(np.diff(weights) ** 2)).reshape(images.shape)
+    assert np.allclose(distances(model, images, labels, "linf"), 0.3 * eps, rtol=0.01)
+    report = rv.evaluate(model, images, labels, eps=eps, attacks="fab,square", precision="bfloat16")
+    assert report["accuracy"] == {"natural": 100, "fab": 0, "square": 0}
 
 
 def test_a_classifiers_passes_use_the_accelerators_arithmetic_and_are_as_strong():

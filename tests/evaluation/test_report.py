@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import yaml
 from IPython.core.formatters import DisplayFormatter
 from PIL import Image
 from scipy.stats import binomtest
@@ -190,6 +191,8 @@ def test_a_report_is_a_dictionary_that_a_notebook_shows_as_tables():
     report = rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", curve=[0.02])
     report["warnings"].append("<script>a user's text</script>")
     assert json.loads(json.dumps(report)) == report
+    assert yaml.safe_load(yaml.safe_dump(report)) == report
+    assert jax.tree.leaves(report) == jax.tree.leaves(dict(report))
     assert type(pickle.loads(pickle.dumps(report))) is dict
     page = ElementTree.fromstring(DisplayFormatter().format(report)[0]["text/html"])
     accuracies, curve, _ = ([cell.text for cell in t.iter("td")] for t in page.iter("table"))

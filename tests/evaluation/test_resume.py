@@ -189,7 +189,8 @@ def test_unfinished_work_whose_images_were_digested_in_sequence_resumes(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("changes", "what"), [({"targets": (LABELS + 1) % 10}, "threat"), ({"source": MODEL}, "model")]
+    ("changes", "what"),
+    [({"targets": (LABELS + 1) % 10}, "threat"), ({"source": MODEL}, "threat and model")],
 )
 def test_targets_and_a_source_make_it_another_evaluation(tmp_path, attacked, changes, what):
     interrupt(attacked, tmp_path, attacks="pgd20")
