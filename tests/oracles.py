@@ -1,7 +1,10 @@
 """The small models in timm. Importing this skips a test module where PyTorch is not installed."""
 
 import collections
+import importlib.util
 import itertools
+import sys
+import types
 
 import numpy as np
 import pytest
@@ -14,12 +17,27 @@ timm = pytest.importorskip("timm")
 transformers = pytest.importorskip("transformers")
 
 
-def shaken(module):
+def robustbench(name):
+    """A module of RobustBench. Its packages' own code, which needs more libraries, does not run."""
+    if "robustbench" not in sys.modules:
+        if not (found := importlib.util.find_spec("robustbench")):
+            pytest.skip("robustbench is not installed")
+        (folder,) = found.submodule_search_locations
+        for package, path in (
+            ("robustbench", folder),
+            ("robustbench.model_zoo", f"{folder}/model_zoo"),
+        ):
+            sys.modules[package] = types.ModuleType(package)
+            sys.modules[package].__path__ = [path]
+    return importlib.import_module(f"robustbench.model_zoo.architectures.{name}")
+
+
+def shaken(module, spread=0.2):
     """Moves every parameter and BatchNorm statistic well away from its initial value."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in module.parameters():
-            parameter.add_(0.2 * torch.randn(parameter.shape, generator=generator))
+            parameter.add_(spread * torch.randn(parameter.shape, generator=generator))
         for layer in module.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.running_mean.normal_(0, 0.5, generator=generator)
@@ -59,13 +77,15 @@ def timm_model(kind, **changes):
             block.attn.scale, block.attn.fused_attn = 768**-0.5, False
         return module
     vit = {"img_size": 8, "patch_size": 2, "mlp_ratio": 2}
+    small_vit = {**vit, "embed_dim": 16, "depth": 3, "num_heads": 2}
     swin = {"patch_size": 2, "window_size": 4, "embed_dim": 8, "num_heads": (2, 4, 8)}
     resnet = {"layers": (2, 1, 1, 1), "channels": (4, 8, 16, 32)}
     name, sizes = {
-        "distilled": (
-            "deit_tiny_distilled_patch16_224",
-            {**vit, "embed_dim": 16, "depth": 3, "num_heads": 2},
-        ),
+        "distilled": ("deit_tiny_distilled_patch16_224", small_vit),
+        "dinov2": ("vit_small_patch14_reg4_dinov2", small_vit),
+        "clip": ("vit_base_patch16_clip_quickgelu_224", small_vit),
+        "deit3_mean": ("deit3_small_patch16_224", {**small_vit, "global_pool": "avg"}),
+        "convnext": ("convnext_tiny", {"depths": (1, 2, 1, 1), "dims": (8, 16, 32, 64)}),
         "convit": ("convit_tiny", {**vit, "embed_dim": 4, "depth": 4, "local_up_to_layer": 2}),
         "swin": ("swin_tiny_patch4_window7_224", {**swin, "img_size": 32, "depths": (2, 2, 2)}),
         "swin_padded": (

@@ -14,11 +14,16 @@ SIZES = {"width": 16, "depth": 3, "heads": 2, "mlp_ratio": 2.0, "image_size": 8,
 # A small network of each kind, as a name and arguments of create_model. tests/oracles.py has each
 # in timm.
 _RESNET = {"width": 4, "stages": (2, 1, 1, 1)}
+_CONVNEXT = {"width": 8, "stages": (1, 2, 1, 1), "image_size": 38}
 SMALL = {
     "vit": ("vit", SIZES),
     "conv_stem": ("vit", {**SIZES, "stem": "conv", "patch_size": 4}),
     "legacy": ("vit_small_legacy", SIZES),
     "distilled": ("deit_tiny", SIZES),
+    "dinov2": ("dinov2_small_reg", SIZES),
+    "clip": ("clip_base", {**SIZES, "activation": "quick_gelu"}),
+    "deit3_mean": ("deit3_small", SIZES),
+    "convnext": ("convnext_tiny", _CONVNEXT),
     "convit": ("convit_tiny", {**SIZES, "depth": 4, "heads": 4}),
     # Stages of 16, 8 and 4 tokens a side: the last is one window, and does not shift.
     "swin": (
@@ -48,11 +53,23 @@ SMALL = {
     "resnet50": ("resnet50", {**_RESNET, "image_size": 45}),
     "wide_cifar": ("wide_resnet50_2", {**_RESNET, "image_size": 32, "stem": "cifar"}),
 }
+# timm's loader cannot build these.
+BEYOND_TIMM = {
+    "enlarged": ("vit", {**SIZES, "patch_size": 7, "enlarged_size": 21}),
+    "both_poolings": ("dinov2_small_reg", {**SIZES, "pooling": "token_and_mean"}),
+    "convnext_stem": ("convnext_tiny", {**_CONVNEXT, "stem": "conv"}),
+    "convnext_deep_stem": ("convnext_base", {**_CONVNEXT, "stem": "conv"}),
+    "no_pool": ("resnet18", {**_RESNET, "image_size": 16, "stem": "cifar_no_pool"}),
+    "wrn": ("wrn_28_10", {"width": 8, "stages": (2, 1, 1), "image_size": 16}),
+    "dm_wrn": ("dm_wrn_28_10", {"width": 8, "stages": (2, 1, 1), "image_size": 18}),
+    "preact": ("preact_resnet18", {**_RESNET, "image_size": 16, "shortcut": "raw"}),
+    "dm_preact": ("dm_preact_resnet18", {**_RESNET, "image_size": 16}),
+}
 
 
 def tiny_model(kind="vit", **changes):
     """A model whose parameters are far from their initial zeros and ones."""
-    name, sizes = SMALL[kind]
+    name, sizes = (SMALL | BEYOND_TIMM)[kind]
     model = rv.create_model(name, **{**sizes, "num_classes": 5, **changes})
     random = np.random.default_rng(0)
 

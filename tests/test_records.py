@@ -6,7 +6,7 @@ import pytest
 
 from robust_vit_jax.attacks.stages import COMPONENTS
 from robust_vit_jax.evaluation.attack_names import parse_attacks, stages_of
-from robust_vit_jax.models import vit
+from robust_vit_jax.models import vit_family
 from robust_vit_jax.models.catalog import index_families, network_from_fields
 from robust_vit_jax.models.network import Network
 
@@ -19,14 +19,15 @@ from robust_vit_jax.models.network import Network
         ("vit_base", {}, "a model name that no other one has"),
         ("toy", {"tokens": None}, "Toy must define tokens"),
         ("toy", {"num_blocks": None}, "Toy must define num_blocks"),
+        ("toy", {"body": None}, "Toy must define body"),
     ],
 )
 def test_a_family_with_a_missing_piece_or_a_taken_name_is_refused(name, changes, message):
     def index(name, **changes):
-        pieces = {"family": "toy", "tokens": 4, "num_blocks": 2} | changes
+        pieces = {"family": "toy", "tokens": 4, "num_blocks": 2, "body": {"blocks": 2}} | changes
         network = type("Toy", (Network,), {k: v for k, v in pieces.items() if v})()
         return index_families(
-            [vit.FAMILY, dataclasses.replace(vit.FAMILY, networks={name: network})]
+            [vit_family.FAMILY, dataclasses.replace(vit_family.FAMILY, networks={name: network})]
         )
 
     assert list(index("toy")[0]) == ["vit", "toy"]

@@ -88,7 +88,8 @@ def run_in_pool(
                 result[verdict.place] = verdict.image
             yield verdict
 
-    for outcome in run_stages(stages, clean, clean.short_of(goal) | (not early_stop), attack):
+    wanted = clean.short_of(goal) | (not early_stop)
+    for outcome in run_stages(stages, clean, wanted, attack, goal.aimed):
         name, count = outcome.stage.name, outcome.zero_gradients
         if stuck := gradient_masking.zero_gradients(name, count, outcome.attacked):
             log.warning(stuck)

@@ -114,6 +114,7 @@ def run_stages(
     clean: Clean,
     resisted: np.ndarray,
     attack: Callable[[Stage, np.ndarray], Generator[Verdict, None, None]],
+    aimed: bool,
 ) -> list[Outcome]:
     """Runs each stage on the images that resisted those before it, starting from `resisted`.
 
@@ -128,7 +129,7 @@ def run_stages(
             for verdict in verdicts:
                 index = verdict.place
                 broken[index] |= bool(verdict.broken)
-                wrong[index] |= verdict.prediction != clean.labels[index]
+                wrong[index] |= aimed and verdict.prediction != clean.labels[index]
                 not_finite[index], zero[index] = verdict.not_finite, verdict.zero_gradient
                 passes[index] = verdict.forward, verdict.backward
                 misled[index] = verdict.misled

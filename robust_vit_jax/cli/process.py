@@ -21,11 +21,11 @@ _LONG_TIMEOUTS = (
 _MAX_NARROW_WIDTH = 512
 
 
-def split_cpu(batch_size: int, network: Network) -> None:
+def split_cpu(batch_size: int, network: Network | None) -> None:
     """Presents the CPU as two devices, if that is faster. It has no effect once JAX has started.
 
     Running two halves of the batch side by side is faster than sharing every small operation among
-    threads. A wide transformer or a ResNet gains too little to justify copying its weights.
+    threads. A wide transformer or a CNN gains too little to justify copying its weights.
     """
     flags = os.environ.get("XLA_FLAGS", "")
     selected = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags

@@ -6,7 +6,10 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config import derived
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.catalog import AUTO
 from robust_vit_jax.models.custom import CUSTOM, Custom
+from robust_vit_jax.models.network import Network
+from robust_vit_jax.models.parts import named_parts
 from robust_vit_jax.models.preprocessing import Colours
 from robust_vit_jax.threat import NORMS, checked_threat
 from robust_vit_jax.training.attacks import TRAINING_ATTACKS
@@ -20,15 +23,21 @@ def check_config(config: ConfigDict) -> None:
             "Choose one that does."
         )
     _check_data(config)
+    if config.model.name == AUTO and not config.model.pretrained:
+        raise UserError(
+            "model.name=auto takes the architecture from pretrained weights. Set model.pretrained, "
+            "or name a model."
+        )
     derived.configured_network(config)
     _check_threat(config)
 
 
 def check_combinations(config: ConfigDict, module: Any = None) -> None:
     """Runs the checks that apply only to training. `module` is the user's Flax module, if any."""
-    if config.warmup.epochs and config.method != "natural":
-        _check_ard(config, module)
-        _check_prm(config)
+    if config.model.name == CUSTOM:
+        _check_warmup(config, Custom(config.data.image_size, module=module))
+    elif network := derived.configured_network(config):
+        _check_warmup(config, network)
     _check_attack(config)
     _check_optimizer(config)
     _check_weight_perturbation(config)
@@ -43,6 +52,13 @@ def check_combinations(config: ConfigDict, module: Any = None) -> None:
         raise UserError(f"{key} cannot reach into a module of your own. Unset it, and use {cure}.")
 
 
+def check_trainable(config: ConfigDict, network: Network, steps_per_epoch: int) -> None:
+    """Runs the checks that need the network as the data and any pretrained weights make it."""
+    _check_warmup(config, network)
+    named_parts(network, config.optimizer.freeze)
+    _check_countable(config, network, steps_per_epoch)
+
+
 def check_divides(config: ConfigDict, devices: int) -> None:
     """Checks that the batch divides evenly over the devices and the micro-batches."""
     batch_size, accumulation = config.batch_size, config.accumulation
@@ -54,9 +70,10 @@ def check_divides(config: ConfigDict, devices: int) -> None:
         )
 
 
-def check_countable(config: ConfigDict, steps_per_epoch: int) -> None:
+def _check_countable(config: ConfigDict, network: Network, steps_per_epoch: int) -> None:
     """Checks that counts of steps, and PRM's count of patches × steps, fit in 32-bit integers."""
-    grid = config.data.image_size // derived.mask_patch_size(config) if config.warmup.prm else 1
+    patch = derived.mask_patch_size(config, network)
+    grid = config.data.image_size // patch if config.warmup.prm else 1
     counts = {
         "warmup.epochs": config.warmup.epochs * max(grid**2, 1) * (config.method != "natural"),
         "warmup.eps_epochs": config.warmup.eps_epochs,
@@ -107,27 +124,31 @@ def _check_threat(config: ConfigDict) -> None:
             )
 
 
-def _check_ard(config: ConfigDict, module: Any) -> None:
-    if not config.warmup.ard:
+def _check_warmup(config: ConfigDict, network: Network) -> None:
+    if config.warmup.epochs and config.method != "natural":
+        _check_ard(config, network)
+        _check_prm(config, network)
+
+
+def _check_ard(config: ConfigDict, network: Network) -> None:
+    if network.num_blocks or not config.warmup.ard:
         return
     cure = "Set warmup.ard=false, or warmup.epochs=0 for no warm-up at all."
     if config.model.name == CUSTOM:
-        if not Custom(module=module).num_blocks:
-            raise UserError(
-                "For ARD, a module of your own needs an attribute num_blocks and an argument "
-                f"skip; see docs/extending.md. {cure}"
-            )
-    elif not derived.configured_network(config).num_blocks:
         raise UserError(
-            f"ARD drops the gradient of attention, and {config.model.name} has no attention. {cure}"
+            "For ARD, a module of your own needs an attribute num_blocks and an argument skip; see "
+            f"docs/extending.md. {cure}"
         )
+    name = network.generic_name if config.model.name == AUTO else config.model.name
+    raise UserError(f"ARD drops the gradient of attention, and {name} has no attention. {cure}")
 
 
-def _check_prm(config: ConfigDict) -> None:
+def _check_prm(config: ConfigDict, network: Network) -> None:
     if not config.warmup.prm:
         return
-    size, patch = config.data.image_size, derived.mask_patch_size(config)
-    from_model = derived.masks_own_patches(config) and not config.warmup.patch_size
+    size, patch = config.data.image_size, derived.mask_patch_size(config, network)
+    from_model = patch == config.model.patch_size == derived.own_patch_size(config, network)
+    from_model &= not config.warmup.patch_size
     key = "model.patch_size" if from_model else "warmup.patch_size"
     if size % patch:
         raise UserError(
@@ -161,6 +182,16 @@ def _check_optimizer(config: ConfigDict) -> None:
     settings = config.optimizer
     if settings.name == "adamw" and settings.momentum == 1:
         raise UserError("AdamW's β₁ must be less than 1. Set optimizer.momentum=0.9.")
+    if settings.nesterov and not (settings.name == "sgd" and settings.momentum):
+        raise UserError(
+            "optimizer.nesterov is for SGD with momentum. Unset it, or set optimizer.name=sgd and "
+            "optimizer.momentum."
+        )
+    if settings.layer_decay != 1 and config.model.name == CUSTOM:
+        raise UserError(
+            "optimizer.layer_decay needs the order of the layers, which a module of your own does "
+            "not give. Set it to 1."
+        )
     if settings.schedule == "drops":
         if settings.final_lr:
             raise UserError(

@@ -6,7 +6,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.catalog import NETWORKS, make_network
+from robust_vit_jax.models.catalog import AUTO, NETWORKS, make_network
 from robust_vit_jax.models.custom import CUSTOM, Custom
 from robust_vit_jax.models.network import Network, Transformer
 from robust_vit_jax.models.preprocessing import Colours
@@ -16,18 +16,22 @@ from robust_vit_jax.training.attacks import TRAINING_ATTACKS
 def model_sizes(config: ConfigDict) -> dict[str, Any]:
     """Returns the config's model sizes as arguments of `create_model`. None means the default."""
     model = config.model
-    optional = ("width", "depth", "heads", "mlp_ratio", "stages", "window_size")
-    has_patches = isinstance(NETWORKS[model.name], Transformer)
+    numbers = ("width", "depth", "heads", "mlp_ratio", "stages", "window_size")
+    words = ("stem", "activation", "shortcut", "pooling")
+    has_patches = model.name == AUTO or isinstance(NETWORKS[model.name], Transformer)
     return {
-        **{size: model[size] or None for size in optional},
-        "stem": None if model.stem == "auto" else model.stem,
+        **{size: model[size] or None for size in (*numbers, "norm_eps", "enlarged_size")},
+        **{word: None if model[word] == "auto" else model[word] for word in words},
         "patch_size": model.patch_size or None if has_patches else None,
         "image_size": config.data.image_size,
     }
 
 
-def configured_network(config: ConfigDict) -> Network:
-    """Returns the config's network, with defaults where data or pretrained weights would decide."""
+def configured_network(config: ConfigDict) -> Network | None:
+    """Returns the config's network, with defaults where data or pretrained weights would decide.
+
+    It is None for `model.name=auto`, of which nothing is known until the weights are read.
+    """
     if (config.model.name == CUSTOM) != bool(config.model.module):
         raise UserError(
             "model.name=custom and model.module are set by rv.train(config, workdir, module=...). "
@@ -35,12 +39,15 @@ def configured_network(config: ConfigDict) -> Network:
         )
     if config.model.module:
         return Custom(config.data.image_size)
+    if config.model.name == AUTO:
+        return None
     return make_network(config.model.name, **model_sizes(config))
 
 
-def loss_depends_on_micro_batches(config: ConfigDict) -> bool:
+def loss_depends_on_micro_batches(config: ConfigDict, network: Network | None = None) -> bool:
     """Returns whether micro-batches may change the loss, as with BatchNorm or a user's code."""
-    return configured_network(config).batch_dependent or bool(config.objective)
+    network = network or configured_network(config)
+    return network is None or network.batch_dependent or bool(config.objective)
 
 
 def evaluation_batch_size(config: ConfigDict) -> int:
@@ -68,19 +75,19 @@ def held_out_count(config: ConfigDict, available: int) -> int:
     return max(1, round(config.data.holdout * available)) if config.data.holdout else 0
 
 
-def mask_patch_size(config: ConfigDict) -> int:
-    """Returns the side, in pixels, of the patches that PRM masks."""
-    if config.warmup.patch_size:
-        return int(config.warmup.patch_size)
-    if masks_own_patches(config):
-        return int(config.model.patch_size)
+def mask_patch_size(config: ConfigDict, network: Network | None) -> int:
+    """Returns the side, in the pixels of the user's images, of the patches that PRM masks."""
     # The paper masks 4 pixels at 32×32 and 16 at 224×224, in Swin too.
-    return 16 if config.data.image_size > 64 else 4
+    usual = 16 if config.data.image_size > 64 else 4
+    return int(config.warmup.patch_size or own_patch_size(config, network) or usual)
 
 
-def masks_own_patches(config: ConfigDict) -> bool:
-    """Returns whether PRM masks the model's own patches, unless `warmup.patch_size` is set."""
-    return configured_network(config).masks_own_patches and config.model.patch_size > 0
+def own_patch_size(config: ConfigDict, network: Network | None) -> int:
+    """Returns the side of the model's patches before any enlarging, or 0 if PRM cannot use them."""
+    if not (network and network.masks_own_patches and config.model.patch_size):
+        return 0
+    side, remainder = divmod(config.model.patch_size * network.image_size, network.side)
+    return 0 if remainder else int(side)
 
 
 def extra_rows(config: ConfigDict) -> int:

@@ -29,7 +29,7 @@ from robust_vit_jax.evaluation.attack_names import (
     parse_attacks,
 )
 from robust_vit_jax.models.arithmetic import LAYOUTS, PRECISIONS
-from robust_vit_jax.models.catalog import FAMILIES, NETWORKS
+from robust_vit_jax.models.catalog import AUTO, NETWORKS, all_choices
 from robust_vit_jax.models.custom import CUSTOM
 from robust_vit_jax.text import exact_length
 from robust_vit_jax.threat import NORMS
@@ -62,12 +62,20 @@ _WITH_DROPS = Change(
     "With the drops schedule, or to evaluate", lambda config: config.optimizer.schedule == "drops"
 )
 _IF_SAME_LOSS = Change(
-    "Without BatchNorm or your own code, or to evaluate",
+    "Without BatchNorm, model.name=auto or your own code, or to evaluate",
     lambda config: not loss_depends_on_micro_batches(config),
 )
 CHECKPOINT_CHOICES = ("auto", "best", "last")
 _SIDE = 8192  # The longest side of an image, in pixels.
-_STEMS = dict.fromkeys(stem for family in FAMILIES.values() for stem in family.stems)
+
+
+def _word(field: str) -> Parser:
+    return one_of(field, ("auto", *all_choices(field)))
+
+
+def _name(value: Any) -> str:
+    """a name"""
+    return text(value).strip()
 
 
 def _attacks(value: Any) -> str:
@@ -124,13 +132,17 @@ KEYS = {
     "shard_parameters": Key(False, boolean, FREE,
         "Shards the weights and the optimiser's state over the devices, instead of copying them."),
 
-    "model.name": Key("deit_tiny", one_of("model name", (*NETWORKS, CUSTOM)), FIXED,
-        f"Architecture: {', '.join(NETWORKS)}."),
+    "model.name": Key("deit_tiny", one_of("model name", (*NETWORKS, AUTO, CUSTOM)), FIXED,
+        f"Architecture: auto for that of model.pretrained, or {', '.join(NETWORKS)}."),
     "model.module": Key("", text, FIXED, "Describes a Flax module from Python. rv.train sets it."),
     "model.patch_size": Key(4, integer(0, _SIDE), FIXED,
-        "Side of a patch, in pixels. 0 uses that of the pretrained weights. A ResNet ignores it."),
+        "Side of a transformer's patches, in pixels. 0 uses that of the pretrained weights."),
     "model.pretrained": Key("", text, FIXED,
-        "Pretrained weights: a Hugging Face Hub name, a folder or a file. Empty starts at random."),
+        "Pretrained weights: a Hugging Face Hub name, a folder, a file or a work directory."),
+    "model.new_head": Key(False, boolean, FIXED,
+        "Replaces the pretrained weights' head even if it has the right number of classes."),
+    "model.enlarged_size": Key(0, integer(0, _SIDE), FIXED, "Side to which the model enlarges its "
+        "input, so that ε stays on data.image_size's pixels. 0 uses the weights' own, or none."),
     "model.width": Key(0, integer(0, 2**16), FIXED,
         "Embedding width. 0 uses the default of model.name."),
     "model.depth": Key(0, integer(0, 1000), FIXED,
@@ -140,11 +152,19 @@ KEYS = {
     "model.mlp_ratio": Key(0.0, number(0, 1000), FIXED,
         "The MLP's hidden width over the embedding width. 0 uses the default of model.name."),
     "model.stages": Key((), several(integer(1, 1000), 12), FIXED,
-        "Number of blocks in each stage of a Swin or a ResNet. Empty uses those of model.name."),
+        "Number of blocks in each stage of a Swin or a CNN. Empty uses those of model.name."),
     "model.window_size": Key(0, integer(0, 256), FIXED,
         "Side of a Swin's attention window, in patches. 0 uses the pretrained weights', or 7."),
-    "model.stem": Key("auto", one_of("stem", ("auto", *_STEMS)), FIXED, "First layers: imagenet or "
-        "cifar in a ResNet, patch or conv in a ViT. auto uses the weights', or the first of each."),
+    "model.stem": Key("auto", _word("stem"), FIXED, "First layers: imagenet, cifar or "
+        "cifar_no_pool in a ResNet, patch or conv in a ViT or ConvNeXt. auto uses the weights'."),
+    "model.activation": Key("auto", _word("activation"), FIXED, "Activation function: gelu or "
+        "quick_gelu in a ViT, relu or swish in a WideResNet or PreActResNet."),
+    "model.shortcut": Key("auto", _word("shortcut"), FIXED,
+        "What a PreActResNet's shortcut convolves: the block's raw or activated input."),
+    "model.pooling": Key("auto", _word("pooling"), FIXED,
+        "What a ViT's head reads: the class token, the mean of the patches, or token_and_mean."),
+    "model.norm_eps": Key(0.0, number(0, 1), FIXED,
+        "LayerNorm's ε in a ViT or a Swin. 0 uses the weights', or that of model.name."),
 
     "data.name": Key("digits", text, FIXED, "Dataset: digits, folder, or a TFDS dataset's name."),
     # A fingerprint of the images stands in for this path, and for data.extra_images.
@@ -235,6 +255,11 @@ KEYS = {
     "optimizer.lr_drops": Key((35, 38), several(integer(1)), FIXED,
         "Epochs after each of which the drops schedule divides the learning rate by 10."),
     "optimizer.momentum": Key(0.9, number(0, 1), FIXED, "Momentum of SGD, or β₁ of AdamW."),
+    "optimizer.nesterov": Key(False, boolean, FIXED, "Gives SGD Nesterov momentum."),
+    "optimizer.layer_decay": Key(1.0, number(0.01, 1), FIXED,
+        "Layer-wise decay: each block's learning rate is this times that of the block after it."),
+    "optimizer.freeze": Key((), several(_name), FIXED,
+        "Parts that are not trained, such as stem,block1-8. backbone leaves a linear probe."),
     "optimizer.beta2": Key(0.999, number(0, 0.999999), FIXED, "β₂ of AdamW."),
     "optimizer.weight_decay": Key(1e-4, number(), FIXED,
         "Weight decay. SGD decays all parameters, after clipping. AdamW decays only the kernels."),

@@ -133,7 +133,7 @@ class Evaluator:
                 heading += f", ε = {format_length(radius)}" * (radius != eps)
                 return self._verdicts(heading, stage, at_radius, examples, clean, alive, journal)
 
-            return run_stages(stages, clean, alive, attack)
+            return run_stages(stages, clean, alive, attack, pool.goal.aimed)
 
         outcomes = {name: chain(name, eps, clean.short_of(pool.goal)) for name in self.attacks}
         curve: dict[float, dict[str, list[Outcome]]] = {}

@@ -2,17 +2,16 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.derived import configured_colours, model_sizes
 from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
-from robust_vit_jax.models.catalog import make_network
+from robust_vit_jax.models.catalog import AUTO, make_network
 from robust_vit_jax.models.classifier import (
     Classifier,
     initial_variables,
@@ -20,11 +19,14 @@ from robust_vit_jax.models.classifier import (
     with_provenance,
 )
 from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
+from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.preprocessing import Preprocessing
-from robust_vit_jax.runs.workdir import check_not_a_workdir
+from robust_vit_jax.runs.workdir import is_workdir
 from robust_vit_jax.runtime.console import warn
 from robust_vit_jax.weights.fit import Changes
-from robust_vit_jax.weights.pretrained import pretrained_model
+from robust_vit_jax.weights.matching import FITTED
+from robust_vit_jax.weights.pretrained import Request, pretrained_model
+from robust_vit_jax.weights.read import read_pretrained
 
 _CROP_FRACTION = 0.875  # ImageNet's centre crop takes 224 of 256 pixels.
 
@@ -44,6 +46,12 @@ def create_model(
     stages: Sequence[int] | None = None,
     window_size: int | None = None,
     stem: str | None = None,
+    activation: str | None = None,
+    shortcut: str | None = None,
+    pooling: str | None = None,
+    norm_eps: float | None = None,
+    enlarged_size: int | None = None,
+    new_head: bool = False,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     precision: str = "float32",
@@ -55,21 +63,30 @@ def create_model(
     channels, the stem and the image, patch and window sizes, and must match the other sizes.
 
     Args:
-        name: such as `vit_base`, `deit_tiny`, `convit_tiny`, `swin_tiny` or `resnet50`.
-        pretrained: a Hugging Face Hub name, a folder or a file. The weights are fitted to the
-            image, patch and window sizes, the channels and the stem.
+        name: such as `vit_base`, `dinov2_small`, `swin_tiny`, `convnext_tiny` or `wrn_28_10`; or
+            `auto` for the architecture of the pretrained weights. docs/models.md lists them.
+        pretrained: a Hugging Face Hub name, a folder, a file or a work directory. The weights are
+            fitted to the image, patch and window sizes, the channels and the stem.
         num_classes: the number of logits. If the weights have another number, they get a new head.
         image_size: the side of the square input, in pixels.
         patch_size: the side of a transformer's patches, in pixels.
         channels: 3 for colour images, or 1 for greyscale.
-        width: the embedding width. In a Swin or a ResNet, it is that of the first stage.
+        width: the embedding width. In a model with stages, it is that of the first stage.
         depth: the number of blocks in a ViT or a ConViT.
         heads: the number of attention heads. In a Swin, it is that of the first stage.
         mlp_ratio: the MLP's hidden width over the embedding width.
-        stages: the number of blocks in each stage of a Swin or a ResNet.
+        stages: the number of blocks in each stage of a Swin or a convolutional network.
         window_size: the side of a Swin's attention window, in patches.
-        stem: a ResNet's first convolution, `imagenet` (7×7, stride 2) or `cifar` (3×3, stride 1);
-            or how a ViT embeds its patches, `patch` or `conv`.
+        stem: a ResNet's first convolution, `imagenet` (7×7, stride 2), `cifar` (3×3, stride 1) or
+            `cifar_no_pool` (without max pooling); or a ViT's or ConvNeXt's, `patch` or `conv`.
+        activation: a ViT's `gelu` or `quick_gelu`, or a WideResNet's or PreActResNet's `relu` or
+            `swish`.
+        shortcut: whether a PreActResNet's shortcut convolves the `raw` or the `activated` input.
+        pooling: what a ViT's head reads: the class `token`, the `mean` of the patches, or
+            `token_and_mean`.
+        norm_eps: LayerNorm's ε in a ViT or a Swin.
+        enlarged_size: the side to which the model enlarges its input, bilinearly.
+        new_head: whether to replace the weights' head even if it has `num_classes` classes.
         mean: each channel's mean, which the model subtracts. By default the weights' own, or 0.5.
         std: each channel's standard deviation. By default the weights' own, or 0.5.
         precision: the precision of matrix products, `float32` or `bfloat16`.
@@ -96,28 +113,42 @@ def create_model(
         "stages": stages,
         "window_size": window_size,
         "stem": stem,
+        "activation": activation,
+        "shortcut": shortcut,
+        "pooling": pooling,
+        "norm_eps": norm_eps,
+        "enlarged_size": enlarged_size,
     }
     key = jax.random.key(0) if key is None else key
-    model, _ = _named_model(name, os.fspath(pretrained or ""), sizes, mean, std, key)
+    model, _ = _requested_model(Request(name, sizes, mean, std, new_head), pretrained, key)
     warn(model.provenance.departures)
     return model.with_precision(precision)
 
 
-def _named_model(
-    name: str,
-    pretrained: str,
-    sizes: Mapping[str, Any],
-    mean: Sequence[float] | None,
-    std: Sequence[float] | None,
-    key: jax.Array,
+def _requested_model(
+    request: Request, pretrained: str | os.PathLike[str], key: jax.Array
 ) -> tuple[Classifier, Changes]:
-    """Returns the model of that name, and the changes made to fit any pretrained weights to it."""
-    given = {size: value for size, value in sizes.items() if value is not None}
+    """Returns that model, and the changes made to fit any pretrained weights to it."""
+    name, given = request.name, {k: v for k, v in request.sizes.items() if v is not None}
     if not pretrained:
+        if name == AUTO:
+            raise UserError("auto takes the architecture from pretrained weights. Give pretrained.")
         network = make_network(name, **given)
-        return make_classifier(name, network, initial_variables(network, key), mean, std), Changes()
-    check_not_a_workdir(Path(pretrained).expanduser())
-    return pretrained_model(name, pretrained, given, mean, std, key)
+        weights = initial_variables(network, key)
+        return make_classifier(name, network, weights, request.mean, request.std), Changes()
+    if name != AUTO:  # A mistake in these should not wait for a download.
+        make_network(name, **{size: given[size] for size in given.keys() - set(FITTED)})
+    return pretrained_model(
+        request._replace(sizes=given), _read_weights(os.fspath(pretrained)), key
+    )
+
+
+def _read_weights(source: str) -> Pretrained:
+    if not is_workdir(source):
+        return read_pretrained(source)
+    from robust_vit_jax.runs.loading import read_workdir_weights  # Importing Orbax takes seconds.
+
+    return read_workdir_weights(source)
 
 
 def configured_model(
@@ -130,7 +161,8 @@ def configured_model(
     name, pretrained = config.model.name, config.model.pretrained
     sizes = {**model_sizes(config), "channels": channels, "num_classes": num_classes}
     mean, std = config.data.mean or None, config.data.std or None
-    model, changes = _named_model(name, pretrained, sizes, mean, std, _weights_key(config))
+    request = Request(name, sizes, mean, std, config.model.new_head)
+    model, changes = _requested_model(request, pretrained, _weights_key(config))
     configured, side = _with_preprocessing(model, config), config.data.image_size
     original, used = (m.preprocessing.describe(side) for m in (model, configured))
     if pretrained and model.preprocessing != Preprocessing() and original != used:

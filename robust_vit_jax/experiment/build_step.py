@@ -15,6 +15,8 @@ from robust_vit_jax.config.derived import (
 )
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.custom import CUSTOM
+from robust_vit_jax.models.network import Network
+from robust_vit_jax.models.parts import named_parts
 from robust_vit_jax.models.tuning import for_devices, verified
 from robust_vit_jax.runtime.chunks import chunk_count
 from robust_vit_jax.runtime.devices import fastest_precision, platform_of
@@ -29,13 +31,26 @@ from robust_vit_jax.training.warmup import Warmup
 
 
 def build_step_settings(
-    config: ConfigDict, steps_per_epoch: int, mesh: Mesh, loss: UserLoss | None = None
+    config: ConfigDict,
+    steps_per_epoch: int,
+    mesh: Mesh,
+    loss: UserLoss | None = None,
+    network: Network | None = None,
 ) -> StepSettings:
-    """Returns the config's step settings, with epochs converted to steps. `loss` is the user's."""
+    """Returns the config's step settings, with epochs converted to steps.
+
+    `loss` is the user's. `network` is the one that is trained, and by default the config's.
+    """
+    configured = configured_network(config)
+    network = network or configured
+    assert network is not None
+    # A named model's micro-batches follow from the config alone, as they did when a run began.
+    tokens = (configured or network).tokens
     warmup, eps, attack = config.warmup, config.threat.eps, TRAINING_ATTACKS[config.attack.name]
     has_warmup = config.method != "natural" and (warmup.ard or warmup.prm)
-    micro_batch, network = config.batch_size // config.accumulation, configured_network(config)
-    chunks = config.accumulation * chunk_count(mesh, micro_batch, network.tokens)
+    micro_batch = config.batch_size // config.accumulation
+    chunks = config.accumulation * chunk_count(mesh, micro_batch, tokens)
+    whole_micro_batches = loss_depends_on_micro_batches(config, network)
     settings = StepSettings(
         key=jax.random.split(jax.random.key(config.seed))[1],
         threat=Threat(config.threat.norm, attack.reach * eps),
@@ -47,16 +62,16 @@ def build_step_settings(
             steps=round(warmup.epochs * steps_per_epoch) if has_warmup else 0,
             ard=warmup.ard,
             prm=warmup.prm,
-            grid=config.data.image_size // mask_patch_size(config),
+            grid=config.data.image_size // mask_patch_size(config, network),
             draws=warmup.draws,
         ),
         mixing=Mixing(config.mix.prob, config.mix.mixup_alpha, config.mix.cutmix_alpha),
-        optimizer=_optimizer(config, steps_per_epoch),
+        optimizer=_optimizer(config, steps_per_epoch, network),
         attack=attack,
         batch_size=config.batch_size,
         shard_parameters=config.shard_parameters,
         chunks=chunks,
-        accumulation=config.accumulation if loss_depends_on_micro_batches(config) else chunks,
+        accumulation=config.accumulation if whole_micro_batches else chunks,
         eps_steps=round(warmup.eps_epochs * steps_per_epoch),
         label_smoothing=config.label_smoothing,
         awp=WeightPerturbation(config.awp.gamma, round(config.awp.after_epochs * steps_per_epoch)),
@@ -76,13 +91,19 @@ def _objective(method: str, attack: TrainingAttack, loss: UserLoss | None) -> Ob
     return with_user_loss(objective, loss) if loss else objective
 
 
-def _optimizer(config: ConfigDict, steps_per_epoch: int) -> optax.GradientTransformation:
+def _optimizer(
+    config: ConfigDict, steps_per_epoch: int, network: Network
+) -> optax.GradientTransformation:
     settings, schedule = config.optimizer, _schedule(config, steps_per_epoch)
     decay_and_clip = settings.weight_decay, settings.clip_norm
     if settings.name == "adamw":
         betas = settings.momentum, settings.beta2
-        return optimizers.clipped_adamw(schedule, betas, *decay_and_clip)
-    return optimizers.clipped_sgd(schedule, settings.momentum, *decay_and_clip)
+        optimizer = optimizers.clipped_adamw(schedule, betas, *decay_and_clip)
+    else:
+        momentum, nesterov = settings.momentum, settings.nesterov
+        optimizer = optimizers.clipped_sgd(schedule, momentum, *decay_and_clip, nesterov)
+    network = network.clone(frozen=named_parts(network, settings.freeze))
+    return optimizers.with_rates_by_part(optimizer, network, settings.layer_decay)
 
 
 def _schedule(config: ConfigDict, steps_per_epoch: int) -> optax.Schedule:
@@ -120,7 +141,8 @@ def for_training(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifie
     network = for_devices(
         model.network, mesh, chosen_precision(config, mesh), chosen_layout(config, mesh)
     )
-    return model.replace(network=network.clone(remat=config.remat))
+    frozen = named_parts(model.network, config.optimizer.freeze)
+    return model.replace(network=network.clone(remat=config.remat, frozen=frozen))
 
 
 def with_verified_attention(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:

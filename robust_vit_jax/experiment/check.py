@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.checks import check_trainable
 from robust_vit_jax.config.resolve import Config
 from robust_vit_jax.data.loader import UNREADABLE_SHARE, too_many_unreadable, training_batches
 from robust_vit_jax.data.survey import decoding_warnings, shared_images, survey
@@ -32,6 +33,7 @@ def check_run(config: Config, workdir: str | os.PathLike[str]) -> str:
     with open_workdir(workdir) as folder, explain_training_oom(config):
         data, resumed = find_resume_point(config, open_data(config, folder, training=True), folder)
         model = resumed.model if resumed else initial_model(config, data.dataset)
+        check_trainable(config, model.network, data.steps_per_epoch)
         step = resumed.checkpoint.step if resumed else 0
         run = describe_run(config, data, model, folder, step, "scratch")
         warn(config_warnings(config, data, model))

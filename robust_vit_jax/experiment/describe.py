@@ -9,7 +9,7 @@ from robust_vit_jax.evaluation.diagnostics import required_reach, weak_attack_wa
 from robust_vit_jax.experiment.build_data import RunData, build_augmentation, data_workers
 from robust_vit_jax.experiment.build_evaluator import build_evaluator
 from robust_vit_jax.experiment.build_step import chosen_layout, chosen_precision
-from robust_vit_jax.models.classifier import Classifier, parameter_count
+from robust_vit_jax.models.classifier import Classifier, describe_preprocessing, parameter_count
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.runs.workdir import Workdir
 from robust_vit_jax.runtime.devices import make_mesh
@@ -34,12 +34,12 @@ def describe_run(
         "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
         "Data": f"{config.data.name}, {model.num_classes} classes: {len(data.train):,} to "
         f"train on{more}, {len(data.holdout):,} held out, {len(data.test):,} to test",
-        "Images": model.preprocessing.describe(config.data.image_size),
+        "Images": describe_preprocessing(model),
         "Augment": build_augmentation(config, model).describe(),
         "Method": _describe_method(config, data),
         "Steps": f"{config.epochs} epochs × {data.steps_per_epoch:,} steps × "
         f"{config.batch_size} images" + (f", {extra.rows} of them extra" if extra else ""),
-        "Rate": _describe_schedule(config, data),
+        "Rate": _describe_schedule(config, data) + _describe_fine_tuning(config),
         "Devices": _describe_devices(config, data, model),
         "Workdir": f"{workdir}" + (f", resuming after step {step}" if step else ""),
     }
@@ -98,6 +98,16 @@ def _describe_schedule(config: ConfigDict, data: RunData) -> str:
     return ", then ".join(phrases)
 
 
+def _describe_fine_tuning(config: ConfigDict) -> str:
+    optimizer = config.optimizer
+    phrases = {
+        "Nesterov momentum": optimizer.nesterov,
+        f"a layer-wise decay of {optimizer.layer_decay:g}": optimizer.layer_decay != 1,
+        f"frozen: {', '.join(optimizer.freeze)}": optimizer.freeze,
+    }
+    return "".join(f"; {phrase}" for phrase, applies in phrases.items() if applies)
+
+
 def ignored_files_warnings(dataset: Dataset) -> list[str]:
     """Returns a list with one warning if the dataset ignores any files, or else an empty one."""
     if not dataset.ignored:
@@ -122,6 +132,8 @@ def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> lis
         warnings.append(
             f"optimizer.lr={config.optimizer.lr:g} suits SGD, and is large for AdamW. Try 0.001."
         )
+    if config.optimizer.freeze and not (config.model.pretrained or config.model.module):
+        warnings.append("optimizer.freeze keeps random weights as they are. Set model.pretrained.")
     if config.optimizer.warmup_epochs > config.epochs:
         warnings.append(
             "The run ends before the learning rate's peak. Lower optimizer.warmup_epochs."

@@ -19,7 +19,7 @@ from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
 from robust_vit_jax.experiment.overlap import examine_test_images
 from robust_vit_jax.experiment.resume import checked_config, open_data
 from robust_vit_jax.experiment.select_model import SelectedModel, select_model
-from robust_vit_jax.models.classifier import model_digest, parameter_count
+from robust_vit_jax.models.classifier import describe_preprocessing, model_digest, parameter_count
 from robust_vit_jax.models.custom import computes_in_16_bits
 from robust_vit_jax.runs.workdir import Workdir, claim_workdir
 from robust_vit_jax.runtime.console import warn
@@ -86,7 +86,7 @@ def _origins(
             "subset": config.eval.subset,
             "extra_images": bool(stored.get("extra_fingerprint")),
             "test_examples": len(data.dataset.test),
-            "preprocessing": model.preprocessing.describe(config.data.image_size),
+            "preprocessing": describe_preprocessing(model),
         },
     }
 

@@ -47,7 +47,7 @@ def fit(
     mesh, steps_per_epoch = make_mesh(), data.steps_per_epoch
     steps = range(resumed.checkpoint.step if resumed else 0, config.epochs * steps_per_epoch)
     metadata = checkpoint_metadata(config, data, model, resumed)
-    settings = build_step_settings(config, steps_per_epoch, mesh, loss)
+    settings = build_step_settings(config, steps_per_epoch, mesh, loss, model.network)
     model = model.replace(provenance=Provenance())  # Its warnings would repeat every epoch.
     model = with_verified_attention(for_training(model, config, mesh), config, mesh)
     state = resumed_state(model, settings, resumed) if resumed else initial_state(model, settings)

@@ -1,6 +1,6 @@
 """`--mode=plan`: tells whether a config fits a GPU, and the least time that it can take there.
 
-It needs no GPU, no weights and no data.
+It needs no GPU and no data, and reads weights only to learn the architecture of `model.name=auto`.
 """
 
 import dataclasses
@@ -17,11 +17,12 @@ from ml_collections import ConfigDict
 from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
 from robust_vit_jax.attacks.goal import Jobs
 from robust_vit_jax.attacks.protocol import Attack, Context, Victim
-from robust_vit_jax.config.checks import check_divides
+from robust_vit_jax.config.checks import check_divides, check_trainable
 from robust_vit_jax.config.derived import configured_network, evaluation_batch_size, held_out_count
 from robust_vit_jax.config.resolve import flatten, resolve
 from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.evaluation.attack_names import parse_attacks, stages_of
+from robust_vit_jax.experiment.build_model import configured_model
 from robust_vit_jax.experiment.build_step import build_step_settings, for_training
 from robust_vit_jax.experiment.resume import checked_config
 from robust_vit_jax.models.classifier import Classifier, parameter_count
@@ -104,8 +105,12 @@ def _workload(config: ConfigDict) -> Workload:
 
 def abstract_model(config: ConfigDict, **fields: Any) -> Classifier:
     """Returns the config's model with shapes in place of weights. `fields` go to the network."""
-    network = configured_network(config).clone(**fields)
-    facts: Any = {"name": config.model.name, "mean": (0.5,), "std": (0.5,), "class_names": ()}
+    name, network = config.model.name, configured_network(config)
+    if network is None:
+        model, _ = configured_model(config, fields.get("channels"), fields.get("num_classes"))
+        name, network = model.name, model.network
+    network = network.clone(**fields)
+    facts: Any = {"name": name, "mean": (0.5,), "std": (0.5,), "class_names": ()}
     return Classifier(network=network, **facts, **variable_shapes(network))
 
 
@@ -114,7 +119,7 @@ def step_cost(
 ) -> StepCost:
     """Compiles the training step, by default that after the warm-up, and returns its cost."""
     # Any number of steps per epoch will do, since it changes only a few constants.
-    settings = build_step_settings(config, 100, mesh)
+    settings = build_step_settings(config, 100, mesh, network=model.network)
     settings = settings if in_warmup else settings.after_warmup()
     state = jax.eval_shape(initial_state, for_training(model, config, mesh), settings)
     traced = trace_step(mesh, state, jax.eval_shape(lambda: settings))
@@ -203,6 +208,7 @@ def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
     config = resolve(config, dict.fromkeys(automatic, "bfloat16"))
     mesh, data = compile_only_mesh(gpu, devices), _workload(config)
     model = abstract_model(config, num_classes=data.classes, channels=data.channels)
+    check_trainable(config, model.network, data.train // config.batch_size)
     log.info("Compiling for the %s. A large model takes a few minutes.", gpu.title)
     step = step_cost(config, model, mesh)
     # Held-out images are evaluated between epochs, while the training state is in memory.
@@ -252,7 +258,7 @@ def _describe(plan: Plan) -> str:
     images = f"{data.train:,} images to train on, {data.test:,} to test, {data.classes:,} classes"
     verdict = " It does not fit." if plan.evaluation.memory > plan.limit else ""
     lines = {
-        "Model": f"{config.model.name}, {parameter_count(plan.model):,} parameters, in "
+        "Model": f"{plan.model.name}, {parameter_count(plan.model):,} parameters, in "
         f"{config.precision}, at a batch of {config.batch_size}",
         "Data": images + ", all assumed: the data is not at hand" * data.assumed,
         "Devices": f"{plan.mesh.size} × {gpu.title}, with {figure(gpu.memory / GIB)} GiB each, of "

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.checks import check_combinations, check_countable, check_divides
+from robust_vit_jax.config.checks import check_combinations, check_divides
 from robust_vit_jax.config.resolve import Config, flatten
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.errors import UserError
@@ -60,7 +60,6 @@ def open_data(
                 f"out: fewer than one batch of {config.batch_size}. Lower batch_size, or use more "
                 "images."
             )
-        check_countable(config, data.steps_per_epoch)
     return data
 
 

@@ -52,7 +52,7 @@ def select_model(
     if changes.new:
         raise UserError(
             f"{workdir} has no checkpoint, and part of the pretrained model would be random "
-            f"({min(changes.new)}). Train first, or set model.stem=auto."
+            f"({min(changes.new)}). Train first, or leave out the key that replaces it."
         )
     warnings = [
         f"The weights were not trained at these sizes ({reason}). Set data.image_size and "

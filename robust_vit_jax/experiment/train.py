@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from robust_vit_jax.config.checks import check_trainable
 from robust_vit_jax.config.resolve import Config, flatten
 from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.data.in_memory import Arrays
@@ -80,6 +81,7 @@ def train(
             on_leader(lambda: check_none_unfinished(folder.local))
             new_model = functools.partial(initial_model, config, data.dataset, user_code)
             model = resumed.model if resumed else together(new_model)
+            check_trainable(config, model.network, data.steps_per_epoch)
             user_code.check_trainable(config, model)
             start = "scratch" if variables is None else "those variables"
             log.info("%s", describe_run(config, data, model, folder, step, start))

@@ -7,9 +7,10 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.evaluation.markdown import describe_checkpoint, to_markdown
 from robust_vit_jax.evaluation.report import CheckpointFacts, Report
-from robust_vit_jax.models.classifier import Classifier, parameter_count
+from robust_vit_jax.exporting.robustbench import robustbench_section
+from robust_vit_jax.models.catalog import FAMILIES
+from robust_vit_jax.models.classifier import Classifier, describe_preprocessing, parameter_count
 from robust_vit_jax.models.provenance import TRAINING_IMAGES
-from robust_vit_jax.models.vit import TIMM_VIT_EPS
 from robust_vit_jax.storage.files import to_json
 from robust_vit_jax.text import format_length, verbatim
 
@@ -36,14 +37,9 @@ import timm
 
 model = timm.create_model("local-dir:.", pretrained=True).eval()
 ```"""
-_OTHER_STEM = """\
-timm has no argument for this model's {stem}, so its own loader stops at the
-weights of `{layer}`. `RobustModel` replaces that layer before it loads them, and
-`RobustModel().model` is the timm network."""
-_STEMS = {
-    "cifar": _OTHER_STEM.format(stem="3×3 first convolution", layer="conv1"),
-    "conv": _OTHER_STEM.format(stem="convolutional stem", layer="patch_embed.proj"),
-}
+_NOT_IN_TIMM = """\
+timm's own loader cannot build this model's {lack}. `RobustModel` does, and
+`RobustModel().model` holds the weights."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +61,13 @@ def model_card(model: Classifier, history: History | None) -> str:
         f"# {model.name}",
         f"An image classifier with {model.num_classes:,} classes and {parameter_count(model):,} "
         f"parameters, exported by robust_vit_jax. Its preprocessing is a "
-        f"{model.preprocessing.describe(size)}. `config.json` has the class names and the "
+        f"{describe_preprocessing(model)}. `config.json` has the class names and the "
         "normalisation.",
         "## Use",
         _WRAPPER.format(channels=channels, size=size),
-        _STEMS.get(getattr(model.network, "stem", ""), _TIMM),
+        *_timm_section(model),
+        *robustbench_section(model, history.config if history else None),
     ]
-    if (eps := getattr(model.network, "norm_eps", TIMM_VIT_EPS)) != TIMM_VIT_EPS:
-        parts.append(
-            f"That loader leaves LayerNorm's ε at {TIMM_VIT_EPS:g}, which moves the logits "
-            f"slightly. `RobustModel` sets this model's {eps:g}."
-        )
     parts += ["## Recipe", *(_recipe(history) if history else ["Not recorded."])]
     parts += [f"**Warning:** {warning}" for warning in model.provenance.warnings]
     if model.provenance.training_images is not None:
@@ -89,6 +81,22 @@ def model_card(model: Classifier, history: History | None) -> str:
     else:
         parts += ["## Robustness report", "No evaluation of these weights is on record."]
     return "\n\n".join(parts) + "\n"
+
+
+def _timm_section(model: Classifier) -> list[str]:
+    """Returns how timm's own loader opens the model, or why it cannot."""
+    network = model.network
+    enlarges = "enlarging of its input" if network.side != network.image_size else ""
+    if lack := FAMILIES[network.family].timm_lacks(network) or enlarges:
+        return [_NOT_IN_TIMM.format(lack=lack)]
+    eps, timms = (getattr(network, name, None) for name in ("norm_eps", "timm_norm_eps"))
+    if eps == timms:
+        return [_TIMM]
+    return [
+        _TIMM,
+        f"That loader leaves LayerNorm's ε at {timms:g}, which moves the logits slightly. "
+        f"`RobustModel` sets this model's {eps:g}.",
+    ]
 
 
 def _recipe(history: History) -> list[str]:

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, in the precision and layout that a network is given.
+"""Matrix products, in the precision and layout that a network is given.
 
 Neither setting changes a parameter, and they change results by rounding only. Sums are always
 accumulated in float32.
@@ -68,44 +68,6 @@ def matmul(subscripts: str, a: jax.Array, b: jax.Array, arithmetic: Arithmetic) 
         # By default, GPUs and TPUs round float32 operands.
         return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
     return _mixed_matmul(subscripts, (a.dtype, b.dtype, arithmetic.activations), a, b)
-
-
-def convolve(x: jax.Array, kernel: jax.Array, stride: int, arithmetic: Arithmetic) -> jax.Array:
-    """Convolves x[batch, h, w, in] with kernel[size, size, in, out], padding by size // 2."""
-    as_matmul = functools.partial(_im2col_conv, stride=stride, arithmetic=arithmetic)
-    native = functools.partial(_native_conv, stride=stride, arithmetic=arithmetic)
-    if len(kernel) != 3:
-        return (as_matmul if len(kernel) == 1 else native)(x, kernel)
-    # On a CPU, XLA's convolutions are far slower than its matmuls, above all in the backward pass.
-    return jnp.asarray(jax.lax.platform_dependent(x, kernel, cpu=as_matmul, default=native))
-
-
-def _taps(x: jax.Array, size: int, stride: int) -> list[jax.Array]:
-    """Returns the view of the zero-padded x[batch, h, w, c] for each position in the kernel."""
-    _, height, width, _ = x.shape
-    x = jnp.pad(x, ((0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)))
-    strided = functools.partial(jax.lax.slice_in_dim, stride=stride)
-    rows = [strided(x, top, top + height, axis=1) for top in range(size)]
-    return [strided(row, left, left + width, axis=2) for row in rows for left in range(size)]
-
-
-def _im2col_conv(x: jax.Array, kernel: jax.Array, stride: int, arithmetic: Arithmetic) -> jax.Array:
-    patches = jnp.concatenate(_taps(x, len(kernel), stride), axis=-1)
-    flat = patches.reshape(-1, patches.shape[-1]), kernel.reshape(-1, kernel.shape[-1])
-    return matmul("ni,io->no", *flat, arithmetic).reshape(*patches.shape[:-1], -1)
-
-
-def _native_conv(x: jax.Array, kernel: jax.Array, stride: int, arithmetic: Arithmetic) -> jax.Array:
-    size, precision = len(kernel), arithmetic.precision
-    # The result is rounded too, because JAX cannot differentiate a convolution of mixed types.
-    return jax.lax.conv_general_dilated(
-        x.astype(precision),
-        kernel.astype(precision),
-        (stride, stride),
-        [(size // 2, size // 2)] * 2,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        precision=jax.lax.Precision.HIGHEST if precision == "float32" else None,
-    ).astype(arithmetic.activations)
 
 
 def _bfloat16_einsum(subscripts: str, a: jax.Array, b: jax.Array, result_type: Any) -> jax.Array:

@@ -51,7 +51,7 @@ def _calls(network: Network, batch_size: int) -> list[_Call]:
         return q
 
     traced = network.clone(arithmetic=dataclasses.replace(network.arithmetic, fused_attention=spy))
-    side = network.image_size
+    side = network.side
     images = jax.ShapeDtypeStruct((batch_size, side, side, network.channels), jnp.float32)
     jax.eval_shape(traced.apply, variable_shapes(network.clone(arithmetic=Arithmetic())), images)
     return list(calls)

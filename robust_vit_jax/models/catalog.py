@@ -7,12 +7,21 @@ from numbers import Real
 from typing import Any
 
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.models import convit, resnet, swin, vit
+from robust_vit_jax.models import convit, convnext, preact_resnet, resnet, swin, vit_family
 from robust_vit_jax.models.custom import CUSTOM, Custom, custom_fields, custom_from_fields
 from robust_vit_jax.models.family import Family
 from robust_vit_jax.models.network import Network
 
-_RECORDS = (vit.FAMILY, convit.FAMILY, swin.FAMILY, resnet.FAMILY)
+AUTO = "auto"  # As a model's name, this stands for the architecture of the pretrained weights.
+_RECORDS = (
+    vit_family.FAMILY,
+    convit.FAMILY,
+    swin.FAMILY,
+    convnext.FAMILY,
+    resnet.FAMILY,
+    preact_resnet.FAMILY,
+)
+_NOT_STORED = ("parent", "name", "arithmetic", "remat", "frozen")
 
 
 def index_families(records: Iterable[Family]) -> tuple[dict[str, Family], dict[str, Network]]:
@@ -27,7 +36,8 @@ def index_families(records: Iterable[Family]) -> tuple[dict[str, Family], dict[s
             family = getattr(type(network), "family", "")
             if not family or families.setdefault(family, record) is not record or name in networks:
                 raise TypeError(f"{name} needs a `family` and a model name that no other one has.")
-            _ = network.num_blocks, network.tokens  # Each raises if the class does not define it.
+            # Each of these raises if the class does not define it.
+            _ = network.num_blocks, network.tokens, network.body
             networks[name] = network
     return families, networks
 
@@ -35,30 +45,57 @@ def index_families(records: Iterable[Family]) -> tuple[dict[str, Family], dict[s
 FAMILIES, NETWORKS = index_families(_RECORDS)
 
 
+def all_choices(field: str) -> tuple[str, ...]:
+    """Returns the words that any family takes for a field such as `stem`."""
+    words = (word for family in FAMILIES.values() for word in family.choices.get(field, ()))
+    return tuple(dict.fromkeys(words))
+
+
 def make_network(name: str, **sizes: Any) -> Network:
     """Returns the named network, with each of `sizes` that is not None replacing its default."""
     if name not in NETWORKS:
         raise unknown("model name", name, NETWORKS)
-    named = NETWORKS[name]
+    return with_sizes(name, NETWORKS[name], sizes)
+
+
+def with_sizes(name: str, network: Network, sizes: Mapping[str, Any]) -> Network:
+    """Returns the network with each of `sizes` that is not None, after checking them."""
     given = {size: value for size, value in sizes.items() if value is not None}
-    for size in given.keys() - network_fields(named):
+    family = FAMILIES[network.family]
+    for size in given.keys() - all_fields(network):
         similar = {"depth": "stages", "stages": "depth"}.get(size, "")
-        cure = f"Set {similar} instead" if hasattr(named, similar) else "Leave it out"
+        cure = f"Set {similar} instead" if hasattr(network, similar) else "Leave it out"
         raise UserError(f"{name} has no {size}. {cure}.")
-    network = named.clone(**{size: _checked(size, value) for size, value in given.items()})
+    for size, value in given.items():
+        if size not in family.choices:
+            given[size] = _checked(size, value)
+        elif value not in family.choices[size]:
+            raise unknown(f"{size} for a {family.title}", str(value), family.choices[size])
+    network = network.clone(**given)
+    if network.side < network.image_size:
+        raise UserError(
+            f"enlarged_size={network.side} is less than the image size {network.image_size}. "
+            "Raise it, or leave it out."
+        )
     network.check_sizes()
     return network
+
+
+def all_fields(network: Network) -> dict[str, Any]:
+    """Returns the fields that decide which function a network computes."""
+    names = (field.name for field in dataclasses.fields(network))
+    return {name: getattr(network, name) for name in names if name not in _NOT_STORED}
 
 
 def network_fields(network: Network) -> dict[str, Any]:
     """Returns the values that `network_from_fields` needs, besides the family, to rebuild it."""
     if isinstance(network, Custom):
         return custom_fields(network)
-    return {
-        field.name: getattr(network, field.name)
-        for field in dataclasses.fields(network)
-        if field.name not in ("parent", "name", "arithmetic", "remat")
-    }
+    fields = all_fields(network)
+    for field in dataclasses.fields(network):
+        if field.metadata.get("optional") and fields[field.name] == field.default:
+            del fields[field.name]
+    return fields
 
 
 def network_from_fields(family: str, fields: Mapping[str, Any], module: Any = None) -> Network:
@@ -80,9 +117,7 @@ def _checked(size: str, value: Any) -> Any:
         if isinstance(value, str | Real) or not len(value):
             raise UserError(f"stages is {value!r}. Give each stage's blocks, as in (2, 2, 6, 2).")
         return tuple(_checked("number of blocks in a stage", blocks) for blocks in value)
-    if size == "stem":
-        return value
-    cast, kind = (float, "number") if size == "mlp_ratio" else (int, "whole number")
+    cast, kind = (float, "number") if size in ("mlp_ratio", "norm_eps") else (int, "whole number")
     if isinstance(value, str) or not (0 < value < math.inf and cast(value) == value):
         raise UserError(f"The model's {size} is {value!r}. Give a positive {kind}.")
     return cast(value)

@@ -18,6 +18,7 @@ from robust_vit_jax.models.catalog import network_fields, network_from_fields
 from robust_vit_jax.models.custom import Custom
 from robust_vit_jax.models.naming import digest
 from robust_vit_jax.models.network import Network, initialize, unstacked
+from robust_vit_jax.models.parts import without_frozen_gradients
 from robust_vit_jax.models.preprocessing import HALVES, Preprocessing
 from robust_vit_jax.models.provenance import Provenance, stored_provenance
 
@@ -50,7 +51,7 @@ class Classifier(struct.PyTreeNode):
 
     @property
     def num_blocks(self) -> int:
-        """The number of blocks that have attention. It is 0 in a ResNet."""
+        """The number of blocks that have attention. It is 0 in a convolutional network."""
         return self.network.num_blocks
 
     @property
@@ -157,8 +158,20 @@ def parameter_count(model: Classifier) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(model.params))
 
 
+def describe_preprocessing(model: Classifier) -> str:
+    """Returns, in words, how an image becomes the network's input."""
+    size, side = model.network.image_size, model.network.side
+    enlarged = f", which the model enlarges to {side}×{side}" if side != size else ""
+    return model.preprocessing.describe(size) + enlarged
+
+
 def _normalized(model: Classifier, images: jax.Array) -> jax.Array:
-    return (images - jnp.array(model.mean)) / jnp.array(model.std)
+    """Returns the network's input: the images normalised, and enlarged if the model does that."""
+    images = (images - jnp.array(model.mean)) / jnp.array(model.std)
+    if model.network.side == model.network.image_size:
+        return images
+    side = model.network.side
+    return jax.image.resize(images, (len(images), side, side, images.shape[-1]), "bilinear")
 
 
 @jax.jit
@@ -182,8 +195,9 @@ class TrainingMode:
         rows = jnp.arange(len(images)) if self._rows is None else self._rows
         if len(rows) != len(images):  # A user's objective has built a different batch.
             rows = rows[0] * len(images) + jnp.arange(len(images))
+        params = without_frozen_gradients(self.model.network, self.model.params)
         logits, updated = self.model.network.apply(
-            {**variables(self.model), "batch": {"rows": rows}},
+            {**variables(self.model), "params": params, "batch": {"rows": rows}},
             _normalized(self.model, images),
             train=True,
             # Micro-batches share a key, so a user's dropout needs a separate one for each.

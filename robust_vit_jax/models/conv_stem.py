@@ -1,16 +1,17 @@
 """The convolutional stem of Singh, Croce and Hein, 2023, arXiv 2303.01870."""
 
 import functools
+import re
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 
-from robust_vit_jax.models.arithmetic import Arithmetic, convolve
-from robust_vit_jax.models.layers import LayerNorm, gelu
-from robust_vit_jax.runtime.devices import with_gathered_kernel
+from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.models.convolution import convolve
+from robust_vit_jax.models.layers import Conv, LayerNorm, gelu
 
-CONV_STEM = "patch_embed.proj.stem"  # The checkpoints of Singh et al. use this prefix.
-_FIRST_WIDTH = 48
+CONV_STEM = "patch_embed.proj.stem"  # The ViTs of Singh et al. use this prefix.
 
 
 def halvings(patch_size: int) -> int:
@@ -18,33 +19,24 @@ def halvings(patch_size: int) -> int:
     return patch_size.bit_length() - 1
 
 
-class _Halve(nn.Module):
-    features: int
-    arithmetic: Arithmetic
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        shape = (3, 3, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        layer = functools.partial(convolve, stride=2, arithmetic=self.arithmetic)
-        bias = self.param("bias", nn.initializers.zeros, shape[-1:])
-        x = with_gathered_kernel(layer, x, kernel)
-        return x + bias.astype(x.dtype)
+def conv_stem_rules(prefix: str) -> tuple[tuple[str, Callable[[re.Match[str]], str]], ...]:
+    """Returns the name rules for a `ConvStem` named `stem`, as one `nn.Sequential` in PyTorch."""
+    return (
+        (r"^stem/conv(\d)", lambda match: f"{prefix}/{3 * int(match[1])}"),
+        (r"^stem/norm(\d)", lambda match: f"{prefix}/{3 * int(match[1]) + 1}"),
+    )
 
 
 class ConvStem(nn.Module):
-    """Halves the image and doubles its channels until each position stands for one patch.
+    """3×3 convolutions, each followed by LayerNorm and GELU. `layers` has each width and stride."""
 
-    The paper has patches of 16 pixels a side, and so four convolutions. The output is float[batch,
-    patches, channels].
-    """
-
-    patch_size: int
+    layers: tuple[tuple[int, int], ...]
     arithmetic: Arithmetic
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for stage in range(halvings(self.patch_size)):
-            x = _Halve(_FIRST_WIDTH * 2**stage, self.arithmetic, name=f"conv{stage}")(x)
-            x = gelu(LayerNorm(1e-6, name=f"norm{stage}")(x))
-        return x.reshape(len(x), -1, x.shape[-1])
+        for index, (width, stride) in enumerate(self.layers):
+            operation = functools.partial(convolve, stride=stride, arithmetic=self.arithmetic)
+            x = Conv((3, 3, x.shape[-1], width), operation, name=f"conv{index}")(x)
+            x = gelu(LayerNorm(1e-6, name=f"norm{index}")(x))
+        return x

@@ -61,6 +61,10 @@ class ConViT(Transformer):
     def tokens(self) -> int:
         return self.grid**2
 
+    @property
+    def body(self) -> dict[str, int]:
+        return {"blocks": self.depth - 2, "plain_block": 1, "last_block": 1}
+
     @nn.nowrap
     def check_sizes(self) -> None:
         super().check_sizes()
@@ -92,13 +96,14 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     return {
         "depth": weights.count_numbered(r"blocks\."),
         **sizes,
+        "mlp_ratio": weights.mlp_ratio("blocks.0"),
         "heads": len(weights.tensors[_GATE]),
         "image_size": weights.image_size(sizes["patch_size"], extra_tokens=0),
     }
 
 
 def _timm_model(name: str, network: ConViT) -> tuple[str, Sizes]:
-    return name, network.timm_arguments | {
+    return name if name in FAMILY.networks else "convit_base", network.timm_arguments | {
         "embed_dim": network.width // network.heads,  # In timm's ConViT, this is a head's width.
         "depth": network.depth,
         "local_up_to_layer": network.depth - 2,

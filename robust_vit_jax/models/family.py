@@ -8,12 +8,13 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.network import Network
+from robust_vit_jax.models.preprocessing import IMAGENET, Normalization
 
 Tensors = dict[str, np.ndarray]
 Sizes = dict[str, Any]
@@ -28,6 +29,21 @@ TRANSFORMER_SETTINGS = {
 }
 
 
+class Untold(NamedTuple):
+    """Stands for a field that a checkpoint does not show, so that the user must give it."""
+
+    question: str
+    answers: str
+
+
+def unsupported(cause: str) -> UserError:
+    """Returns the error for weights of an architecture that this package does not have."""
+    return UserError(
+        f"{cause}. docs/models.md lists the architectures that can be loaded. To evaluate any "
+        "other, build it in PyTorch and wrap it with rv.from_torch."
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Pretrained:
     """A checkpoint's tensors in timm's layout, and what the JSON files beside them say.
@@ -36,9 +52,11 @@ class Pretrained:
         source: the path or Hub name that the user gave.
         config: the contents of config.json, and any settings that are saved with the tensors.
         preprocessor: the contents of transformers' preprocessor_config.json.
-        origin: who wrote the file: `authors` (Mo et al.), `export`, `transformers`, or empty.
+        origin: who wrote the file: `authors` (Mo et al.), this package's `export`, or empty.
         guesses: a sentence for each assumption that was made in reading it.
         training_images: see `Provenance`.
+        layout: whose names the tensors had in the file; see `weights/foreign.py`.
+        normalization: that of a normalising layer among the file's tensors.
     """
 
     source: str
@@ -48,6 +66,14 @@ class Pretrained:
     origin: str
     guesses: tuple[str, ...] = ()
     training_images: np.ndarray | None = None
+    layout: str = "timm"
+    normalization: Normalization | None = None
+
+    @property
+    def title(self) -> str:
+        """The source, and the architecture if the checkpoint names one, for messages."""
+        named = self.config.get("architecture") or self.config.get("model_type")
+        return f"{self.source}, a {named}," if named else self.source
 
     def count_numbered(self, prefix: str) -> int:
         """Counts the distinct numbers that follow the pattern `prefix` in the tensors' names."""
@@ -59,15 +85,23 @@ class Pretrained:
         width, channels, patch_size, _ = self.tensors["patch_embed.proj.weight"].shape
         return {"width": width, "channels": channels, "patch_size": patch_size}
 
+    def mlp_ratio(self, block: str) -> float:
+        """Returns a ratio r for which ⌊r · width⌋ is the hidden width of that block's MLP."""
+        hidden, width = self.tensors[f"{block}.mlp.fc1.weight"].shape
+        return float(
+            hidden / width if int(hidden / width * width) == hidden else (hidden + 0.5) / width
+        )
+
     def image_size(self, patch_size: int, extra_tokens: int) -> int:
         """Returns the side of the images that the position embeddings are for."""
         patches = self.tensors["pos_embed"].shape[1] - extra_tokens
-        if math.isqrt(patches) ** 2 != patches:
-            raise UserError(
-                f"{self.source} is not a ViT with one class token and a square grid of patches. "
-                "Choose a plain ViT, DeiT or ConViT."
-            )
+        if not is_square(patches):
+            raise unsupported(f"{self.title} has no square grid of position embeddings")
         return patch_size * math.isqrt(patches)
+
+
+def is_square(number: int) -> bool:
+    return number > 0 and math.isqrt(number) ** 2 == number
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,7 +114,7 @@ class Family:
         markers: names of tensors that all its checkpoints have. Of several families whose markers
             a checkpoint has, the one with the most markers is chosen.
         read_sizes: returns the network's fields as far as a checkpoint and its settings show them.
-            The import finds `num_classes` by itself.
+            A field that the user must give is `Untold`. The import finds `num_classes` by itself.
         timm_names: a pattern of the names, in timm, of the architectures that the network computes.
         supported_settings: for each setting of timm or transformers that can change the function
             without changing the tensors, a pattern of the values that the network computes.
@@ -90,9 +124,13 @@ class Family:
         first_conv: timm's name for the layer that reads the pixels.
         timm_model: from the model's name and its network, returns the architecture and the
             arguments for `timm.create_model`, apart from `in_chans` and `num_classes`.
-        stems: the values of `model.stem` that the network takes.
-        adopted_fields: fields that are taken from a checkpoint. Other sizes must match the model's,
-            unless the weights can be resized.
+        timm_lacks: names what timm's loader cannot build of a network, or returns "". The class in
+            `exporting/robust_model.py` must then build it.
+        choices: for each field that is a word, such as `stem`, the values that the network takes.
+        adopted_fields: fields that are taken from a checkpoint, unless the user gives them. Other
+            sizes must match the model's, unless the weights can be resized.
+        usual_normalization: from the model's name and its network, returns the normalisation of
+            its published weights, or None if they differ among themselves.
         check_import: takes the checkpoint, the model's name, its network, the checkpoint's sizes
             and the user's. It raises a UserError if the import would compute another function, and
             returns a sentence for each guess.
@@ -110,7 +148,9 @@ class Family:
     head: str
     first_conv: str
     timm_model: Callable[[str, Any], tuple[str, Sizes]]
-    stems: tuple[str, ...] = ()
+    timm_lacks: Callable[[Any], str] = lambda _: ""
+    choices: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     adopted_fields: tuple[str, ...] = ()
+    usual_normalization: Callable[[str, Any], Normalization | None] = lambda *_: IMAGENET
     check_import: Callable[[Pretrained, str, Any, Sizes, Sizes], list[str]] = lambda *_: []
     with_timm_constants: Callable[[Any, Any], tuple[Network, Any]] = lambda *pair: pair

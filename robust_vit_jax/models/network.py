@@ -1,5 +1,6 @@
 """The base classes of all networks, and helpers for their parameters."""
 
+import dataclasses
 import functools
 import re
 from typing import Any, ClassVar
@@ -12,6 +13,14 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.arithmetic import Arithmetic
 
 STACKED = re.compile(r"blocks|stage\d+")  # These scopes stack their blocks along axis 0.
+
+
+def optional(default: Any) -> Any:
+    """Declares a field of a network that is stored only if it differs from its default.
+
+    A model that does not use the field then has the same description and digest in every release.
+    """
+    return dataclasses.field(default=default, metadata={"optional": True})
 
 
 def is_kernel(path: tuple[Any, ...]) -> bool:
@@ -39,7 +48,7 @@ def _unstack(blocks: Any) -> tuple[Any, ...]:
 
 
 class Network(nn.Module):
-    """The base class of modules that map normalised float[batch, size, size, channels] to logits.
+    """The base class of modules that map normalised float[batch, side, side, channels] to logits.
 
     A call's `skip` is ARD's bool[num_blocks]. With `train`, a network may update the collection
     `batch_stats`, and sample from the random stream `drop_path` for the images whose indices are in
@@ -50,6 +59,8 @@ class Network(nn.Module):
         batch_dependent: whether, in training, one image's logits may depend on the other images.
         masks_own_patches: whether PRM's patches are by default the network's patches.
         remat: whether the backward pass recomputes each block rather than store its activations.
+        enlarged_size: the side to which the `Classifier` enlarges its images, or 0 for none.
+        frozen: the parts that training leaves as they are; see `models/parts.py`.
     """
 
     family: ClassVar[str]
@@ -60,6 +71,26 @@ class Network(nn.Module):
     num_classes: int = 1000
     arithmetic: Arithmetic = Arithmetic()
     remat: bool = False
+    enlarged_size: int = optional(0)
+    frozen: tuple[str, ...] = ()
+
+    @property
+    def side(self) -> int:
+        """The side of the images that the first layer reads."""
+        return self.enlarged_size or self.image_size
+
+    @property
+    def body(self) -> dict[str, int]:
+        """The number of blocks in each scope between the stem and the last norm, in order.
+
+        A scope with no block, such as a layer that downsamples, counts as part of the next block.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define body.")
+
+    @property
+    def generic_name(self) -> str:
+        """The model's name if its sizes are those of no `model.name`."""
+        return self.family
 
     @property
     def num_blocks(self) -> int:
@@ -121,13 +152,13 @@ class Transformer(Network):
     @property
     def grid(self) -> int:
         """The number of patches along one side of the image."""
-        return self.image_size // self.patch_size
+        return self.side // self.patch_size
 
     @property
     def timm_arguments(self) -> dict[str, Any]:
         """The sizes, as the arguments that all of timm's transformers take."""
         return {
-            "img_size": self.image_size,
+            "img_size": self.side,
             "patch_size": self.patch_size,
             "embed_dim": self.width,
             "num_heads": self.heads,
@@ -136,11 +167,13 @@ class Transformer(Network):
 
     @nn.nowrap
     def check_sizes(self) -> None:
-        if self.image_size % self.patch_size:
-            divisors = [n for n in range(1, self.image_size) if self.image_size % n == 0]
+        if self.side % self.patch_size:
+            divisors = [n for n in range(1, self.side) if self.side % n == 0]
+            multiple = self.side + -self.side % self.patch_size
             raise UserError(
-                f"The patch size {self.patch_size} does not divide the image size "
-                f"{self.image_size}. Choose a patch_size from: {', '.join(map(str, divisors))}."
+                f"The patch size {self.patch_size} does not divide the image size {self.side}. "
+                f"Choose a patch_size from: {', '.join(map(str, divisors))}. Or set enlarged_size "
+                f"to a multiple of {self.patch_size}, such as {multiple}."
             )
         if self.width % self.heads:
             raise UserError(
@@ -156,9 +189,20 @@ class Transformer(Network):
         return patches.reshape(batch, grid**2, -1)
 
 
+def staged_body(downsampling: str, stages: tuple[int, ...]) -> dict[str, int]:
+    """Returns `Network.body` for stacked stages, each after a scope that downsamples."""
+    pairs = (((f"{downsampling}{i}", 0), (f"stage{i}", depth)) for i, depth in enumerate(stages))
+    return dict(scope for pair in pairs for scope in pair)
+
+
+def separate_body(stages: tuple[int, ...]) -> dict[str, int]:
+    """Returns `Network.body` for blocks that each have a scope, named `block1_0` and so on."""
+    return {f"block{s + 1}_{index}": 1 for s, depth in enumerate(stages) for index in range(depth)}
+
+
 def initialize(network: Network, key: jax.Array) -> dict[str, Any]:
     """Returns new `params` and `batch_stats`. Under jit, only those that are used are sampled."""
-    images = jnp.zeros((1, network.image_size, network.image_size, network.channels))
+    images = jnp.zeros((1, network.side, network.side, network.channels))
     return {"batch_stats": {}, **network.init(key, images)}
 
 

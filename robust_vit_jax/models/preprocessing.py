@@ -13,6 +13,7 @@ Normalization = tuple[tuple[float, ...], tuple[float, ...]]
 HALVES: Normalization = (0.5,), (0.5,)
 IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CIFAR10: Normalization = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
+CLIP: Normalization = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 Resize = Callable[[np.ndarray, int, int, str], np.ndarray]
 _STRIP = 100  # Beyond this aspect ratio, an image is resized in a way that needs less memory.
 

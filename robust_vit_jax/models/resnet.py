@@ -8,25 +8,23 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.models.arithmetic import Arithmetic, convolve, in_float32
-from robust_vit_jax.models.family import Family, Pretrained, Sizes
-from robust_vit_jax.models.layers import head
-from robust_vit_jax.models.network import Network
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.models.convolution import convolve
+from robust_vit_jax.models.family import Family, Pretrained, Sizes, Untold
+from robust_vit_jax.models.layers import batch_norm, he_normal, head
+from robust_vit_jax.models.network import Network, separate_body
+from robust_vit_jax.models.parts import is_frozen
+from robust_vit_jax.models.preprocessing import IMAGENET
 from robust_vit_jax.runtime.devices import with_gathered_kernel
+from robust_vit_jax.text import verbatim
 
-# Each stem gives the size and the stride of the first convolution. Max pooling follows either.
-STEMS = {"imagenet": (7, 2), "cifar": (3, 1)}
-_he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
-
-
-@in_float32
-def _normalize(x: jax.Array, mean: jax.Array, factor: jax.Array, bias: jax.Array) -> jax.Array:
-    return (x - mean) * factor + bias
+# Each stem gives the size and the stride of the first convolution, and whether max pooling follows.
+STEMS = {"imagenet": (7, 2, True), "cifar": (3, 1, True), "cifar_no_pool": (3, 1, False)}
 
 
 class ConvNorm(nn.Module):
-    """A convolution, then BatchNorm with PyTorch's ε, momentum and unbiased running variance."""
+    """A convolution, then BatchNorm."""
 
     features: int
     size: int
@@ -36,23 +34,9 @@ class ConvNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        shape = (self.features,)
-        kernel = self.param("kernel", _he_normal, (self.size, self.size, x.shape[-1], *shape))
-        scale = self.param("scale", self.scale_init, shape)
-        bias = self.param("bias", nn.initializers.zeros, shape)
-        running_mean = self.variable("batch_stats", "mean", jnp.zeros, shape)
-        running_var = self.variable("batch_stats", "var", jnp.ones, shape)
-
+        kernel = self.param("kernel", he_normal, (self.size, self.size, x.shape[-1], self.features))
         layer = functools.partial(convolve, stride=self.stride, arithmetic=self.arithmetic)
-        x = with_gathered_kernel(layer, x, kernel)
-        mean, var = running_mean.value, running_var.value
-        if train:
-            # Under jit, the statistics span the global batch, however it is split over devices.
-            wide, count = x.astype(jnp.float32), x[..., 0].size
-            mean, var = wide.mean(axis=(0, 1, 2)), wide.var(axis=(0, 1, 2))
-            running_mean.value += 0.1 * (mean - running_mean.value)
-            running_var.value += 0.1 * (var * (count / max(count - 1, 1)) - running_var.value)
-        return _normalize(x, mean, scale * jax.lax.rsqrt(var + 1e-5), bias)
+        return batch_norm(self, with_gathered_kernel(layer, x, kernel), train, self.scale_init)
 
 
 class Block(nn.Module):
@@ -96,12 +80,20 @@ class ResNet(Network):
 
     @property
     def tokens(self) -> int:
-        return math.ceil(self.image_size / STEMS[self.stem][1] / 8) ** 2
+        _, stride, pools = STEMS[self.stem]
+        return math.ceil(self.side / stride / (8 if pools else 4)) ** 2
+
+    @property
+    def body(self) -> dict[str, int]:
+        return separate_body(self.stages)
+
+    @property
+    def generic_name(self) -> str:
+        layers = 2 + sum(self.stages) * (3 if self.bottleneck else 2)
+        return f"wide_resnet{layers}_{self.widen}" if self.widen > 1 else f"resnet{layers}"
 
     @nn.nowrap
     def check_sizes(self) -> None:
-        if self.stem not in STEMS:
-            raise unknown("stem", self.stem, STEMS)
         if len(self.stages) != 4:
             raise UserError(f"A ResNet has 4 stages, not {len(self.stages)}. Give four numbers.")
 
@@ -109,8 +101,10 @@ class ResNet(Network):
     def __call__(
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
     ) -> jax.Array:
-        x = nn.relu(ConvNorm(64, *STEMS[self.stem], self.arithmetic, name="stem")(images, train))
-        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        size, stride, pools = STEMS[self.stem]
+        stem = ConvNorm(64, size, stride, self.arithmetic, name="stem")
+        x = nn.relu(stem(images, train and not is_frozen(self, "stem")))
+        x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1))) if pools else x
         for stage, depth in enumerate(self.stages):
             width = self.width * 2**stage
             inside = width * self.widen
@@ -119,8 +113,9 @@ class ResNet(Network):
                 basic = ((width, 3, stride), (width, 3, 1))
                 bottleneck = ((inside, 1, 1), (inside, 3, stride), (4 * width, 1, 1))
                 layers = bottleneck if self.bottleneck else basic
-                block = self.block(Block, static_argnums=2)
-                x = block(layers, self.arithmetic, name=f"block{stage + 1}_{index}")(x, train)
+                name = f"block{stage + 1}_{index}"
+                block = self.block(Block, static_argnums=2)(layers, self.arithmetic, name=name)
+                x = block(x, train and not is_frozen(self, name))
         return head(self.num_classes)(x.mean(axis=(1, 2), dtype=jnp.float32))
 
 
@@ -131,7 +126,7 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     width = inside if outside is None else len(outside) // 4
     return {
         "channels": channels,
-        "stem": {kernel: stem for stem, (kernel, _) in STEMS.items()}[size],
+        **{7: {"stem": "imagenet"}, 3: _small_stem(weights)}[size],
         "stages": tuple(weights.count_numbered(rf"layer{stage}\.") for stage in (1, 2, 3, 4)),
         "width": width,
         "bottleneck": outside is not None,
@@ -139,19 +134,37 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     }
 
 
-def _check_stem(weights: Pretrained, name: str, _: ResNet, found: Sizes, given: Sizes) -> list[str]:
-    if found["stem"] == "cifar" and weights.origin != "export" and "stem" not in given:
-        raise UserError(
-            f"{weights.source} starts with a 3×3 convolution. Our ResNet follows that with max "
-            "pooling, as the paper does, but most CIFAR ResNets do not. If these weights were "
-            "trained with max pooling, set stem=cifar."
-        )
+def _small_stem(weights: Pretrained) -> Sizes:
+    """Returns the fields of a ResNet that starts with a 3×3 convolution."""
+    if weights.layout == "cifar_resnet":
+        return {"stem": "cifar_no_pool", "image_size": 32}
+    if weights.origin == "export":
+        return {"stem": "cifar"}
+    answers = "cifar if it does, as in the paper, or cifar_no_pool, as in most CIFAR ResNets"
+    return {"stem": Untold("whether max pooling follows its 3×3 convolution", answers)}
+
+
+def _check_stem(
+    weights: Pretrained, name: str, network: ResNet, found: Sizes, given: Sizes
+) -> list[str]:
+    source = verbatim(weights.source)
+    if {found.get("stem"), network.stem} == {"cifar", "cifar_no_pool"} and (
+        weights.config or weights.origin != "export"
+    ):
+        return [f"{source} has stem={found['stem']}, and is run with stem={network.stem}."]
+    if network.stem == "cifar" and not (weights.config or "stem" in given):
+        return [f"{source} lacks its config.json, and is taken to have max pooling."]
     return []
 
 
 def _timm_model(name: str, network: ResNet) -> tuple[str, Sizes]:
     widths = [network.width * 2**stage for stage in range(len(network.stages))]
-    return name, {"layers": list(network.stages), "channels": widths}
+    arguments: Sizes = {"layers": list(network.stages), "channels": widths}
+    if not network.bottleneck:
+        return "resnet18", arguments
+    if network.widen > 2:
+        arguments["base_width"] = 64 * network.widen
+    return "wide_resnet50_2" if network.widen > 1 else "resnet50", arguments
 
 
 FAMILY = Family(
@@ -191,6 +204,8 @@ FAMILY = Family(
     head="fc",
     first_conv="conv1",
     timm_model=_timm_model,
-    stems=tuple(STEMS),
+    timm_lacks=lambda network: "3×3 first convolution" if network.stem != "imagenet" else "",
+    choices={"stem": tuple(STEMS)},
+    usual_normalization=lambda _, network: None if network.stem == "cifar_no_pool" else IMAGENET,
     check_import=_check_stem,
 )

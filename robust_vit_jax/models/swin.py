@@ -18,9 +18,9 @@ from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention import Attention
 from robust_vit_jax.models.family import TRANSFORMER_SETTINGS, Family, Pretrained, Sizes
 from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, small_normal
-from robust_vit_jax.models.network import Transformer
+from robust_vit_jax.models.network import Transformer, optional, staged_body
+from robust_vit_jax.text import verbatim
 
-NORM_EPS = 1e-5
 _TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
 
 
@@ -65,6 +65,7 @@ class Block(nn.Module):
     heads: int
     hidden: int
     window: int
+    norm_eps: float
     arithmetic: Arithmetic
 
     @nn.compact
@@ -72,9 +73,10 @@ class Block(nn.Module):
         self, x: jax.Array, shift: jax.Array | None, kept: jax.Array | None, skip: jax.Array | None
     ) -> tuple[jax.Array, None]:
         """Transforms x[batch, side, side, width]. `kept` is one row of `_sample_drop_path`."""
-        attended = self._attend(LayerNorm(NORM_EPS, name="norm1")(x), shift, skip)
+        attended = self._attend(LayerNorm(self.norm_eps, name="norm1")(x), shift, skip)
         x += attended if kept is None else (attended * kept[0]).astype(x.dtype)
-        hidden = Mlp(self.hidden, self.arithmetic, name="mlp")(LayerNorm(NORM_EPS, name="norm2")(x))
+        mlp = Mlp(self.hidden, self.arithmetic, name="mlp")
+        hidden = mlp(LayerNorm(self.norm_eps, name="norm2")(x))
         return x + (hidden if kept is None else (hidden * kept[1]).astype(x.dtype)), None
 
     def _attend(self, x: jax.Array, shift: jax.Array | None, skip: jax.Array | None) -> jax.Array:
@@ -89,6 +91,7 @@ class Block(nn.Module):
 
 
 class PatchMerging(nn.Module):
+    norm_eps: float
     arithmetic: Arithmetic
 
     @nn.compact
@@ -97,7 +100,7 @@ class PatchMerging(nn.Module):
         batch, half, width = len(x), x.shape[1] // 2, x.shape[-1]
         # Pretrained weights list the four neighbours column by column.
         x = x.reshape(batch, half, 2, half, 2, width).transpose(0, 1, 3, 4, 2, 5)
-        x = LayerNorm(NORM_EPS, name="norm")(x.reshape(batch, half, half, 4 * width))
+        x = LayerNorm(self.norm_eps, name="norm")(x.reshape(batch, half, half, 4 * width))
         return Dense(2 * width, self.arithmetic, use_bias=False, name="reduction")(x)
 
 
@@ -109,10 +112,12 @@ class Swin(Transformer):
     """
 
     family = "swin"
+    timm_norm_eps = 1e-5
     patch_size: int = 4
     stages: tuple[int, ...] = (2, 2, 6, 2)
     window_size: int = 7
     drop_path: float = 0.1
+    norm_eps: float = optional(timm_norm_eps)
 
     @property
     def num_blocks(self) -> int:
@@ -121,6 +126,10 @@ class Swin(Transformer):
     @property
     def tokens(self) -> int:
         return math.ceil(self.grid**2 / 8)  # This lies between the second and third stages.
+
+    @property
+    def body(self) -> dict[str, int]:
+        return staged_body("merge", self.stages)
 
     @property
     def pads_shifted_windows(self) -> bool:
@@ -136,22 +145,22 @@ class Swin(Transformer):
         self, images: jax.Array, skip: jax.Array | None = None, train: bool = False
     ) -> jax.Array:
         x = Dense(self.width, self.arithmetic, name="embed")(self.patches(images))
-        x = LayerNorm(NORM_EPS, name="embed_norm")(x).reshape(len(x), self.grid, self.grid, -1)
+        x = LayerNorm(self.norm_eps, name="embed_norm")(x).reshape(len(x), self.grid, self.grid, -1)
         kept = self._sample_drop_path() if train else None
 
         for stage, depth in enumerate(self.stages):
             if stage:
-                x = PatchMerging(self.arithmetic, name=f"merge{stage}")(x)
+                x = PatchMerging(self.norm_eps, self.arithmetic, name=f"merge{stage}")(x)
             side, first = x.shape[1], sum(self.stages[:stage])
             window = min(self.window_size, side)
             # Every second block shifts its windows, unless one window covers the image.
             shifts = np.arange(depth) % 2 * (window // 2) if window < side else None
             per_block = [None if rows is None else rows[first:][:depth] for rows in (kept, skip)]
             sizes = (self.heads * 2**stage, int(x.shape[-1] * self.mlp_ratio), window)
-            fields = (*sizes, self.arithmetic)
+            fields = (*sizes, self.norm_eps, self.arithmetic)
             x = self.through_blocks(f"stage{stage}", Block, fields, depth, x, shifts, *per_block)
 
-        x = LayerNorm(NORM_EPS, name="norm")(x)
+        x = LayerNorm(self.norm_eps, name="norm")(x)
         return head(self.num_classes)(x.mean(axis=(1, 2), dtype=jnp.float32))
 
     def _sample_drop_path(self) -> jax.Array:
@@ -172,25 +181,38 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     return {
         "stages": tuple(weights.count_numbered(rf"layers\.{i}\.blocks\.") for i in stages),
         **weights.patch_embedding_sizes(),
+        "mlp_ratio": weights.mlp_ratio("layers.0.blocks.0"),
         "heads": tensors[_TABLE].shape[1],
         "window_size": (math.isqrt(len(tensors[_TABLE])) + 1) // 2,
     }
 
 
-def _check_padding(weights: Pretrained, name: str, swin: Swin, found: Sizes, _: Sizes) -> list[str]:
+def _check_import(
+    weights: Pretrained, name: str, swin: Swin, found: Sizes, given: Sizes
+) -> list[str]:
+    guesses = _check_padding(weights, swin, found)
+    if name == "auto" and not (weights.config or weights.origin or "norm_eps" in given):
+        guesses.append(
+            f"{verbatim(weights.source)} does not state LayerNorm's ε, so it gets Swin's usual "
+            f"{swin.norm_eps:g}. Set norm_eps to be sure: the Swins of MIMIR have 1e-06."
+        )
+    return guesses
+
+
+def _check_padding(weights: Pretrained, swin: Swin, found: Sizes) -> list[str]:
     """Checks that weights from transformers do not depend on where the windows are padded.
 
     transformers pads the tokens before it shifts them, whereas timm and this network pad
     afterwards.
     """
-    if not (weights.origin == "transformers" and swin.pads_shifted_windows):
+    if not (weights.layout == "transformers" and swin.pads_shifted_windows):
         return []
     cause = (
-        f"At {swin.image_size} pixels a side, windows of {swin.window_size} need padding, "
+        f"At {swin.side} pixels a side, windows of {swin.window_size} need padding, "
         "which transformers places differently from our Swin"
     )
-    sizes = ("image_size", "patch_size", "window_size")
-    if all(found[size] == getattr(swin, size) for size in sizes):
+    trained = [found[size] for size in ("image_size", "patch_size", "window_size")]
+    if trained == [swin.side, swin.patch_size, swin.window_size]:
         raise UserError(
             f"{cause}, so {weights.source} would compute another function. Choose other weights, "
             "or fine-tune these at an image size that whole windows tile."
@@ -199,6 +221,7 @@ def _check_padding(weights: Pretrained, name: str, swin: Swin, found: Sizes, _: 
 
 
 def _timm_model(name: str, swin: Swin) -> tuple[str, Sizes]:
+    name = name if name in FAMILY.networks else "swin_base"
     return f"{name}_patch4_window7_224", swin.timm_arguments | {
         "num_heads": [swin.heads * 2**stage for stage in range(len(swin.stages))],
         "depths": list(swin.stages),
@@ -212,6 +235,7 @@ FAMILY = Family(
         "swin_tiny": Swin(width=96, heads=3, stages=(2, 2, 6, 2)),
         "swin_small": Swin(width=96, heads=3, stages=(2, 2, 18, 2)),
         "swin_base": Swin(width=128, heads=4, stages=(2, 2, 18, 2)),
+        "swin_large": Swin(width=192, heads=6, stages=(2, 2, 18, 2)),
     },
     markers=(_TABLE,),
     read_sizes=_read_sizes,
@@ -234,5 +258,6 @@ FAMILY = Family(
     head="head.fc",
     first_conv="patch_embed.proj",
     timm_model=_timm_model,
-    check_import=_check_padding,
+    adopted_fields=("norm_eps",),
+    check_import=_check_import,
 )

@@ -1,5 +1,6 @@
-"""Opens a model that this package saved."""
+"""Opens a model that this package saved, as a model or as pretrained weights."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,13 @@ import jax
 
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.classifier import Classifier, model_from_description, with_provenance
+from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.runs.checkpoints import restore
 from robust_vit_jax.runs.workdir import open_workdir
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.text import verbatim
 from robust_vit_jax.weights.fit import fit_weights
-from robust_vit_jax.weights.read import EXPORT_SECTION, is_export, read_pretrained
+from robust_vit_jax.weights.read import EXPORT_SECTION, as_pretrained, is_export, read_pretrained
 
 
 def load(
@@ -55,4 +59,25 @@ def load(
     variables, changes = fit_weights(weights, model.network, keep_head=True, key=jax.random.key(0))
     if changes.adapted or changes.new:
         raise UserError(f"The weights in {path} are not those of its config.json. Export again.")
+    log.info("%s", "\n".join(changes.account))
     return with_provenance(model.replace(**variables), training_images=weights.training_images)
+
+
+def read_workdir_weights(source: str) -> Pretrained:
+    """Reads the checkpoint that a work directory evaluates, as pretrained weights."""
+    cure = "As pretrained weights, give a run that has trained, a local file or a Hub name."
+    with open_workdir(source) as workdir:
+        config = workdir.saved_config(cure)
+        if config and config.model.module:
+            raise UserError(
+                f"{source} trained a Flax module of your own. Open it with rv.load(workdir, "
+                "module=...), and give its weights to rv.train as variables."
+            )
+        if not (config and (restored := restore(workdir, config.eval.checkpoint))):
+            raise UserError(f"{source} has no checkpoint. {cure}")
+    log.info("Checkpoint: the %s of %s, step %d.", restored.kind, source, restored.checkpoint.step)
+    weights, done = as_pretrained(restored.model, source), restored.found[-1].metadata["epoch"]
+    if done >= config.epochs:
+        return weights
+    unfinished = f"The run {verbatim(source)} had completed {done} of its {config.epochs} epochs."
+    return dataclasses.replace(weights, guesses=(unfinished,))

@@ -152,13 +152,11 @@ class Workdir(files.Folder):
         return (self / METRICS).exists() and (self / METRICS).stat().st_size > 0
 
 
-def check_not_a_workdir(folder: Path) -> None:
-    """Refuses a work directory that is given as pretrained weights."""
+def is_workdir(path: str) -> bool:
+    """Returns whether a source of pretrained weights is a work directory, and holds no others."""
+    folder = Path(path).expanduser()
     has_run = (folder / _CHECKPOINTS).is_dir() and (folder / CONFIG).exists()
-    if has_run and not any((folder / name).exists() for name in WEIGHT_FILES):
-        raise UserError(
-            f"{folder} is a work directory. Run --mode=export on it, and give {folder / EXPORT}."
-        )
+    return in_bucket(path) or (has_run and not any((folder / n).exists() for n in WEIGHT_FILES))
 
 
 @contextlib.contextmanager

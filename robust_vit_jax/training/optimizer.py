@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from robust_vit_jax.models.network import is_kernel
+from robust_vit_jax.models.network import Network, is_kernel
+from robust_vit_jax.models.parts import learning_rate_factors, map_by_part
 
 
 def step_schedule(lr: float, drop_steps: Sequence[int]) -> optax.Schedule:
@@ -57,15 +58,18 @@ def with_warmup(schedule: optax.Schedule, steps: int) -> optax.Schedule:
 
 
 def clipped_sgd(
-    schedule: optax.Schedule, momentum: float, weight_decay: float, clip_norm: float
+    schedule: optax.Schedule,
+    momentum: float,
+    weight_decay: float,
+    clip_norm: float,
+    nesterov: bool = False,
 ) -> optax.GradientTransformation:
     """Returns SGD that clips the global gradient norm, adds weight decay, then applies momentum.
 
     A `clip_norm` of 0 turns clipping off.
     """
-    return optax.chain(
-        _clip(clip_norm), optax.add_decayed_weights(weight_decay), optax.sgd(schedule, momentum)
-    )
+    sgd = optax.sgd(schedule, momentum, nesterov)
+    return optax.chain(_clip(clip_norm), optax.add_decayed_weights(weight_decay), sgd)
 
 
 def clipped_adamw(
@@ -81,6 +85,17 @@ def clipped_adamw(
 
     adamw = optax.adamw(schedule, *betas, weight_decay=weight_decay, mask=kernels)
     return optax.chain(_clip(clip_norm), adamw)
+
+
+def with_rates_by_part(
+    optimizer: optax.GradientTransformation, network: Network, layer_decay: float
+) -> optax.GradientTransformation:
+    """Returns the optimiser with a learning rate that decays by layer, and is 0 in frozen parts."""
+    if layer_decay == 1 and not network.frozen:
+        return optimizer
+    factor_of = learning_rate_factors(network, layer_decay).__getitem__
+    scale = optax.stateless(lambda steps, _: map_by_part(network, steps, factor_of, jnp.multiply))
+    return optax.chain(optimizer, scale)
 
 
 def _clip(norm: float) -> optax.GradientTransformation:

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.catalog import FAMILIES
-from robust_vit_jax.models.family import Family, Pretrained, Sizes
+from robust_vit_jax.models.catalog import FAMILIES, all_fields, network_from_fields
+from robust_vit_jax.models.family import Family, Pretrained, Sizes, unsupported
 from robust_vit_jax.text import verbatim
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
@@ -16,16 +16,18 @@ _SHOWN_BY_TENSORS = (
     "img_size|patch_size|in_chans|num_classes|embed_dim|depths?|num_heads|head_dim|window_size|"
     "mlp_ratio|(qkv|proj)_bias|(qk|pre|final|fc|scale_attn|scale_mlp)_norm|init_values|class_token|"
     "reg_tokens|embed_norm_layer|local_up_to_layer|layers|channels|cardinality|(base|stem)_width|"
-    "stem_type|block_reduce_first|down_kernel_size"
+    "stem_type|block_reduce_first|down_kernel_size|dims|kernel_sizes|ls_init_value|conv_(mlp|bias)|"
+    "use_grn|head_(norm_first|hidden_size)"
 )
 # These act only in training, or at other image sizes.
 _WITHOUT_EFFECT = (
     r"\w*drop\w*_rate|weight_init|fix_init|zero_init_last|locality_strength|bn_momentum|device|"
-    "dtype|(dynamic|strict)_img_size|dynamic_img_pad|pool_include_prefix"
+    "dtype|(dynamic|strict)_img_size|dynamic_img_pad|head_init_scale"
 )
 # These mark the names of architectures that have the tensors of a family, but another function.
 _VARIANT = (
     r"resnet(aa|blur|rs|v2|\d+[a-z])|resne[sx]t|[a-z]resnet|deit3|flexivit|swinv2|_s3_|"
+    r"convnext(v2|_xx)|_(rms|ols|hnf)(_|$)|"
     r"_(clip|siglip|gap|rope|s?relpos|rpn|xp|dinov\d|reg\d|gn|pe)(_|$)"
 )
 
@@ -40,9 +42,9 @@ def checked_settings(pretrained: Pretrained, family: Family) -> tuple[dict[str, 
     supported, guesses = {**_ANY, **family.supported_settings}, []
 
     def refusal(setting: str) -> UserError:
-        return UserError(
+        return unsupported(
             f"{pretrained.source} has {setting} {settings[setting]}, which our {family.title} "
-            "does not compute. Choose weights of the plain model."
+            "does not compute"
         )
 
     harmless = f"{_SHOWN_BY_TENSORS}|{_WITHOUT_EFFECT}"
@@ -86,11 +88,10 @@ def family_of(pretrained: Pretrained) -> Family:
                 f"as {min(others, default=name)}, which may be part of the model. Save the "
                 "network's own state_dict(), and give any normalisation as mean and std."
             )
-    *titles, last = (family.title for family in families)
-    raise UserError(
-        f"{pretrained.source} is not a {', '.join(titles)} or {last} as timm, transformers or "
-        f"Google saves one (its first tensor is {min(tensors, default='missing')}). "
-        "Choose weights of one of those."
+    raise unsupported(
+        f"{pretrained.title} has an architecture that is none of ours: "
+        f"{', '.join(family.title for family in families)} (its first tensor is "
+        f"{min(tensors, default='missing')})"
     )
 
 
@@ -101,7 +102,8 @@ def trained_fields(pretrained: Pretrained) -> tuple[Sizes, list[str]]:
     """
     family, tensors, config = family_of(pretrained), pretrained.tensors, pretrained.config
     if EXPORT_SECTION in config:
-        return dict(config[EXPORT_SECTION]["model"]["network"]), []
+        stored = config[EXPORT_SECTION]["model"]
+        return all_fields(network_from_fields(stored["family"], stored["network"])), []
     settings, guesses = checked_settings(pretrained, family)
     found = family.read_sizes(pretrained, settings)
     # A head behind a pre-logits layer is of no use without it.

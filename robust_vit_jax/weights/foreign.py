@@ -1,20 +1,34 @@
-"""Converts tensors from transformers, Google's .npz files and timm 0.5 to timm's current layout."""
+"""Converts the tensors of other libraries and papers to timm's current layout.
+
+A family that timm lacks has one layout of its own choice instead.
+"""
 
 import itertools
+import re
+from collections.abc import Callable
 
 import numpy as np
 
 from robust_vit_jax.models.family import Rules, Tensors
+from robust_vit_jax.models.preprocessing import Normalization
 from robust_vit_jax.weights.names import rename
 
 # DataParallel, torch.compile, wrappers and Google's optimiser put these before every name.
 _PREFIXES: Rules = ((r"^(module\.|_orig_mod\.|(base_)?model\.|opt/target/|params/)+", ""),)
+# These are the names of a normalising layer's mean, each with that of its standard deviation.
+_NORMALIZERS = {"mean": "std", "mu": "sigma", "new_mean": "new_std"}
 _GOOGLE_QUERY = "Transformer/encoderblock_0/MultiHeadDotProductAttention_1/query/kernel"
+
+
+def _plus_one(template: str) -> Callable[[re.Match[str]], str]:
+    """Returns a replacement that fills the template with the matched number plus one."""
+    return lambda match: template.format(int(match[1]) + 1)
+
 
 # Files from transformers have its version 4 names; a state dict of version 5 has q_proj and so on.
 _TRANSFORMERS: Rules = (
-    (r"^(vit|deit|swin)\.", ""),
-    (r"^embeddings\.cls_token", "cls_token"),
+    (r"^(vit|deit|swin|dinov2|dinov2_with_registers)\.", ""),
+    (r"^embeddings\.(cls_token|mask_token|register_tokens)", r"\1"),
     (r"^embeddings\.distillation_token", "dist_token"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
@@ -26,6 +40,7 @@ _TRANSFORMERS: Rules = (
     (r"attention\.q_proj", "attn.query"),
     (r"attention\.k_proj", "attn.key"),
     (r"attention\.v_proj", "attn.value"),
+    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
     (r"layernorm_before", "norm1"),
     (r"layernorm_after", "norm2"),
     (r"intermediate\.dense", "mlp.fc1"),
@@ -38,13 +53,61 @@ _TRANSFORMERS_RESNET: Rules = (
     (r"^resnet\.", ""),
     (r"^embedder\.embedder\.convolution", "conv1"),
     (r"^embedder\.embedder\.normalization", "bn1"),
-    (r"^encoder\.stages\.(\d+)\.layers", lambda match: f"layer{int(match[1]) + 1}"),
-    (r"layer\.(\d+)\.convolution", lambda match: f"conv{int(match[1]) + 1}"),
-    (r"layer\.(\d+)\.normalization", lambda match: f"bn{int(match[1]) + 1}"),
+    (r"^encoder\.stages\.(\d+)\.layers", _plus_one("layer{}")),
+    (r"layer\.(\d+)\.convolution", _plus_one("conv{}")),
+    (r"layer\.(\d+)\.normalization", _plus_one("bn{}")),
     (r"shortcut\.convolution", "downsample.0"),
     (r"shortcut\.normalization", "downsample.1"),
     (r"^classifier\.1", "fc"),
 )
+_TRANSFORMERS_CLIP: Rules = (
+    (r"^vision_model\.", ""),
+    (r"^embeddings\.class_embedding", "cls_token"),
+    (r"^embeddings\.position_embedding\.weight", "pos_embed"),
+    (r"^embeddings\.patch_embedding", "patch_embed.proj"),
+    (r"^pre_layrnorm", "norm_pre"),  # The misspelling is transformers'.
+    (r"^encoder\.layers", "blocks"),
+    (r"self_attn\.q_proj", "attn.query"),
+    (r"self_attn\.k_proj", "attn.key"),
+    (r"self_attn\.v_proj", "attn.value"),
+    (r"self_attn\.out_proj", "attn.proj"),
+    (r"layer_norm(\d)", r"norm\1"),
+    (r"^post_layernorm", "norm"),
+    (r"^classifier", "head"),
+)
+# These are for ConvNeXt, as transformers and as its authors save it.
+_CONVNEXT: Rules = (
+    (r"^(convnext\.)?(encoder\.)?", ""),
+    (r"^embeddings\.patch_embeddings", "stem.0"),
+    (r"^embeddings\.layernorm", "stem.1"),
+    (r"^downsample_layers\.0", "stem"),
+    (r"^downsample_layers\.(\d)", r"stages.\1.downsample"),
+    (r"downsampling_layer", "downsample"),
+    (r"^stages\.(\d)\.(layers\.)?(\d+)", r"stages.\1.blocks.\3"),
+    (r"dwconv", "conv_dw"),
+    (r"pwconv", "mlp.fc"),
+    (r"layer_scale_parameter", "gamma"),
+    (r"layernorm", "norm"),
+    (r"^(classifier|head)", "head.fc"),
+    (r"^norm", "head.norm"),
+)
+_WIDE_RESNET: Rules = (
+    (r"^block(\d)\.layer", r"layer\1"),
+    (r"convShortcut", "shortcut.0"),
+    (r"^bn1", "bn"),
+    (r"^fc", "linear"),
+)
+_DEEPMIND: Rules = (
+    (r"^(init_conv|conv_2d)\.", "conv1."),
+    (r"^layer[._](\d)(\.block)?", _plus_one("layer{}")),
+    (r"batchnorm_(\d)", _plus_one("bn{}")),
+    (r"conv_(\d)\.", _plus_one("conv{}.")),
+    (r"conv_2d_", "conv"),
+    (r"shortcut", "shortcut.0"),
+    (r"^batchnorm", "bn"),
+    (r"^logits", "linear"),
+)
+_CIFAR_RESNET: Rules = ((r"shortcut", "downsample"), (r"^linear", "fc"))
 _GOOGLE: Rules = (
     (r"^cls$", "cls_token"),
     (r"^embedding/", "patch_embed.proj/"),
@@ -55,38 +118,69 @@ _GOOGLE: Rules = (
     (r"LayerNorm_2", "norm2"),
     (r"MultiHeadDotProductAttention_1", "attn"),
     (r"attn/out", "attn/proj"),
-    (r"MlpBlock_3/Dense_(\d)", lambda match: f"mlp.fc{int(match[1]) + 1}"),
+    (r"MlpBlock_3/Dense_(\d)", _plus_one("mlp.fc{}")),
     (r"/(kernel|scale)$", "/weight"),
     (r"/", "."),
 )
 # Patch merging ends a stage in transformers and timm 0.5, but starts the next in current timm.
-_OLD_SWIN: Rules = (
-    (r"^layers\.(\d+)\.downsample", lambda match: f"layers.{int(match[1]) + 1}.downsample"),
+_OLD_SWIN: Rules = ((r"^layers\.(\d+)\.downsample", _plus_one("layers.{}.downsample")),)
+# Each entry has the end of a name that tells a layout, the layout, and its rules. The first counts.
+_LAYOUTS: tuple[tuple[str, str, Rules], ...] = (
+    (_GOOGLE_QUERY, "google", _GOOGLE),
+    ("embedder.embedder.convolution.weight", "transformers", _TRANSFORMERS_RESNET),
+    ("embeddings.patch_embeddings.projection.weight", "transformers", _TRANSFORMERS),
+    ("embeddings.patch_embeddings.weight", "transformers", _CONVNEXT),
+    ("pre_layrnorm.weight", "transformers_clip", _TRANSFORMERS_CLIP),
+    ("stages.0.0.dwconv.weight", "convnext", _CONVNEXT),
+    ("block1.layer.0.bn1.weight", "wide_resnet", _WIDE_RESNET),
+    ("layer.0.block.0.batchnorm_0.weight", "dm_wide_resnet", _DEEPMIND),
+    ("layer_0.0.conv_2d_1.weight", "dm_preact_resnet", _DEEPMIND),
+    ("layer2.0.shortcut.1.running_mean", "cifar_resnet", _CIFAR_RESNET),
+    ("blocks.0.gamma_1", "timm", ((r"gamma_(\d)", r"ls\1.gamma"),)),  # DeiT III's authors use it.
 )
 
 
-def in_timm_layout(tensors: Tensors) -> Tensors:
-    """Returns the tensors with timm's names and shapes.
+def in_timm_layout(tensors: Tensors) -> tuple[Tensors, str]:
+    """Returns the tensors with timm's names and shapes, and the layout that they had.
 
     None is lost: a tensor that no rule matches keeps its name, so that the import can refuse it.
     """
     tensors = _unwrapped(_renamed(tensors, _PREFIXES))
-    if google_heads(tensors):
-        tensors = _renamed({n: _transposed(n, tensor) for n, tensor in tensors.items()}, _GOOGLE)
-    elif any("embedder.embedder." in name for name in tensors):
-        tensors = _renamed(tensors, _TRANSFORMERS_RESNET)
-    elif from_transformers(tensors):
-        tensors = _renamed(tensors, _TRANSFORMERS)
+    known = (entry for entry in _LAYOUTS if any(name.endswith(entry[0]) for name in tensors))
+    _, layout, rules = next(known, ("", "timm", ()))
+    if layout == "google":
+        tensors = {name: _transposed(name, tensor) for name, tensor in tensors.items()}
+    tensors = _renamed(tensors, rules)
     if "layers.0.downsample.reduction.weight" in tensors:
         tensors = _renamed(tensors, _OLD_SWIN)
     if "layers.0.blocks.0.attn.relative_position_bias_table" in tensors:
         tensors = _renamed(tensors, ((r"^head\.(weight|bias)", r"head.fc.\1"),))
-    return _with_fused_qkv(tensors)
+    for name, tensor in tensors.items():
+        if name in ("cls_token", "pos_embed"):
+            tensors[name] = tensor.reshape((1, 1, *tensor.shape)[-max(3, tensor.ndim) :])
+        elif ".mlp.fc" in name and tensor.shape[2:] == (1, 1):  # Small ConvNeXts convolve here.
+            tensors[name] = tensor[:, :, 0, 0]
+    if layout == "transformers_clip" and "head.weight" in tensors:
+        tensors = _renamed(tensors, ((r"^norm\.", "unread_norm."),))
+    return _with_timms_registers(_with_fused_qkv(tensors)), layout
 
 
-def from_transformers(tensors: Tensors) -> bool:
-    """Returns whether the tensors are a ViT's, DeiT's or Swin's, named by transformers."""
-    return any("embeddings.patch_embeddings." in name for name in tensors)
+def without_normalizer(tensors: Tensors) -> tuple[Tensors, Normalization | None]:
+    """Separates a layer that normalises the pixels from the network's own tensors.
+
+    If several such layers disagree, all stay among the tensors, so that the import refuses them.
+    """
+    found = {}
+    for name in tensors:
+        scope, dot, leaf = name.rpartition(".")
+        pair = name, f"{scope}{dot}{_NORMALIZERS.get(leaf)}"
+        if all(part in tensors and tensors[part].size in (1, 3) for part in pair):
+            mean, std = (tuple(float(str(x)) for x in tensors[part].ravel()) for part in pair)
+            found[pair] = mean, std
+    if len(set(found.values())) != 1:
+        return tensors, None
+    rest = {name: tensor for name, tensor in tensors.items() if not any(name in p for p in found)}
+    return rest, next(iter(found.values()))
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:
@@ -127,4 +221,16 @@ def _with_fused_qkv(tensors: Tensors) -> Tensors:
         names = [query.replace("query", part) for part in ("query", "key", "value")]
         if all(name in tensors and tensors[name].shape == tensors[query].shape for name in names):
             tensors[query.replace("query", "qkv")] = np.concatenate([tensors.pop(n) for n in names])
+    return tensors
+
+
+def _with_timms_registers(tensors: Tensors) -> Tensors:
+    """Adds the class token's position to that token in a DINOv2 with registers, as timm does.
+
+    Its registers have no positions, and in timm either all tokens have them or only the patches do.
+    """
+    if {"register_tokens", "cls_token", "pos_embed"} <= tensors.keys():
+        own, tensors["pos_embed"] = np.split(tensors["pos_embed"], [1], axis=1)
+        tensors["cls_token"] = tensors["cls_token"] + own
+        tensors["reg_token"] = tensors.pop("register_tokens")
     return tensors

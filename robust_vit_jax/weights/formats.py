@@ -20,8 +20,11 @@ from robust_vit_jax.text import verbatim
 
 # This has only one entry, because safetensors writes several in a random order.
 EXPORT_METADATA = {"robust_vit_jax": "export"}
-# timm looks for the weights under these keys, in this order.
-_STATE_DICTS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
+# timm looks for the weights under the first five of these keys, and RobustBench under `last`.
+_STATE_DICTS = (
+    *("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model"),
+    *("last", "net"),
+)
 
 
 class Contents(NamedTuple):

@@ -10,11 +10,13 @@ from PIL import Image
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.classifier import model_from_description
 from robust_vit_jax.models.family import Pretrained
-from robust_vit_jax.models.preprocessing import Normalization, Preprocessing
+from robust_vit_jax.models.preprocessing import CLIP, Normalization, Preprocessing
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
 # In transformers, these image processors have other defaults than the ViT's processor.
+_LIKE_CLIP = {"resample": 3, "do_center_crop": True, "crop_size": 224, "default_to_square": False}
 _PROCESSORS: dict[str, dict[str, Any]] = {
+    **dict.fromkeys(("CLIP", "Bit"), _LIKE_CLIP | {"image_mean": CLIP[0], "image_std": CLIP[1]}),
     "ConvNext": {"resample": 3, "crop_pct": 0.875},
     "DeiT": {"resample": 3, "do_center_crop": True, "crop_size": 224},
 }
@@ -43,7 +45,8 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
     if EXPORT_SECTION in config:
         model = model_from_description(config[EXPORT_SECTION])
         normalization = model.mean, model.std
-        if _from_timm(config["pretrained_cfg"]).normalization != normalization:
+        timms = config.get("pretrained_cfg")
+        if timms and _from_timm(timms).normalization != normalization:
             raise UserError(
                 f"The config.json of {pretrained.source} states two different normalisations, one "
                 "for timm and one for us. Undo the edit, or export the model again."
@@ -59,6 +62,7 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
     # Older versions of timm keep these settings at the top level.
     timm = config.get("pretrained_cfg") or (config if {"mean", "input_size"} & set(config) else {})
     inputs = _from_timm(timm) if timm else _from_transformers(pretrained.preprocessor)
+    inputs = _with_own_layer(inputs, pretrained.normalization)
     names = config.get("id2label") or config.get("label_names") or ()
     if isinstance(names, dict):
         names = [names[index] for index in sorted(names, key=int)]
@@ -67,6 +71,23 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
     size = inputs.image_size or _side(stated)
     names = tuple(map(str, names))
     return dataclasses.replace(inputs, image_size=size, class_names=names, names_classes=named)
+
+
+def _with_own_layer(inputs: Inputs, layer: Normalization | None) -> Inputs:
+    """Returns the inputs with the normalisation of a layer within the checkpoint, if it has one."""
+    if layer is None:
+        return inputs
+    guesses = []
+    if max(layer[0]) > 1:
+        layer = _normalization(*(np.divide(part, 255) for part in layer))
+        guesses.append("The weights' normalising layer is taken to be for pixels from 0 to 255.")
+    pairs = zip(inputs.normalization or layer, layer, strict=True)
+    if not all(np.allclose(stated, own, atol=1e-3) for stated, own in pairs):
+        guesses.append(
+            "The weights have a normalising layer, which is used, and their settings state another "
+            "normalisation, which is not."
+        )
+    return dataclasses.replace(inputs, normalization=layer, guesses=(*inputs.guesses, *guesses))
 
 
 def _from_timm(config: dict[str, Any]) -> Inputs:
@@ -107,7 +128,10 @@ def _from_transformers(config: dict[str, Any]) -> Inputs:
         return Inputs(normalization=normalization)
 
     size = resized = _side(config["size"])
-    by_edge = isinstance(config["size"], dict) and config["size"].get("shortest_edge")
+    if isinstance(config["size"], dict):
+        by_edge = config["size"].get("shortest_edge")
+    else:
+        by_edge = defaults.get("default_to_square") is False
     resize = "shorter_side" if by_edge else "square"
     if config.get("crop_pct") and size:  # ResNets use ConvNeXt's processor.
         resize = "shorter_side" if size < 384 else "square"

@@ -1,62 +1,81 @@
-"""Makes a classifier from pretrained weights, if they are of the network that was asked for."""
+"""Makes a classifier from pretrained weights, of the network that was asked for or of their own."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from robust_vit_jax.errors import UserError, first_line
-from robust_vit_jax.models.catalog import FAMILIES, NETWORKS, make_network
+from robust_vit_jax.models.catalog import AUTO, FAMILIES
 from robust_vit_jax.models.classifier import Classifier, make_classifier, per_channel
-from robust_vit_jax.models.family import Pretrained, Sizes
-from robust_vit_jax.models.network import Network
+from robust_vit_jax.models.family import Pretrained, Sizes, Untold, unsupported
+from robust_vit_jax.models.network import Network, Transformer
 from robust_vit_jax.models.preprocessing import CIFAR10, HALVES, IMAGENET, Normalization
 from robust_vit_jax.models.provenance import Provenance
-from robust_vit_jax.runtime.console import warn
+from robust_vit_jax.runtime.console import log, warn
 from robust_vit_jax.text import verbatim
 from robust_vit_jax.weights.architecture import family_of, trained_fields
 from robust_vit_jax.weights.fit import Changes, fit_weights
 from robust_vit_jax.weights.inputs import Inputs, trained_inputs
-from robust_vit_jax.weights.read import read_pretrained
+from robust_vit_jax.weights.matching import matching_network
+from robust_vit_jax.weights.resizing import library_resizes_positions
 
-# Weights can be fitted to other values of these fields, so the checkpoint's are only defaults.
-_FITTED = ("num_classes", "image_size", "patch_size", "channels", "window_size", "stem")
+_NORMALIZATION = Untold(
+    "how to normalise images", "those that it was trained with, or to 0 and 1 for raw pixels"
+)
+
+
+class Request(NamedTuple):
+    """The model that a user asks for. `sizes` holds the network's fields that they gave."""
+
+    name: str
+    sizes: Sizes
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    new_head: bool = False
 
 
 def pretrained_model(
-    name: str,
-    pretrained: str,
-    given: Sizes,
-    mean: Sequence[float] | None,
-    std: Sequence[float] | None,
-    key: jax.Array,
+    request: Request, weights: Pretrained, key: jax.Array
 ) -> tuple[Classifier, Changes]:
-    """Returns the named model at the `given` sizes, and how the weights had to be changed."""
-    requested = make_network(name, **{size: given[size] for size in given.keys() - set(_FITTED)})
-    weights = read_pretrained(pretrained)
-    found, inputs, guesses = _examine(weights, name, requested)
-    if "num_classes" not in {**found, **given}:
-        raise UserError(
-            f"{pretrained} has no classification head that can be kept. Train first to get a new "
-            "head, or in Python give num_classes."
-        )
-    network = make_network(name, **{size: found.get(size) for size in _FITTED} | given)
+    """Returns the requested model, and how the weights had to be changed."""
+    found, untold, inputs, guesses = _examine(weights)
+    name, network, also_untold = matching_network(request.name, request.sizes, weights, found)
     family = FAMILIES[network.family]
-    network = network.clone(**{f: found[f] for f in family.adopted_fields if f in found})
-    guesses += family.check_import(weights, name, network, found, given)
-    keep_head = found.get("num_classes") == network.num_classes
+    guesses += family.check_import(weights, request.name, network, found, request.sizes)
+    pooling = getattr(network, "pooling", None)
+    same_head = found.get("num_classes"), found.get("pooling", pooling)
+    keep_head = same_head == (network.num_classes, pooling) and not request.new_head
+    # This comes first, so that nobody answers questions about weights that cannot be loaded.
     variables, changes = fit_weights(weights, network, keep_head=keep_head, key=key)
-    if found["image_size"] not in (None, network.image_size) and not changes.adapted:
-        reason = f"Images: {network.image_size} pixels a side, not {found['image_size']}"
-        changes.adapted[reason] = []
 
+    asked = {k: v for k, v in (untold | also_untold).items() if k not in request.sizes}
     normalization = inputs.normalization
-    if normalization is None and (mean is None or std is None):
-        normalization, guess = _usual_normalization(weights, name, found.get("image_size"))
-        guesses.append(guess)
-    default_mean, default_std = normalization or HALVES
-    mean, std = default_mean if mean is None else mean, default_std if std is None else std
-    model = make_classifier(name, network, variables, mean, std)
+    if normalization is None and (request.mean is None or request.std is None):
+        if usual := _usual_normalization(weights, request.name, network, found["image_size"]):
+            normalization = usual[0]
+            guesses.append(usual[1])
+        else:
+            asked["mean and std"] = _NORMALIZATION
+    _ask(weights, asked)
+    if "num_classes" not in {**found, **request.sizes}:
+        raise UserError(
+            f"{weights.source} has no classification head that can be kept. Train first to get a "
+            "new head, or in Python give num_classes."
+        )
+    if request.name == AUTO:
+        words = "".join(f", {field}={getattr(network, field)}" for field in family.choices)
+        log.info("Architecture: %s%s.", name, words)
+    log.info("%s", "\n".join(changes.account))
+    _note_image_size(changes, weights, network, found)
+
+    mean, std = normalization or HALVES
+    chosen = (
+        (mean if request.mean is None else request.mean),
+        (std if request.std is None else request.std),
+    )
+    model = make_classifier(name, network, variables, *chosen)
     # A crop that suits large photos would spoil the 32×32 images that such weights get fitted to.
     if inputs.preprocessing and inputs.image_size == network.image_size:
         model = model.replace(preprocessing=inputs.preprocessing)
@@ -69,35 +88,46 @@ def pretrained_model(
     return model.replace(provenance=provenance), changes
 
 
-def _examine(weights: Pretrained, name: str, requested: Network) -> tuple[Sizes, Inputs, list[str]]:
-    """Checks that a checkpoint fits `requested`, and returns its fields, inputs and guesses."""
+def _examine(weights: Pretrained) -> tuple[Sizes, dict[str, Untold], Inputs, list[str]]:
+    """Returns a checkpoint's fields, those that it does not show, its inputs and any guesses."""
     family = family_of(weights)
     try:
-        (found, guesses), inputs = trained_fields(weights), trained_inputs(weights)
+        (fields, guesses), inputs = trained_fields(weights), trained_inputs(weights)
     except UserError:
         raise
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
-        raise UserError(
-            f"{weights.source} has tensors or JSON files that no plain {family.title} has "
-            f"({type(error).__name__}: {first_line(error)}). Choose other weights."
+        raise unsupported(
+            f"{weights.title} has tensors or JSON files that no {family.title} of ours has "
+            f"({type(error).__name__}: {first_line(error)})"
         ) from error
-    found = {"image_size": inputs.image_size, **found}
+    untold = {field: value for field, value in fields.items() if isinstance(value, Untold)}
+    found = {"image_size": inputs.image_size} | {f: fields[f] for f in fields if f not in untold}
+    if library_resizes_positions(weights) and inputs.image_size:
+        found["image_size"] = inputs.image_size
+    return found, untold, inputs, [*weights.guesses, *guesses, *inputs.guesses]
 
-    def differences(network: Network) -> list[str]:
-        if (wanted := FAMILIES[network.family]) is not family:
-            return [f"is a {family.title}, but {name} is a {wanted.title}"]
-        return [
-            f"has {size} {found[size]}, but {name} has {size} {getattr(network, size)}"
-            for size in found
-            if size not in _FITTED + family.adopted_fields
-            and not np.array_equal(found[size], getattr(network, size))
-        ]
 
-    if causes := differences(requested):
-        matches = [other for other, network in NETWORKS.items() if not differences(network)]
-        cure = " or ".join(matches) or "the one that these weights were made for"
-        raise UserError(f"{weights.source} {causes[0]}. As the model, choose {cure}.")
-    return found, inputs, [*weights.guesses, *guesses, *inputs.guesses]
+def _ask(weights: Pretrained, asked: dict[str, Untold]) -> None:
+    """Raises one error that names every key that the user must give, if there is any."""
+    if not asked:
+        return
+    keys = {field: f"model.{field}" for field in asked} | {"mean and std": "data.mean and data.std"}
+    questions = ", nor ".join(untold.question for untold in asked.values())
+    cures = " ".join(f"Set {keys[field]} to {untold.answers}." for field, untold in asked.items())
+    raise UserError(
+        f"{weights.source} does not say {questions}. {cures} In create_model, give "
+        f"{' and '.join(asked)}."
+    )
+
+
+def _note_image_size(changes: Changes, weights: Pretrained, network: Network, found: Sizes) -> None:
+    """Makes `changes.adapted` say whether the weights see images of another size than their own."""
+    same_patches = isinstance(network, Transformer) and network.patch_size == found["patch_size"]
+    if same_patches and library_resizes_positions(weights):
+        changes.adapted = {k: v for k, v in changes.adapted.items() if "pos_embed" not in v}
+    trained = found.get("enlarged_size") or found["image_size"]
+    if trained not in (None, network.side) and not changes.adapted:
+        changes.adapted[f"Images: {network.side} pixels a side, not {trained}"] = []
 
 
 def _departures(model: Classifier, inputs: Inputs, found: Sizes) -> tuple[str, ...]:
@@ -111,6 +141,12 @@ def _departures(model: Classifier, inputs: Inputs, found: Sizes) -> tuple[str, .
                 f"but were given {model.mean} and {model.std}. Leave out mean and std to use the "
                 "stated values."
             )
+    for field in ("activation", "shortcut", "norm_eps"):
+        if field in found and found[field] != (used := getattr(model.network, field)):
+            departures.append(
+                f"The weights are for {field}={found[field]}, but were given {used}. Leave out "
+                f"{field} to use their own."
+            )
     if inputs.preprocessing and found["image_size"] != inputs.image_size:
         departures.append(
             f"The weights are for images of {found['image_size']} pixels a side, but state a "
@@ -120,14 +156,15 @@ def _departures(model: Classifier, inputs: Inputs, found: Sizes) -> tuple[str, .
 
 
 def _usual_normalization(
-    weights: Pretrained, name: str, image_size: int | None
-) -> tuple[Normalization, str]:
-    """Guesses the normalisation of weights that state none, and returns it with a warning."""
+    weights: Pretrained, name: str, network: Network, image_size: int | None
+) -> tuple[Normalization, str] | None:
+    """Guesses the normalisation of weights that state none, with a warning, if any is usual."""
+    usual = None if name == AUTO else FAMILIES[network.family].usual_normalization(name, network)
+    used_by = f"a published {name}"
+    if usual is None:
+        return None
     if weights.origin == "authors":
         usual, used_by = (CIFAR10 if image_size == 32 else IMAGENET), "the code of Mo et al."
-    else:
-        from_google = name.startswith("vit") and name != "vit_small_legacy"
-        usual, used_by = (HALVES if from_google else IMAGENET), f"a published {name}"
     mean, std = (",".join(map(str, values)) for values in usual)
     return usual, (
         f"{verbatim(weights.source)} does not say how to normalise images, so it gets the mean "

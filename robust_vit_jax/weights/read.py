@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.classifier import Classifier, describe_model, variables
 from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, read_training_images
 from robust_vit_jax.storage.files import read_json
 from robust_vit_jax.text import verbatim
 from robust_vit_jax.weights import hub
-from robust_vit_jax.weights.foreign import from_transformers, google_heads, in_timm_layout
+from robust_vit_jax.weights.foreign import google_heads, in_timm_layout, without_normalizer
 from robust_vit_jax.weights.formats import read_tensors
+from robust_vit_jax.weights.names import to_timm
 
 EXPORT_SECTION = "robust_vit_jax"  # This package's part of an export's config.json has this key.
 EXPORT_VERSION = 2
@@ -47,12 +49,25 @@ def read_pretrained(source: str) -> Pretrained:
             for name in found
             if (file.parent / name).is_file()
         )
-    origin = "transformers" if from_transformers(tensors) else origin
     # Settings that are saved with the tensors are more reliable than a file beside them.
     for key, value in saved_config.items():
         both = isinstance(value, dict) and isinstance(config.get(key), dict)
         config[key] = config[key] | value if both else value
-    return Pretrained(source, in_timm_layout(tensors), config, preprocessor, origin, guesses, seen)
+    tensors, normalization = without_normalizer(tensors)
+    tensors, layout = in_timm_layout(tensors)
+    if isinstance(
+        config.get("vision_config"), dict
+    ):  # A whole CLIP describes its image tower there.
+        config |= config["vision_config"]
+    facts = origin, guesses, seen, layout, normalization
+    return Pretrained(source, tensors, config, preprocessor, *facts)
+
+
+def as_pretrained(model: Classifier, source: str) -> Pretrained:
+    """Returns a model in memory as the checkpoint that its export would be."""
+    tensors = to_timm(model.network, variables(model))
+    config, seen = {EXPORT_SECTION: describe_model(model)}, model.provenance.training_images
+    return Pretrained(source, tensors, config, {}, "export", training_images=seen)
 
 
 def is_export(folder: Path) -> bool:

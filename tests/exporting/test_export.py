@@ -14,7 +14,15 @@ from robust_vit_jax.main import main
 from robust_vit_jax.models.preprocessing import Preprocessing
 from tests import oracles
 from tests.oracles import timm
-from tests.support import SMALL, contents, random_batch, relative_error, short_config, tiny_model
+from tests.support import (
+    BEYOND_TIMM,
+    SMALL,
+    contents,
+    random_batch,
+    relative_error,
+    short_config,
+    tiny_model,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -26,6 +34,10 @@ RUNS = {
     | {"model__patch_size": 2, "model__window_size": 2},
     "resnet": {**NO_VIT, "model__name": "resnet18", "model__stages": "1,1,1,1"}
     | {"model__stem": "cifar", "warmup__ard": False},
+    "convnext": {**NO_VIT, "model__name": "convnext_tiny", "model__stages": "1,1,1,1"}
+    | {"model__enlarged_size": 32, "warmup__ard": False, "method": "mart"},
+    "wrn": {**NO_VIT, "model__name": "dm_wrn_28_10", "model__stages": "1,1,1", "warmup__ard": False}
+    | {"method": "trades", "layout": "accelerator"},
 }
 
 # Runs the code of each folder's model card, and saves the logits of the models that it makes.
@@ -42,6 +54,8 @@ for folder in sys.argv[1:]:
     found = []
     card = open("README.md", encoding="utf-8").read()
     for code in re.findall(r"```python\n(.*?)```", card, re.S):
+        if "robustbench" in code:
+            continue
         exec(code)
         x = images
         if hasattr(model, "pretrained_cfg"):
@@ -79,14 +93,16 @@ def test_timm_alone_gives_the_same_logits_for_every_family(runs, tmp_path):
             small = {name: model.params[name] / 100 for name in ("class_token", "positions")}
             model = model.replace(params=model.params | small)
         models[rv.export(model, tmp_path / kind)] = model
+    models |= {rv.export(m := tiny_model(kind), tmp_path / kind): m for kind in BEYOND_TIMM}
     for folder, model in models.items():
         np.save(folder / "images.npy", random_batch(shape=model.input_shape)[0])
     subprocess.run([sys.executable, "-c", IN_TIMM, *models], check=True)
 
     for folder, model in models.items():
         images, logits = (np.load(folder / f"{name}.npy") for name in ("images", "logits"))
-        # The wrapper's, and then timm's own loader's, which has no argument for those stems.
-        assert len(logits) == (1 if getattr(model.network, "stem", "") in ("cifar", "conv") else 2)
+        # The wrapper's, and then timm's own loader's, if that can build the model.
+        others = "conv_stem", "wide_cifar", "trained resnet", "trained convnext", "trained wrn"
+        assert len(logits) == (1 if folder.name in (*others, *BEYOND_TIMM) else 2)
         for theirs in logits:
             assert relative_error(theirs, model(images)) < 1e-5, folder
         again = rv.load(folder)
@@ -185,7 +201,6 @@ def test_exporting_again_loses_nothing(workdir):
         (lambda w: rv.export(w, checkpoint="best"), "held-out"),
         (lambda w: rv.export(w / "nowhere"), "not a work directory"),
         (lambda w: rv.export(rv.load(w)), "destination"),
-        (lambda w: rv.create_model("vit", pretrained=w), "Run --mode=export"),
     ],
 )
 def test_a_mistake_is_named_and_changes_nothing(workdir, call, message):

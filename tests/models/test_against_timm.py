@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -13,25 +14,37 @@ from tests import oracles
 from tests.oracles import timm, torch
 from tests.support import SMALL, input_gradient, random_batch, relative_error
 
+TIMM_NAMES = {
+    r"dinov2_([a-z]+)_reg": r"vit_\1_patch14_reg4_dinov2",
+    r"dinov2_([a-z]+)": r"vit_\1_patch14_dinov2",
+    r"clip_base": "vit_base_patch16_clip_quickgelu_224",
+    r"clip_large": "vit_large_patch14_clip_quickgelu_224",
+    r"(vit|deit).*": r"\g<0>_patch16_224",
+    r"swin.*": r"\g<0>_patch4_window7_224",
+    r".*": r"\g<0>",
+}
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in NETWORKS if name != "vit"])
+@pytest.mark.parametrize("name", [n for n in NETWORKS if not re.search("^vit$|wrn|preact", n)])
 def test_named_sizes_are_timms(name):
     network = NETWORKS[name]
-    suffix = {"vit": "_patch16_224", "swin": "_patch4_window7_224"}.get(network.family, "")
+    match = next(filter(None, (re.fullmatch(pattern, name) for pattern in TIMM_NAMES)))
     with torch.device("meta"):
         if name == "vit_small_legacy":  # As the authors' code defines it.
             sizes = {"embed_dim": 768, "depth": 8, "num_heads": 8, "mlp_ratio": 3}
             theirs = timm.models.VisionTransformer(**sizes, qkv_bias=False)
         else:
-            theirs = timm.create_model(name + suffix)
+            size = {"img_size": 224} if network.family == "vit" else {}
+            timm_name = match.expand(TIMM_NAMES[match.re.pattern])
+            theirs = timm.create_model(timm_name, num_classes=1000, **size)
     ours = sum(leaf.size for leaf in jax.tree.leaves(variable_shapes(network)["params"]))
     assert ours == sum(parameter.numel() for parameter in theirs.parameters())
     shapes = {name: t.shape for name, t in theirs.state_dict().items() if "tracked" not in name}
     assert {name: timm_shape(parts) for name, parts in links(network).items()} == shapes
     heads = [layer.num_heads for layer in theirs.modules() if hasattr(layer, "num_heads")]
     assert len(heads) == network.num_blocks
-    assert heads[:1] == ([] if network.family == "resnet" else [network.heads])
+    assert heads[:1] == ([network.heads] if network.num_blocks else [])
 
 
 @pytest.mark.parametrize("kind", SMALL)
@@ -41,7 +54,8 @@ def test_logits_and_input_gradients_are_timms(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes"), [("vit", {"depth": 1}), ("vit", {}), ("convit", {}), ("swin", {})]
+    ("kind", "changes"),
+    [("vit", {"depth": 1}), *((k, {}) for k in ("vit", "deit3_mean", "convit", "swin"))],
 )
 def test_ard_is_timm_with_those_attention_outputs_detached(tmp_path, kind, changes):
     theirs = oracles.timm_model(kind, **changes)

@@ -7,7 +7,8 @@ import pytest
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from robust_vit_jax.models import vit
-from robust_vit_jax.models.arithmetic import Arithmetic, convolve
+from robust_vit_jax.models.arithmetic import Arithmetic
+from robust_vit_jax.models.convolution import convolve, convolve_depthwise
 from tests.support import random_batch, relative_error, tiny_model
 
 
@@ -26,6 +27,23 @@ def test_a_convolution_by_matmul_is_xlas(size, stride):
 
     ours = jax.jit(lambda: with_gradients(lambda x, k: convolve(x, k, stride, Arithmetic())))
     assert " convolution(" not in ours.lower().compile().as_text()
+    for actual, expected in zip(ours(), with_gradients(plain), strict=True):
+        assert relative_error(actual, expected) < 1e-5
+
+
+def test_a_depthwise_convolution_by_shifts_is_xlas():
+    random = np.random.default_rng(0)
+    x, kernel = (random.standard_normal(s, np.float32) for s in ((2, 6, 6, 5), (7, 7, 1, 5)))
+
+    def plain(x, kernel):
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layout, 5)
+
+    def with_gradients(function):
+        y, backward = jax.vjp(function, x, kernel)
+        return y, *backward(jnp.cos(y))
+
+    ours = jax.jit(lambda: with_gradients(lambda x, k: convolve_depthwise(x, k, Arithmetic())))
     for actual, expected in zip(ours(), with_gradients(plain), strict=True):
         assert relative_error(actual, expected) < 1e-5
 

@@ -23,10 +23,13 @@ from tests.support import random_batch, read_metrics, short_config, tiny_model
 
 FAST = Arithmetic("bfloat16", "accelerator", FusedAttention("xla"))
 FAMILIES = ["vit", "convit", "swin_padded", "resnet18"]
-VARIANTS = ["conv_stem", "legacy", "distilled", "swin", "wide_cifar"]
+LATER_FAMILIES = ["dinov2", "convnext", "dm_wrn"]
+VARIANTS = ["conv_stem", "legacy", "distilled", "swin", "wide_cifar", "clip", "both_poolings"]
 CASES = [
-    pytest.param(kind, method, marks=[] if method == "at" else pytest.mark.slow)
-    for kind in FAMILIES
+    pytest.param(
+        kind, method, marks=[] if method == "at" and kind in FAMILIES else pytest.mark.slow
+    )
+    for kind in FAMILIES + LATER_FAMILIES
     for method in OBJECTIVES
 ] + [pytest.param(kind, "at", marks=pytest.mark.slow) for kind in VARIANTS]
 
@@ -44,7 +47,11 @@ def test_logits_and_gradients_are_float32s_but_for_rounding(kind, method):
 
 
 @pytest.mark.parametrize(
-    "kind", ["vit", *(pytest.param(kind, marks=pytest.mark.slow) for kind in FAMILIES[1:])]
+    "kind",
+    [
+        "vit",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in FAMILIES[1:] + LATER_FAMILIES),
+    ],
 )
 def test_without_rounding_every_array_is_the_same(kind):
     model = tiny_model(kind)

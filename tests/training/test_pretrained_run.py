@@ -42,7 +42,7 @@ def test_eval_takes_the_pretrained_weights_but_never_a_random_head(tmp_path):
     assert not (tmp_path / "run").exists()
     report = evaluate_run(config_for(tmp_path, 10, eval__attacks=""), tmp_path / "run")
     assert (report["checkpoint"], report["examples"]) == ({"kind": "pretrained"}, 37)
-    assert "not trained at these sizes (Patch kernel: summed" in report["warnings"][0]
+    assert "not trained at these sizes (Patch kernel: resized" in report["warnings"][0]
 
 
 def test_a_resnet_at_another_image_size_gets_a_warning(tmp_path):

@@ -105,7 +105,7 @@ def test_a_partial_download_is_not_taken_for_the_model(tmp_path, monkeypatch, mi
     [
         ("swin_tiny", "microsoft/swin-tiny-patch4-window7-224"),
         ("resnet50", "microsoft/resnet-50"),
-        ("resnet50", "timm/resnet50.a1_in1k"),
+        ("auto", "timm/resnet50.a1_in1k"),
     ],
 )
 def test_models_from_the_hub_match_their_library_from_the_photo_on(real_images, name, source):
@@ -142,3 +142,23 @@ def test_vit_base_from_the_hub_matches_transformers_on_photos(real_images):
     print(f"{len(images)} photos: logits {logit_error:.1e}, gradients {gradient_error:.1e}")
     assert logit_error < 1e-3
     assert gradient_error < 1e-3
+
+
+def test_dinov2_from_the_hub_gives_transformers_features_on_photos(real_images):
+    name = "facebook/dinov2-small"
+    files = sorted((real_images / "imagenet-photos").glob("*/*"))[::40]
+    photos = [Image.open(file).convert("RGB") for file in files]
+    processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+    with torch.no_grad():
+        theirs = transformers.AutoModel.from_pretrained(name).eval()
+        expected = theirs(**processor(photos, return_tensors="pt")).pooler_output.numpy()
+
+    ours = rv.create_model("auto", pretrained=name, num_classes=384)
+    assert (ours.name, ours.input_shape, ours.provenance.warnings) == (
+        "dinov2_small",
+        (224, 224, 3),
+        [],
+    )
+    identity = {"kernel": np.eye(384, dtype=np.float32), "bias": np.zeros(384, np.float32)}
+    ours = ours.replace(params=ours.params | {"head": identity})
+    assert relative_error(ours(np.stack([ours.preprocess(p) for p in photos])), expected) < 1e-4

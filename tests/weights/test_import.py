@@ -66,6 +66,32 @@ def test_a_summed_kernel_sees_a_small_image_as_the_old_one_saw_it_enlarged(tmp_p
     assert relative_error(ours(images), theirs(oracles.nchw(enlarged)).detach().numpy()) < 1e-5
 
 
+@pytest.mark.parametrize("patch_size", [4, 16])
+def test_a_kernel_of_any_size_sees_a_patch_as_the_old_one_saw_it_resized(tmp_path, patch_size):
+    theirs = oracles.timm_vit(img_size=28, patch_size=14)
+    ours = oracles.imported(theirs, tmp_path, image_size=2 * patch_size, patch_size=patch_size)
+    images, _ = random_batch(shape=ours.input_shape)
+    fine = oracles.nchw(images.repeat(14, axis=1).repeat(14, axis=2))
+    expected = theirs(torch.nn.functional.avg_pool2d(fine, patch_size))
+    assert relative_error(ours(images), expected.detach().numpy()) < 1e-5
+
+
+def test_an_enlarging_model_is_the_large_one_behind_pytorchs_resize(tmp_path):
+    theirs = oracles.timm_vit(img_size=28, patch_size=14)
+    ours = oracles.imported(theirs, tmp_path, patch_size=14, enlarged_size=28)
+    assert ours.input_shape == (8, 8, 3)
+    enlarge = torch.nn.Upsample(28, mode="bilinear")
+    oracles.assert_same_function(ours, lambda x: theirs(enlarge(x)))
+
+
+@pytest.mark.parametrize("grid", [3, 9])
+def test_positions_of_a_later_vit_are_resized_as_timm_resizes_them(tmp_path, grid):
+    theirs = oracles.timm_model("dinov2", img_size=12)
+    ours = oracles.imported(theirs, tmp_path, "dinov2", image_size=2 * grid)
+    theirs.set_input_size(img_size=(2 * grid,) * 2)
+    oracles.assert_same_function(ours, theirs)
+
+
 @pytest.mark.parametrize("grid", [8, 20])
 def test_positions_are_resized_as_pytorch_resizes_them(tmp_path, grid):
     theirs = oracles.timm_vit(img_size=28)
@@ -114,7 +140,7 @@ def test_a_resnet_for_grey_images_sees_them_as_the_old_one_did(tmp_path):
         (
             "convit",
             {"patch_size": 1},
-            {"patch_embed.proj.weight": "Patch kernel: summed", "pos_embed": "Positions: resized"},
+            {"patch_embed.proj.weight": "Patch kernel: resized", "pos_embed": "Positions: resized"},
         ),
         (
             "swin",
@@ -149,11 +175,11 @@ def test_half_precision_files_load_as_float32(tmp_path):
     [
         ({"depth": 4}, {}, "has depth 4"),
         ({"embed_dim": 32}, {}, "has width 32"),
-        ({}, {"mlp_ratio": 4}, "has shape"),
-        ({"init_values": 0.1}, {}, "no place for"),
-        ({"qkv_bias": False}, {}, "has no tensor"),
-        ({"reg_tokens": 1}, {}, "one class token"),
-        ({}, {"patch_size": 4}, "patch_size that divides 2"),
+        ({}, {"mlp_ratio": 4}, "has mlp_ratio 2.0, .* Leave out mlp_ratio"),
+        ({"init_values": 0.1}, {}, "has layer_scale True, .* choose auto"),
+        ({"qkv_bias": False}, {}, "has qkv_bias False"),
+        ({"qk_norm": True}, {}, "no place for, such as blocks.0.attn.k_norm.* rv.from_torch"),
+        ({"final_norm": False}, {}, "has no tensor norm.bias"),
     ],
 )
 def test_weights_for_another_model_are_refused(tmp_path, theirs, ours, message):
@@ -183,7 +209,7 @@ def test_another_family_is_named(tmp_path, theirs, name, message):
         ("resnet50", "resnet50", {"architecture": "resnetblur50"}, "architecture resnetblur50"),
         ("resnet50", "resnet50", {"downsample_in_bottleneck": True}, "does not compute"),
         ("vit", "vit", {"hidden_act": "gelu_new"}, "hidden_act gelu_new"),
-        ("vit", "vit", {"global_pool": "avg"}, "global_pool avg"),
+        ("vit", "vit", {"global_pool": "max"}, "global_pool max"),
         ("vit", "vit", {"model_args": {"num_heads": 4}}, "has heads 4"),
         ("vit", "vit", {"pretrained_cfg": {"mean": "grey", "std": 1}}, "JSON files"),
         ("vit", "vit", {"robust_vit_jax": {"format_version": 99}}, "Upgrade"),
@@ -210,7 +236,7 @@ def test_what_the_tensors_cannot_show_is_not_guessed_in_silence(tmp_path, capsys
 
 def test_an_unknown_network_and_a_diverged_one_are_refused(tmp_path):
     layer = torch.nn.Linear(2, 2)
-    with pytest.raises(rv.UserError, match="is not a ViT, ConViT, Swin or ResNet"):
+    with pytest.raises(rv.UserError, match="architecture that is none of ours"):
         oracles.imported(layer, tmp_path)
     torch.nn.init.constant_(layer.bias, torch.nan)
     with pytest.raises(rv.UserError, match="holds NaN"):

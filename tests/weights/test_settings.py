@@ -31,9 +31,10 @@ def training_checkpoint(tmp_path, module, **parts):
         ("resnet18", {"args": {"bn_eps": 1e-3}}, "bn_eps 0.001"),
         ("resnet18", {"args": {"model_kwargs": {"act_layer": "silu"}}}, "act_layer silu"),
         ("resnet18", {"args": {"model_kwargs": {"new_idea": 1}}}, "new_idea 1"),
-        ("vit", {"arch": "vit_base_patch16_clip_quickgelu_224"}, "architecture vit_base"),
+        ("vit", {"arch": "vit_base_patch16_siglip_224"}, "architecture vit_base"),
         ("vit", {"args": {"model_kwargs": {"block_fn": "ResPostBlock"}}}, "block_fn ResPost"),
         ("vit", {"arch": "vit_base_patch16_rpn_224"}, "architecture vit_base"),
+        ("convnext", {"arch": "convnext_xxlarge"}, "architecture convnext_xxlarge"),
         ("swin", {"arch": "swin_s3_tiny_224"}, "architecture swin_s3"),
     ],
 )
@@ -76,6 +77,7 @@ def test_every_argument_of_timms_classes_has_been_judged():
         "vit": timm.models.VisionTransformer,
         "convit": timm.models.ConVit,
         "swin": timm.models.SwinTransformer,
+        "convnext": timm.models.ConvNeXt,
         "resnet": timm.models.ResNet,
     }
     allowed = f"{architecture._SHOWN_BY_TENSORS}|{architecture._WITHOUT_EFFECT}"
