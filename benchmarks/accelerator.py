@@ -39,6 +39,9 @@ FULL = Work(
         "swin_tiny": {"stages": (2, 2)},
         "convit_tiny": {"depth": 4},
         "resnet18": {"image_size": 64},
+        "dinov2_small_reg": {"depth": 3, "image_size": 32, "enlarged_size": 112},
+        "convnext_tiny": {"stages": (1, 1, 1, 1), "image_size": 64},
+        "dm_wrn_28_10": {"stages": (1, 1, 1)},
     },
     quickstart={},
     least_accuracy=(96, 86),  # Some two points below the worst seed on a CPU.

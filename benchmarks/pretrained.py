@@ -19,13 +19,14 @@ from PIL import Image
 import robust_vit_jax as rv
 from robust_vit_jax.data.decode import SUFFIXES
 
-MODELS = {
-    "google/vit-base-patch16-224": "vit_base",
-    "microsoft/swin-tiny-patch4-window7-224": "swin_tiny",
-    "microsoft/resnet-50": "resnet50",
-    "timm/resnet50.a1_in1k": "resnet50",
-    "timm/resnet18.a1_in1k": "resnet18",
-}
+MODELS = (
+    "google/vit-base-patch16-224",
+    "microsoft/swin-tiny-patch4-window7-224",
+    "microsoft/resnet-50",
+    "timm/resnet50.a1_in1k",
+    "timm/resnet18.a1_in1k",
+    "timm/convnext_tiny.fb_in1k",
+)
 BATCH = 14
 
 
@@ -51,7 +52,7 @@ def main() -> int:
 
     rows, worst = [], 1.0
     for source in arguments.models:
-        ours, theirs = rv.create_model(MODELS[source], pretrained=source), reference(source)
+        ours, theirs = rv.create_model("auto", pretrained=source), reference(source)
         same, error = 0, 0.0
         for start in range(0, len(files), BATCH):
             photos = [Image.open(file) for file in files[start : start + BATCH]]

@@ -77,6 +77,24 @@ def test_eight_devices_gather_nothing(model):
     assert "all-gather" not in program
 
 
+def programs_on_h100s(models):
+    keys = {"attack.steps": 1, "precision": "bfloat16", "warmup.epochs": 0}
+    return [on_h100(keys | model, devices=2).program for model in models]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+def test_the_later_families_compile_to_cudnns_kernels_and_gather_nothing():
+    dinov2 = {"name": "dinov2_small_reg", "depth": 2, "patch_size": 14, "enlarged_size": 56}
+    convnext = {"name": "convnext_tiny", "width": 16, "stages": (1, 1, 1, 1)}
+    wide = {"name": "dm_wrn_28_10", "width": 16, "stages": (1, 1)}
+    models = [{"model": model} for model in (dinov2, convnext, wide)]
+    programs = compiler.call_with_compiler(programs_on_h100s, models)
+    for program, kernel in zip(programs, ("fmha", "conv", "conv"), strict=True):
+        assert f"__cudnn${kernel}" in program
+        assert "all-gather" not in program
+
+
 def rounded_attack_on_h100s():
     mesh = compiler.compile_only_mesh(GPUS["h100"], 2)
     model = abstract_model(resolve({"model.name": "vit", "model.depth": 2}))
