@@ -134,6 +134,13 @@ def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> lis
         )
     if config.optimizer.freeze and not (config.model.pretrained or config.model.module):
         warnings.append("optimizer.freeze keeps random weights as they are. Set model.pretrained.")
+    if config.model.module and set(config.optimizer.freeze) & set(
+        model.batch_stats.get("module", ())
+    ):
+        warnings.append(
+            "optimizer.freeze keeps a module's parameters, but not its batch statistics. To keep "
+            "those too, give the frozen BatchNorm layers use_running_average=True."
+        )
     if config.optimizer.warmup_epochs > config.epochs:
         warnings.append(
             "The run ends before the learning rate's peak. Lower optimizer.warmup_epochs."

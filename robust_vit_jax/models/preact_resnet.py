@@ -150,6 +150,8 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     }
     return {
         "channels": channels,
+        "image_size": 32,
+        "activation": "relu",
         "stem_width": stem_width,
         "width": len(tensors["layer1.0.conv1.weight"]),
         "stages": tuple(weights.count_numbered(rf"layer{stage}\.") for stage in stages),

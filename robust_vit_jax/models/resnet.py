@@ -147,14 +147,9 @@ def _small_stem(weights: Pretrained) -> Sizes:
 def _check_stem(
     weights: Pretrained, name: str, network: ResNet, found: Sizes, given: Sizes
 ) -> list[str]:
-    source = verbatim(weights.source)
-    if {found.get("stem"), network.stem} == {"cifar", "cifar_no_pool"} and (
-        weights.config or weights.origin != "export"
-    ):
-        return [f"{source} has stem={found['stem']}, and is run with stem={network.stem}."]
-    if network.stem == "cifar" and not (weights.config or "stem" in given):
-        return [f"{source} lacks its config.json, and is taken to have max pooling."]
-    return []
+    if {found.get("stem"), network.stem} != {"cifar", "cifar_no_pool"}:
+        return []
+    return [f"{verbatim(weights.source)} has stem={found['stem']}, and gets stem={network.stem}."]
 
 
 def _timm_model(name: str, network: ResNet) -> tuple[str, Sizes]:

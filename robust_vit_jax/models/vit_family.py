@@ -64,7 +64,7 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
 
 
 def _read_pooling(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
-    """Returns `final_norm`, and `pooling` if the checkpoint shows or states it."""
+    """Returns the fields `pooling` and `final_norm`."""
     tensors = weights.tensors
     found = {"final_norm": "after" if "fc_norm.weight" in tensors else "before"}
     if settings.get("final_norm") is False:
@@ -78,9 +78,7 @@ def _read_pooling(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     pooling = settings.get("global_pool", "avg" if "fc_norm.weight" in tensors else "")
     if pooling == "avg" and settings.get("pool_include_prefix"):
         raise unsupported(f"{weights.source} averages the class token with the patches")
-    if pooling or weights.layout != "timm":
-        found["pooling"] = "mean" if pooling == "avg" else "token"
-    return found
+    return found | {"pooling": "mean" if pooling == "avg" else "token"}
 
 
 def _read_constants(weights: Pretrained, settings: dict[str, Any], shown: Sizes) -> Sizes:

@@ -105,6 +105,11 @@ def trained_fields(pretrained: Pretrained) -> tuple[Sizes, list[str]]:
         stored = config[EXPORT_SECTION]["model"]
         return all_fields(network_from_fields(stored["family"], stored["network"])), []
     settings, guesses = checked_settings(pretrained, family)
+    if pretrained.origin == "export":
+        guesses.append(
+            f"{verbatim(pretrained.source)} is an export without its config.json, so any option "
+            "that the tensors do not show, such as the pooling, gets its default. Restore the file."
+        )
     found = family.read_sizes(pretrained, settings)
     # A head behind a pre-logits layer is of no use without it.
     if f"{family.head}.bias" in tensors and not any("pre_logits" in name for name in tensors):

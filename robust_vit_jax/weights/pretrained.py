@@ -44,16 +44,15 @@ def pretrained_model(
     name, network, also_untold = matching_network(request.name, request.sizes, weights, found)
     family = FAMILIES[network.family]
     guesses += family.check_import(weights, request.name, network, found, request.sizes)
-    pooling = getattr(network, "pooling", None)
-    same_head = found.get("num_classes"), found.get("pooling", pooling)
-    keep_head = same_head == (network.num_classes, pooling) and not request.new_head
+    same_head = all(found.get(f) == getattr(network, f, None) for f in ("num_classes", "pooling"))
+    keep_head = same_head and not request.new_head
     # This comes first, so that nobody answers questions about weights that cannot be loaded.
     variables, changes = fit_weights(weights, network, keep_head=keep_head, key=key)
 
     asked = {k: v for k, v in (untold | also_untold).items() if k not in request.sizes}
     normalization = inputs.normalization
     if normalization is None and (request.mean is None or request.std is None):
-        if usual := _usual_normalization(weights, request.name, network, found["image_size"]):
+        if usual := _usual_normalization(weights, request.name, network, found):
             normalization = usual[0]
             guesses.append(usual[1])
         else:
@@ -156,15 +155,19 @@ def _departures(model: Classifier, inputs: Inputs, found: Sizes) -> tuple[str, .
 
 
 def _usual_normalization(
-    weights: Pretrained, name: str, network: Network, image_size: int | None
+    weights: Pretrained, name: str, network: Network, found: Sizes
 ) -> tuple[Normalization, str] | None:
     """Guesses the normalisation of weights that state none, with a warning, if any is usual."""
+    network = network.clone(stem=found["stem"]) if "stem" in found else network
     usual = None if name == AUTO else FAMILIES[network.family].usual_normalization(name, network)
     used_by = f"a published {name}"
     if usual is None:
         return None
     if weights.origin == "authors":
-        usual, used_by = (CIFAR10 if image_size == 32 else IMAGENET), "the code of Mo et al."
+        usual, used_by = (
+            (CIFAR10 if found["image_size"] == 32 else IMAGENET),
+            "the code of Mo et al.",
+        )
     mean, std = (",".join(map(str, values)) for values in usual)
     return usual, (
         f"{verbatim(weights.source)} does not say how to normalise images, so it gets the mean "

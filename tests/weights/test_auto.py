@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
+from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment.select_model import select_model
 from robust_vit_jax.models.catalog import NETWORKS
 from robust_vit_jax.models.classifier import describe_model
 from robust_vit_jax.models.preprocessing import CIFAR10, IMAGENET
+from robust_vit_jax.runs.workdir import open_workdir
 from robust_vit_jax.weights.foreign import in_timm_layout
 from robust_vit_jax.weights.names import links, rename, timm_shape
 from tests import oracles
@@ -168,6 +171,28 @@ def test_what_is_only_likely_is_a_warning_in_the_report(tmp_path):
     tiny = auto(timm.create_model("deit_tiny_patch16_224", img_size=32), tmp_path, **RAW)
     assert tiny.name == "deit_tiny"
     assert "how many heads it has, so it gets 3" in tiny.provenance.warnings[0]
+
+
+def test_a_departure_from_the_class_of_a_checkpoint_is_noted(tmp_path):
+    (warning,) = auto(
+        cifar_network("narrow"), tmp_path, activation="swish", **RAW
+    ).provenance.warnings
+    assert "activation=relu, but were given swish" in warning
+    model = {"name": "auto", "pretrained": tmp_path / "model.pt"}
+    config = resolve({"model": model, "data": {**RAW, "image_size": 64}})
+    with open_workdir(tmp_path / "run") as workdir:
+        assert "64 pixels a side, not 32" in select_model(config, workdir).warnings[0]
+
+    folder = rv.export(tiny_model(pooling="mean"), tmp_path / "export")
+    (folder / "config.json").unlink()
+    (warning,) = rv.create_model("auto", pretrained=folder, heads=2, **RAW).provenance.warnings
+    assert "without its config.json" in warning
+
+
+@pytest.mark.parametrize("pooling", ["mean", "token_and_mean"])
+def test_another_pooling_gets_a_new_head(tmp_path, pooling):
+    model = auto(oracles.timm_vit(), tmp_path, heads=2, pooling=pooling, **RAW)
+    assert not model.params["head"]["bias"].any()
 
 
 def saved_by_timm(name, tmp_path, **arguments):
