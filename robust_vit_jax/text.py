@@ -18,6 +18,12 @@ def verbatim(text: str) -> str:
     return f"{fence}{space}{text}{space}{fence}"
 
 
+def spreadsheet_text(text: str) -> str:
+    """Returns a CSV cell's text on one line, marked so that no spreadsheet runs it as a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
 def format_length(length: float) -> str:
     """Formats a radius or a step size, such as 8/255 if it is a whole number of grey levels."""
     levels = length * 255

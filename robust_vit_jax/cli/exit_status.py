@@ -31,7 +31,7 @@ def run_program(work: Callable[[], str]) -> int:
         return status
     finally:
         signal.signal(signal.SIGTERM, before)
-    if is_leader():
+    if result and is_leader():
         show(result, sys.stdout)
     return 0
 

@@ -9,9 +9,10 @@ from typing import NoReturn
 from robust_vit_jax import __version__
 from robust_vit_jax.config.keys import KEYS, format_value
 from robust_vit_jax.errors import UserError, unknown
+from robust_vit_jax.exporting import FORMATS
 from robust_vit_jax.planning.gpus import GPUS
 
-_MODES = ("train", "eval", "export", "check", "plan")
+_MODES = ("train", "eval", "predict", "export", "check", "plan")
 
 
 class FlagParser(argparse.ArgumentParser):
@@ -52,9 +53,16 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     run(
         "--mode",
         default="train",
-        help="train trains or resumes, then evaluates; eval only evaluates; export writes the "
-        "model for PyTorch to WORKDIR/export; check validates the config, data and weights; plan "
-        "tells whether the run fits a GPU, and its shortest possible time there (default: train)",
+        help="train trains or resumes, then evaluates; eval only evaluates; predict classifies "
+        "--images; export writes the model to WORKDIR/export; check validates the config, data and "
+        "weights; plan tells whether the run fits a GPU, and its shortest possible time there "
+        "(default: train)",
+    )
+    run("--images", metavar="PATH", help="with --mode=predict: an image, or a folder of images")
+    run(
+        "--format",
+        type=str.lower,
+        help="with --mode=export: pytorch, or onnx to add model.onnx (default: pytorch)",
     )
     plan = parser.add_argument_group("with --mode=plan").add_argument
     plan("--target", metavar="GPU", type=str.lower, help=f"the GPU: {', '.join(GPUS)}")
@@ -71,7 +79,22 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     if known.mode not in _MODES:
         raise unknown("mode", known.mode, _MODES)
     _check_target(known.mode, known.target, known.devices)
+    _check_files(known)
     return argparse.Namespace(**vars(known), overrides=_overrides(rest, vars(known)))
+
+
+def _check_files(flags: argparse.Namespace) -> None:
+    if flags.mode == "predict" and not flags.images:
+        raise UserError("--mode=predict needs images. Give --images, a file or a folder.")
+    if flags.mode == "predict" and flags.cluster != "none":
+        raise UserError("--mode=predict runs in one process. Leave out --cluster.")
+    for flag, mode in (("images", "predict"), ("format", "export")):
+        if getattr(flags, flag) is not None and flags.mode != mode:
+            raise UserError(
+                f"--{flag} is for --mode={mode}. Give that mode, or leave the flag out."
+            )
+    if flags.format not in (None, *FORMATS):
+        raise unknown("format", flags.format, FORMATS)
 
 
 def _check_target(mode: str, target: str | None, devices: int | None) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import textwrap
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -30,7 +31,7 @@ def run_mode(flags: argparse.Namespace) -> str:
 
         return plan_run(base, flags.overrides, workdir, GPUS[flags.target], flags.devices or 1)
     config = resolve(base, flags.overrides)
-    if flags.cluster == "none" and flags.mode != "export":
+    if flags.cluster == "none" and flags.mode not in ("export", "predict"):
         split_cpu(config.batch_size // config.accumulation, configured_network(config))
     join_cluster(flags.cluster, flags.processes, flags.process)
     if flags.mode == "export":
@@ -38,8 +39,15 @@ def run_mode(flags: argparse.Namespace) -> str:
 
         cure = "No key makes the weights smaller: export on a machine with more memory."
         with open_workdir(workdir) as folder, explain_out_of_memory("export", cure):
-            export_run(config, folder)
-        return f"Export: {folder}/{EXPORT}"
+            export_run(config, folder, onnx=flags.format == "onnx")
+        return f"Export: {folder}/{EXPORT}" + "/model.onnx" * (flags.format == "onnx")
+    if flags.mode == "predict":
+        from robust_vit_jax.experiment.predict import predict_run
+
+        cure = "Lower eval.batch_size."
+        with open_workdir(workdir) as folder, explain_out_of_memory("predict", cure):
+            predict_run(config, folder, flags.images)
+        return ""
     if flags.mode == "check":
         from robust_vit_jax.experiment.check import check_run
 
@@ -49,6 +57,7 @@ def run_mode(flags: argparse.Namespace) -> str:
     report: Any = (rv.train if flags.mode == "train" else evaluate_run)(config, workdir)
     return (
         f"\nAccuracy (%) on {report['examples']:,} test images\n\n{accuracy_table(report)}\n\n"
+        f"{textwrap.fill(report['verdict'], 100)}\n\n"
         f"Checkpoint: {describe_checkpoint(report['checkpoint'])}\n"
         f"Report: {os.path.join(workdir, REPORT_MARKDOWN)}"
     )

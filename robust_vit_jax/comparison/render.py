@@ -10,7 +10,7 @@ from robust_vit_jax.comparison.curves import draw_curves
 from robust_vit_jax.comparison.table import Cell, Row, Table
 from robust_vit_jax.evaluation.attack_names import title
 from robust_vit_jax.storage.replacing import replacing_files
-from robust_vit_jax.text import verbatim
+from robust_vit_jax.text import spreadsheet_text, verbatim
 
 _LATEX = str.maketrans(
     {char: f"\\{char}" for char in "#$%&_{}"}
@@ -61,10 +61,10 @@ def to_csv(table: Table) -> str:
     # The quotes keep a name whole even in a spreadsheet that splits at semicolons.
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC)
     fields = (f"{column}_{part}" for column in table.columns for part in ("mean", "std"))
-    writer.writerow(["name", "seeds", *map(_no_formula, fields)])
+    writer.writerow(["name", "seeds", *map(spreadsheet_text, fields)])
     for name, seeds, cells in table.lines:
         values = (value for cell in cells for value in cell or (None, None))
-        writer.writerow([_no_formula(name), seeds, *values])
+        writer.writerow([spreadsheet_text(name), seeds, *values])
     text = output.getvalue()
     return text if text.isascii() else f"\ufeff{text}"  # Excel needs the BOM to detect UTF-8.
 
@@ -96,11 +96,6 @@ def _cell(cell: Cell | None, plus_minus: str, missing: str) -> str:
 
 def _markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<&|$~]", r"\\\g<0>", text)
-
-
-def _no_formula(text: str) -> str:
-    """Escapes text that a spreadsheet would run as a formula."""
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
 
 
 def _latex(text: str) -> str:

@@ -93,7 +93,7 @@ def _check_countable(config: ConfigDict, network: Network, steps_per_epoch: int)
 def _check_data(config: ConfigDict) -> None:
     data = config.data
     if data.name == "folder" and not data.dir:
-        raise UserError("data.name=folder needs data.dir. Set it to your folder of class folders.")
+        raise UserError("data.name=folder needs data.dir. Set it to your folder of images.")
     if data.name == "digits" and data.dir:
         raise UserError("data.dir is set, but digits are built in. Set data.name=folder to use it.")
     if derived.configured_colours(config) != Colours() and data.name not in ("folder", "arrays"):

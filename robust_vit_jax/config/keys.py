@@ -168,7 +168,10 @@ KEYS = {
 
     "data.name": Key("digits", text, FIXED, "Dataset: digits, folder, or a TFDS dataset's name."),
     # A fingerprint of the images stands in for this path, and for data.extra_images.
-    "data.dir": Key("", text, FREE, "The folder of images, or the data directory of TFDS."),
+    "data.dir": Key("", text, FREE,
+        "The folder of images, their CSV file or parquet files, or the data directory of TFDS."),
+    "data.label_column": Key("", text, FREE,
+        "Column of a CSV or parquet file that holds the labels. Empty finds it by a usual name."),
     "data.image_size": Key(32, integer(1, _SIDE), FIXED, "Side of the model's input, in pixels."),
     "data.resize": Key("auto", one_of("resize", ("auto", "square", "crop")), FIXED,
         "square resizes the whole image, and crop takes ImageNet's centre crop. auto follows "
@@ -270,6 +273,8 @@ KEYS = {
         "Attacks on the test set, such as pgd20,autoattack. Empty measures natural accuracy only."),
     "eval.limit": Key(0, integer(), FREE,
         "Evaluates a random sample of this many test images. 0 evaluates all."),
+    "eval.whole_folder": Key(False, boolean, FREE,
+        "Tests imported weights on every image of a folder with no test split, not on a fifth."),
     "eval.subset": Key("", text, FREE, "A file that lists the test images, by name or by index."),
     "eval.curve": Key((), several(number()), FREE, "Values of ε at which accuracy is plotted."),
     "eval.curve_attacks": Key(",".join(DEFAULT_CURVE_ATTACKS), _attacks, FREE,

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.data.dataset import Dataset, Example, Split
-from robust_vit_jax.data.folder import TEST_FOLDERS, load_classes
+from robust_vit_jax.data.dataset import TEST_FOLDERS, Dataset, Example, Split
+from robust_vit_jax.data.folder import load_classes
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.preprocessing import Colours, to_pillow
 

@@ -1,125 +1,17 @@
-"""Loads images from class folders, with or without `train/` and a test folder above them.
+"""Loads images from class folders, with or without `train/` and a test folder above them."""
 
-The listing is fast and compact enough for millions of files.
-"""
-
-import array
-import dataclasses
 import functools
-import hashlib
-import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from robust_vit_jax.data.dataset import Dataset, Example, Split, sample_test_set
-from robust_vit_jax.data.decode import FORMATS, SUFFIXES, is_image, loses_transparency, read_image
+from robust_vit_jax.data.dataset import TEST_FOLDERS, Dataset, Split, sample_test_set
+from robust_vit_jax.data.decode import FORMATS
 from robust_vit_jax.data.labels import match_names
+from robust_vit_jax.data.listing import as_split, fingerprint, list_images, subfolders
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
 from robust_vit_jax.runtime.console import log
-
-_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
-_THUMBNAILS = "/@eaDir/"  # Synology's file servers keep thumbnails there.
-# Such files often accompany every image, and opening each would double the time of a listing.
-_NEVER_IMAGES = (".txt", ".xml", ".json", ".csv", ".md", ".xmp", ".npy")
-TEST_FOLDERS = ("test", "val", "valid", "validation")
-
-
-class _PackedStrings:
-    """A list of strings in one buffer. It takes a third of the memory, and pickles quickly."""
-
-    def __init__(self) -> None:
-        self._text, self._ends = bytearray(), array.array("q", [0])
-
-    def append(self, name: str) -> None:
-        self._text += os.fsencode(name)
-        self._ends.append(len(self._text))
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, index: int) -> str:
-        return os.fsdecode(bytes(self._text[self._ends[index] : self._ends[index + 1]]))
-
-
-@dataclasses.dataclass(frozen=True)
-class Listing:
-    """The images' sorted relative paths, labels and sizes in bytes, and the ignored files."""
-
-    names: _PackedStrings
-    labels: np.ndarray
-    sizes: np.ndarray
-    ignored: list[str]
-
-
-def subfolders(root: Path) -> list[Path]:
-    """Returns the visible subfolders of `root`, sorted by name.
-
-    A broken link that may be a folder is an error: without that class, later labels would shift.
-    """
-    found = []
-    for entry in _entries(str(root)):
-        if entry.is_dir() and entry.name != _THUMBNAILS.strip("/"):
-            found.append(Path(entry.path))
-        elif entry.is_symlink() and not os.path.exists(entry) and "." not in entry.name:
-            raise UserError(f"{entry.path} is a broken link. Repair or remove it.")
-    return found
-
-
-def list_images(root: Path, labels: dict[Path, int], by_extension: bool = False) -> Listing:
-    """Lists the images, at any depth, in the class folders that `labels` maps to labels.
-
-    A file without an image's extension is recognised by its content. With `by_extension`, only the
-    extension counts, as it did in some stored runs.
-    """
-    names, sizes, counts, ignored = _PackedStrings(), array.array("q"), [], []
-    for folder in labels:
-        before, start = len(names), len(str(folder)) - len(folder.name)
-        for entry in _files(str(folder), {_inode(root)}):
-            name = entry.name.lower()
-            if name.endswith(_NEVER_IMAGES) or (_THUMBNAILS in entry.path and not by_extension):
-                continue
-            if name.endswith(SUFFIXES) or (
-                not by_extension and entry.is_file() and is_image(entry.path)
-            ):
-                names.append(entry.path[start:])
-                # A broken link is listed, so that reading it gives an error with its name.
-                sizes.append(entry.stat().st_size if entry.is_file() else 0)
-            else:
-                ignored.append(entry.path)
-        counts.append(len(names) - before)
-    loose = [entry for entry in _entries(str(root)) if entry.name.lower().endswith(SUFFIXES)]
-    ignored += [entry.path for entry in loose if entry.is_file()]
-    image_labels = np.repeat(np.array([*labels.values()], int), counts)
-    return Listing(names, image_labels, np.array(sizes), ignored)
-
-
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    """Returns a folder's entries in sorted order, without hidden files and system files."""
-    with os.scandir(folder) as entries:
-        kept = [e for e in entries if e.name[0] != "." and e.name.lower() not in _SYSTEM_FILES]
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def _files(folder: str, ancestors: set[tuple[int, int]]) -> Iterator[os.DirEntry[str]]:
-    """Yields the files at any depth in a folder, in sorted order, following links."""
-    identity = _inode(folder)
-    if identity in ancestors:  # A link to a parent would list the same files without end.
-        return
-    entries = _entries(folder)[::-1]
-    while entries:  # An entry caches its stat result, so each is released after use.
-        entry = entries.pop()
-        if entry.is_dir():
-            yield from _files(entry.path, ancestors | {identity})
-        else:
-            yield entry
-
-
-def _inode(folder: str | Path) -> tuple[int, int]:
-    status = os.stat(folder)
-    return status.st_dev, status.st_ino
 
 
 def load_folder(
@@ -151,7 +43,8 @@ def load_folder(
     if len(class_names) < (2 if training else 1):
         raise UserError(
             f"{train_root} has {len(class_names)} class folders. Set data.dir to a folder that "
-            "holds one folder of images for each class, and at least two classes."
+            "holds one folder of images for each class, and at least two classes; or to a CSV "
+            "file that gives each image's label."
         )
     labels = {folder: label for label, folder in enumerate(folders)}
     listing = list_images(train_root, labels, by_extension)
@@ -160,10 +53,10 @@ def load_folder(
             f"The class folder {folders[label]} has no images ({', '.join(FORMATS)}). Fill it or "
             "remove it."
         )
-    train, ignored = _split(train_root, listing, colours), listing.ignored
+    train, ignored = as_split(train_root, listing, colours), listing.ignored
     if test_root:
         test_listing = list_images(test_root, _known_labels(test_root, class_names), by_extension)
-        test, ignored = _split(test_root, test_listing, colours), ignored + test_listing.ignored
+        test, ignored = as_split(test_root, test_listing, colours), ignored + test_listing.ignored
     else:
         train, test = sample_test_set(train, seed)
     if not len(test) and (training or test_root):
@@ -175,7 +68,7 @@ def load_folder(
         test,
         class_names,
         channels=3,
-        fingerprint=_fingerprint(listing, train),
+        fingerprint=fingerprint(listing, train),
         sampled_test=not test_root,
         ignored=ignored,
         named_for_testing=train_root.absolute().name.lower() in TEST_FOLDERS,
@@ -188,15 +81,8 @@ def load_classes(root: Path, class_names: tuple[str, ...], colours: Colours) -> 
     listing = list_images(root, _known_labels(root, class_names))
     if listing.ignored:
         log.warning("%d files are ignored, such as %r.", len(listing.ignored), listing.ignored[0])
-    split = _split(root, listing, colours)
-    return split, _fingerprint(listing, split)
-
-
-def _fingerprint(listing: Listing, split: Split) -> str:
-    digest = hashlib.sha256()
-    for index in split.indices:
-        digest.update(os.fsencode(f"{listing.names[index]}\0{listing.sizes[index]}\0"))
-    return digest.hexdigest()
+    split = as_split(root, listing, colours)
+    return split, fingerprint(listing, split)
 
 
 def _find_split_folders(root: Path, training: bool) -> tuple[Path, Path | None]:
@@ -233,15 +119,3 @@ def _known_labels(root: Path, class_names: tuple[str, ...]) -> dict[Path, int]:
             raise UserError(f"{folder} is not a class of the training set. Rename or remove it.")
         labels[folder] = label
     return labels
-
-
-def _split(root: Path, listing: Listing, colours: Colours) -> Split:
-    prefix, names, labels = os.path.join(root, ""), listing.names, listing.labels
-
-    def read(index: int) -> Example:
-        return read_image(prefix + names[index], colours), int(labels[index])
-
-    def transparent(index: int) -> bool:
-        return loses_transparency(prefix + names[index], colours)
-
-    return Split(read, np.arange(len(labels)), names.__getitem__, labels, transparent)

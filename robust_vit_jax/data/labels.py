@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+LABEL_COLUMNS = ("label", "labels", "class", "category", "target")
 _USUAL_ORDER = "the model's 1,000 classes are taken to be ImageNet-1K's, in the usual order"
 _BY_NUMBER = "each class folder's name is taken to be the number of the model's logit for it"
 
@@ -29,7 +30,7 @@ def match_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
     Case and Unicode form are ignored, unless they are all that tells two known names apart.
     """
     found: list[int | None] = [None] * len(names)
-    for normalise in (_caseless, unicode_nfc, str):
+    for normalise in (caseless, unicode_nfc, str):
         labels = collections.defaultdict(list)
         for label, name in enumerate(known):
             labels[normalise(name)].append(label)
@@ -39,7 +40,8 @@ def match_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
     return found
 
 
-def _caseless(name: str) -> str:
+def caseless(name: str) -> str:
+    """Returns a name without its letter case, its Unicode form or the space around it."""
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
@@ -57,7 +59,7 @@ def find_classes(names: Sequence[str], model_names: Sequence[str], *, named: boo
     candidates: list[tuple[list[str], str | None]] = [(model_names, None)] if named else []
     # Sorted names come from class folders, so they need not be in ImageNet's order.
     if len(numbers) == 1000 and (model_names == numbers or model_names != sorted(model_names)):
-        first, last = _caseless(model_names[0]), _caseless(model_names[-1])
+        first, last = caseless(model_names[0]), caseless(model_names[-1])
         certain = first.startswith("tench") and last.startswith("toilet")
         candidates.append((imagenet_wnids(), None if certain else _USUAL_ORDER))
     if len(names) == len(numbers):  # Otherwise the digit 3 might be taken for ImageNet's class 3.

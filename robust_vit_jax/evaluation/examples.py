@@ -20,6 +20,7 @@ class Examples:
         image_shape: the shape of one image.
         class_names: the name of each class, if they are known.
         targets: the class at which to aim each example's attacks, if the user chose them.
+        name_of: returns the name of the file of the example at a position, if there are names.
     """
 
     read: Callable[[np.ndarray, int], Batches]
@@ -27,6 +28,7 @@ class Examples:
     image_shape: tuple[int, ...]
     class_names: Sequence[str] = ()
     targets: np.ndarray | None = None
+    name_of: Callable[[int], str] | None = None
 
     def images(self, positions: np.ndarray) -> Generator[np.ndarray, None, None]:
         """Yields the images at those positions, one at a time."""

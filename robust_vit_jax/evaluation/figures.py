@@ -11,6 +11,9 @@ from robust_vit_jax.evaluation import attack_names
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.text import format_length, printable
 
+# These are accuracies in percent, by their legend and then by the epoch.
+TrainingCurves = dict[str, dict[float, float]]
+
 
 class Picture(NamedTuple):
     """A clean image and its adversarial version, each with the name of its predicted class."""
@@ -67,6 +70,18 @@ def draw_curve(report: Report, file: Path) -> None:
     axes.set(xlabel=f"ε ({report['threat']['norm']})", ylabel="Accuracy (%)", ylim=(0, 100))
     if len(eps) <= 10:
         axes.set_xticks(eps, [format_length(radius) for radius in eps])
+    axes.legend(frameon=False)
+    axes.grid(alpha=0.3)
+    save_figure(figure, file)
+
+
+def draw_training(curves: TrainingCurves, file: Path) -> None:
+    """Draws the accuracy on the training batches and on the held-out images against the epoch."""
+    figure = new_figure(6, 4)
+    axes = figure.subplots()
+    for legend, curve in curves.items():
+        axes.plot(list(curve), list(curve.values()), marker=".", clip_on=False, label=legend)
+    axes.set(xlabel="Epoch", ylabel="Accuracy (%)", ylim=(0, 100))
     axes.legend(frameon=False)
     axes.grid(alpha=0.3)
     save_figure(figure, file)

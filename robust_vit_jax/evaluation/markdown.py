@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from robust_vit_jax.evaluation.attack_names import steps_of, title
-from robust_vit_jax.evaluation.report import CheckpointFacts, ClassResult, Report
+from robust_vit_jax.evaluation.report import CheckpointFacts, ClassResult, Failure, Report
 from robust_vit_jax.text import format_length, verbatim
 
 CURVE_FIGURE = "figures/accuracy_against_eps.png"
 EXAMPLES_FIGURE = "figures/examples.png"
-_CAPTIONS = {
+TRAINING_FIGURE = "figures/training.png"
+FAILURES = "failures.csv"
+CAPTIONS = {
+    TRAINING_FIGURE: "Accuracy during training",
     CURVE_FIGURE: "Accuracy against ε",
     EXAMPLES_FIGURE: "Clean images, magnified perturbations and adversarial images",
 }
@@ -84,6 +87,7 @@ def to_markdown(report: Report, figures: Sequence[str] = ()) -> str:
     )
     blocks = [
         "# Robustness report",
+        *filter(None, [report.get("verdict")]),
         f"Accuracy in percent, over its 95% interval. {meaning}",
         accuracy_table(report),
         *(f"**Warning:** {warning}" for warning in report["warnings"]),
@@ -94,9 +98,11 @@ def to_markdown(report: Report, figures: Sequence[str] = ()) -> str:
     for heading, table in detail_tables(report).items():
         blocks += [f"## {heading}", _table(*table)]
     if figures:
-        blocks += ["## Figures", *(f"![{_CAPTIONS[file]}]({file})" for file in figures)]
+        blocks += ["## Figures", *(f"![{CAPTIONS[file]}]({file})" for file in figures)]
     if classes := report["per_class"]:
         blocks += _by_class(classes)
+    if failures := report.get("failures"):
+        blocks += _failed_files(failures)
     return "\n\n".join(blocks) + "\n"
 
 
@@ -147,8 +153,7 @@ def _by_class(classes: list[ClassResult]) -> list[str]:
         classes = sorted(classes, key=lambda row: row["worst_case"])[:_MOST_CLASSES]
     rows = [
         [
-            # In Markdown, a vertical bar ends a table's cell even inside a code span.
-            verbatim(row["class"]).replace("|", "\\|"),
+            _cell(row["class"]),
             f"{row['examples']:,}",
             *(f"{value:.1f}" for value in (*row["accuracy"].values(), row["worst_case"])),
         ]
@@ -157,3 +162,26 @@ def _by_class(classes: list[ClassResult]) -> list[str]:
     header = ["Class", "Images", *map(title, classes[0]["accuracy"]), "Worst case"]
     shown = slice(None if len(classes[0]["accuracy"]) > 1 else -1)
     return [*blocks, _table(header[shown], [row[shown] for row in rows])]
+
+
+def _failed_files(failures: list[Failure]) -> list[str]:
+    """Returns the heading and the table of the first images that are not robust."""
+    rows = [
+        [
+            _cell(row["file"]),
+            _cell(row["class"]),
+            f"broken by {title(row['attack'])}"
+            if row["attack"]
+            else f"taken for {_cell(row['prediction'])} without any attack",
+        ]
+        for row in failures
+    ]
+    intro = (
+        f"`{FAILURES}` lists them all. If many are wrong without any attack, check their labels."
+    )
+    return ["## Images that failed", intro, _table(["File", "Class", "Failure"], rows)]
+
+
+def _cell(text: str) -> str:
+    # In Markdown, a vertical bar ends a table's cell even inside a code span.
+    return verbatim(text).replace("|", "\\|")

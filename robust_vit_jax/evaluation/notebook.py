@@ -29,7 +29,9 @@ class ShownReport(dict[str, Any]):
         warnings = (f"<p><b>Warning:</b> {escape(text)}</p>" for text in report["warnings"])
         details = (_table(heading, *table) for heading, table in detail_tables(report).items())
         # These classes stop MathJax from reading dollar signs in a user's text as mathematics.
-        blocks = "\n".join([first, *warnings, *details])
+        blocks = "\n".join(
+            [f"<p>{escape(report.get('verdict', ''))}</p>", first, *warnings, *details]
+        )
         return f'<div class="tex2jax_ignore mathjax_ignore">{blocks}</div>'
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,21 @@ import numpy as np
 
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.attacks.pytorch import TorchModel
-from robust_vit_jax.evaluation import figures
+from robust_vit_jax.evaluation import failures, figures
 from robust_vit_jax.evaluation.evaluator import PICTURED, Evaluator, Results
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.journal import Journal, open_journal, stage_key
-from robust_vit_jax.evaluation.markdown import CURVE_FIGURE, EXAMPLES_FIGURE, to_markdown
+from robust_vit_jax.evaluation.markdown import (
+    CAPTIONS,
+    CURVE_FIGURE,
+    EXAMPLES_FIGURE,
+    FAILURES,
+    TRAINING_FIGURE,
+    to_markdown,
+)
 from robust_vit_jax.evaluation.report import REPORT_JSON, REPORT_MARKDOWN, Origins, Report
 from robust_vit_jax.evaluation.summary import class_name, summarize
+from robust_vit_jax.evaluation.verdict import verdict
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runtime.hosts import is_leader, on_leader, together
 from robust_vit_jax.runtime.signals import deferred_signals
@@ -26,11 +35,12 @@ from robust_vit_jax.storage.files import Folder, to_json
 from robust_vit_jax.storage.replacing import replacing_files
 
 _ADVERSARIAL = "adversarial.npz"
+_FAILURES_IN_A_REPORT = 20
 # This maps each output to the ending that follows its number in earlier_reports/. report.json comes
 # last, so that it never exists without the others.
 _OUTPUTS = {
-    CURVE_FIGURE: f".{CURVE_FIGURE}",
-    EXAMPLES_FIGURE: f".{EXAMPLES_FIGURE}",
+    **{figure: f".{figure}" for figure in CAPTIONS},
+    FAILURES: ".csv",
     _ADVERSARIAL: ".npz",
     REPORT_MARKDOWN: ".md",
     REPORT_JSON: ".json",
@@ -44,6 +54,7 @@ def evaluate_into(
     examples: Examples,
     origins: Origins | None = None,
     warnings: Sequence[str] = (),
+    training: figures.TrainingCurves | None = None,
 ) -> Report:
     """Evaluates the model, and returns the report with those origins and warnings added.
 
@@ -70,9 +81,13 @@ def evaluate_into(
                 "can blunt the attacks. Call module.float() first."
             )
         report = cast(Report, {**report, **(origins or {})})
+        report["verdict"] = verdict(report)
         if folder:
-            save = evaluator.save_adversarial
-            on_leader(lambda: _write(folder.local, report, results, examples, journal, save))
+            if examples.name_of:
+                failed = failures.failures(results, examples.name_of, examples.class_names)
+                report["failures"] = list(itertools.islice(failed, _FAILURES_IN_A_REPORT))
+            contents = report, results, examples, journal, evaluator.save_adversarial, training
+            on_leader(lambda: _write(folder.local, *contents))
     return report
 
 
@@ -83,6 +98,7 @@ def _write(
     examples: Examples,
     journal: Journal,
     save_adversarial: bool,
+    training: figures.TrainingCurves | None,
 ) -> None:
     """Writes the outputs, and sets aside those of an earlier, different report."""
     archive = f"{folder}/earlier_reports/"
@@ -93,7 +109,13 @@ def _write(
             figures.draw_curve(report, new / CURVE_FIGURE)
         if save_adversarial:
             _save_adversarial(new / _ADVERSARIAL, results, examples, journal)
-        shown = [name for name in (CURVE_FIGURE, EXAMPLES_FIGURE) if (new / name).exists()]
+        if training:
+            figures.draw_training(training, new / TRAINING_FIGURE)
+        if examples.name_of:
+            failed = failures.failures(results, examples.name_of, examples.class_names)
+            # Without the byte-order mark, Excel would not read the names as UTF-8.
+            (new / FAILURES).write_bytes(failures.to_csv(failed).encode("utf-8-sig"))
+        shown = [name for name in CAPTIONS if (new / name).exists()]
         (new / REPORT_MARKDOWN).write_bytes(to_markdown(report, shown).encode())
         (new / REPORT_JSON).write_bytes(to_json(report).encode())
 

@@ -54,6 +54,19 @@ class CheckpointFacts(TypedDict):
 class TrainingFacts(TypedDict):
     unfinished: bool
     precisions: list[str]
+    images: NotRequired[int]
+    accuracy: NotRequired[float]
+    threat: NotRequired[ThreatFacts]
+
+
+_FailedFile = TypedDict("_FailedFile", {"file": str, "class": str})
+
+
+class Failure(_FailedFile):
+    """A test image that is not robust, with its clean prediction and the attack that broke it."""
+
+    prediction: str
+    attack: str
 
 
 class ModelFacts(TypedDict):
@@ -107,6 +120,8 @@ class Report(Origins):
     passes: NotRequired[dict[str, Passes | None]]
     target_success: NotRequired[dict[str, float]]
     source: NotRequired[str]
+    verdict: NotRequired[str]
+    failures: NotRequired[list[Failure]]
     flags: NotRequired[list[str]]
     warnings: list[str]
     versions: dict[str, str]

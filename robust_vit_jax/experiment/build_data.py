@@ -69,7 +69,13 @@ def build_data(
     data, seed, colours = config.data, config.data.split_seed, configured_colours(config)
     listed = read_subset(config.eval.subset) if config.eval.subset else None
     dataset = load_dataset(
-        data.name, data.dir, seed, training=training, arrays=arrays, colours=colours
+        data.name,
+        data.dir,
+        seed,
+        training=training,
+        arrays=arrays,
+        colours=colours,
+        label_column=data.label_column,
     )
     dimensions = dataset.channels * data.image_size**2
     checked_threat(config.threat.norm, config.threat.eps, dimensions, "threat.eps")

@@ -64,7 +64,9 @@ def build_examples(
                 yield pixels / np.float32(255), model_labels[dataset_labels]
 
     indices = np.searchsorted(among.indices, split.indices)
-    return Examples(read, indices, model.input_shape, list(names.values()))
+    name = split.name
+    name_of = (lambda position: name(int(split.indices[position]))) if name else None
+    return Examples(read, indices, model.input_shape, list(names.values()), name_of=name_of)
 
 
 def measure_holdout(config: ConfigDict, data: RunData, model: Classifier) -> Report:

@@ -113,7 +113,7 @@ def ignored_files_warnings(dataset: Dataset) -> list[str]:
     if not dataset.ignored:
         return []
     return [
-        f"Files outside the class folders, or in a format that is not read, are ignored: "
+        f"Files that have no label, or are in a format that is not read, are ignored: "
         f"{len(dataset.ignored):,} here. --mode=check lists them."
     ]
 

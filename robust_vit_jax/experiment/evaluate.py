@@ -11,7 +11,7 @@ from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.evaluation.report import Origins, Report, TrainingFacts
+from robust_vit_jax.evaluation.report import Origins, Report
 from robust_vit_jax.experiment.build_data import RunData, data_as_trained
 from robust_vit_jax.experiment.build_evaluator import build_evaluator, build_examples
 from robust_vit_jax.experiment.describe import ignored_files_warnings
@@ -19,8 +19,10 @@ from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
 from robust_vit_jax.experiment.overlap import examine_test_images
 from robust_vit_jax.experiment.resume import checked_config, open_data
 from robust_vit_jax.experiment.select_model import SelectedModel, select_model
+from robust_vit_jax.experiment.training_record import training_curves, training_facts
 from robust_vit_jax.models.classifier import describe_preprocessing, model_digest, parameter_count
 from robust_vit_jax.models.custom import computes_in_16_bits
+from robust_vit_jax.runs.metrics import Curves, read_local_curves
 from robust_vit_jax.runs.workdir import Workdir, claim_workdir
 from robust_vit_jax.runtime.console import warn
 from robust_vit_jax.runtime.hosts import on_leader
@@ -53,26 +55,26 @@ def evaluate_selected_model(
     overlap, image_warnings = examine_test_images(selected.model, selected.checkpoint, config, data)
     if on_leader(lambda: workdir.never_started() or not workdir.saved_config()):
         on_leader(lambda: workdir.write_config(config))
-    origins = _origins(selected, config, data, overlap)
+    curves = on_leader(lambda: read_local_curves(workdir)[0]) if selected.checkpoint else {}
+    origins = _origins(selected, config, data, overlap, curves)
     warnings = selected.warnings + image_warnings + ignored_files_warnings(data.dataset)
-    report = evaluate_into(workdir, build_evaluator(config), model, examples, origins, warnings)
+    evaluator, training = build_evaluator(config), training_curves(selected, curves)
+    report = evaluate_into(workdir, evaluator, model, examples, origins, warnings, training)
     warn(report["warnings"])
     return report
 
 
 def _origins(
-    selected: SelectedModel, config: ConfigDict, data: RunData, overlap: int | None
+    selected: SelectedModel, config: ConfigDict, data: RunData, overlap: int | None, curves: Curves
 ) -> Origins:
     """Returns the report's fields that say where the model and the test images come from."""
     model, trained = selected.model, selected.trained or config
     stored = selected.checkpoint.metadata if selected.checkpoint else {}
     method = trained.method + ", with an own objective" * bool(trained.objective)
-    precisions = stored.get("precisions", [])
-    training = TrainingFacts(unfinished=selected.unfinished, precisions=precisions)
     return {
         "checkpoint": selected.origin,
         "method": method if stored else None,
-        "training": training if stored else None,
+        "training": training_facts(selected, curves),
         "tested_training_images": overlap,
         "model": {
             "name": model.name,
@@ -142,17 +144,23 @@ def select_test_set(
         return data
     fewer_classes = len(dataset.class_names) < selected.model.num_classes
     other_images = dataset.named_for_testing or fewer_classes
+    # With a record of the training images, the report counts any that are tested.
+    recorded = on_leader(lambda: selected.model.provenance.training_images is not None)
     if selected.checkpoint is None:
-        if not (other_images or config.eval.subset) and len(dataset.test):
+        if not (other_images or config.eval.subset or config.eval.whole_folder) and len(
+            dataset.test
+        ):
             if config.data.name == "folder":
                 selected.warnings.append(
                     "The test set is the fifth of the folder that training would hold out. To test "
-                    "every image, name the folder test."
+                    "every image, set eval.whole_folder=true."
                 )
             return data
     elif same := data_as_trained(config, data, selected.checkpoint.metadata["data_fingerprint"]):
         return same
-    elif other_images and config.data.dir != (workdir.saved_config() or config).data.dir:
+    elif (other_images or recorded) and config.data.dir != (
+        workdir.saved_config() or config
+    ).data.dir:
         selected.warnings.append(
             "Every image in the folder was tested. Any that the model was trained on flatter it."
         )

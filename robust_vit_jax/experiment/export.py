@@ -6,12 +6,14 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.resolve import resolve
-from robust_vit_jax.errors import UserError
+from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.evaluation.markdown import describe_checkpoint
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.experiment.select_model import SelectedModel, select_model
+from robust_vit_jax.exporting import FORMATS
 from robust_vit_jax.exporting.card import History
 from robust_vit_jax.exporting.folder import write_export
+from robust_vit_jax.exporting.onnx_file import check_onnx_libraries
 from robust_vit_jax.models.classifier import Classifier, model_digest
 from robust_vit_jax.models.custom import CUSTOM
 from robust_vit_jax.runs.workdir import EXPORT, Workdir, check_same_experiment, open_workdir
@@ -26,6 +28,7 @@ def export(
     destination: str | os.PathLike[str] | None = None,
     *,
     checkpoint: str | None = None,
+    format: str = "pytorch",
 ) -> Path:
     """Writes a model as a folder that timm, PyTorch and `load` can open.
 
@@ -33,6 +36,7 @@ def export(
         source: a model, or a work directory, whose config and report go into the model card.
         destination: the folder to write. For a work directory, it is `export/` there by default.
         checkpoint: a work directory's `best` or `last`; by default the one that it evaluates.
+        format: `pytorch`, or `onnx` to write `model.onnx` as well.
 
     Returns:
         The folder that was written.
@@ -43,6 +47,10 @@ def export(
         >>> sorted(file.name for file in rv.export(model, "exported").iterdir())
         ['README.md', 'config.json', 'model.safetensors', 'robust_model.py']
     """
+    if format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if onnx := format == "onnx":
+        check_onnx_libraries()
     if "://" in os.fspath(destination or ""):
         raise UserError(f"{destination} is not local. Export to a folder, and upload that.")
     folder = Path(destination).expanduser() if destination else None
@@ -50,7 +58,7 @@ def export(
         if folder is None or checkpoint:
             raise UserError("To export a model, give a destination folder and no checkpoint.")
         _check_exportable(source.name)
-        return write_export(source, None, folder)
+        return write_export(source, None, folder, onnx)
     with open_workdir(source) as workdir:
         config = None if is_export(Path(source).expanduser()) else workdir.saved_config()
         if config is None:
@@ -58,11 +66,15 @@ def export(
         if folder is None and in_bucket(source):
             raise UserError(f"{source} is in a bucket. Give a local folder as the destination.")
         config = resolve(config, {"eval.checkpoint": checkpoint} if checkpoint else {})
-        return export_run(config, workdir, folder)
+        return export_run(config, workdir, folder, onnx)
 
 
-def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None) -> Path:
+def export_run(
+    config: ConfigDict, workdir: Workdir, folder: Path | None = None, onnx: bool = False
+) -> Path:
     """Exports the work directory's model or, where it has none, `model.pretrained`."""
+    if onnx:
+        check_onnx_libraries()
     check_same_experiment(workdir, config, training=False)
     _check_exportable(config.model.name)
     selected = select_model(config, workdir)
@@ -85,7 +97,7 @@ def export_run(config: ConfigDict, workdir: Workdir, folder: Path | None = None)
     def write() -> Path:
         if folder is None:  # An earlier export in a bucket must be fetched to be set aside.
             workdir.fetch(lambda name: name.startswith(EXPORT))
-        written = write_export(selected.model, history, folder or workdir / EXPORT)
+        written = write_export(selected.model, history, folder or workdir / EXPORT, onnx)
         workdir.upload()
         return written
 

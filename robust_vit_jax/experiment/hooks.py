@@ -75,6 +75,7 @@ class Saver:
         """Records the held-out accuracies. The accuracy under PGD decides the best checkpoint."""
         if self.metrics:
             self.metrics.write_holdout(step, accuracy)
+            self.monitor.pass_on()
         if step == self.saved_step:
             self._store_metrics()
             self.checkpoints.add_score(step, float(accuracy[HOLDOUT_ATTACK]))

@@ -16,7 +16,7 @@ from robust_vit_jax.experiment.build_step import (
     with_verified_attention,
 )
 from robust_vit_jax.experiment.hooks import Saver, SaveTimer, health_check, score_holdout
-from robust_vit_jax.experiment.monitor import Monitor
+from robust_vit_jax.experiment.monitor import Monitor, OnMetrics
 from robust_vit_jax.experiment.resume import checkpoint_metadata, resumed_state
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import Provenance
@@ -39,6 +39,7 @@ def fit(
     model: Classifier,
     resumed: Restored | None,
     loss: UserLoss | None = None,
+    on_metrics: OnMetrics | None = None,
 ) -> None:
     """Trains to the last epoch. On a signal, it saves a checkpoint and raises.
 
@@ -66,7 +67,8 @@ def fit(
 
         checkpoints = opened(CheckpointWriter(workdir, metadata, resumed.found if resumed else []))
         writer = opened(MetricsWriter(workdir, steps.start, unscored)) if is_leader() else None
-        monitor = opened(Monitor(writer, steps, config.batch_size, config.log_every))
+        pace = config.batch_size, config.log_every, steps_per_epoch
+        monitor = opened(Monitor(writer, steps, *pace, on_metrics))
         batches = opened(build_batches(config, data, model, steps, unreadable))
         saver = Saver(checkpoints, writer, monitor, steps_per_epoch, steps.start)
         timer = SaveTimer(config.checkpoint_minutes, mesh)

@@ -93,8 +93,8 @@ def _workload(config: ConfigDict) -> Workload:
     """Counts the images to train on and to test. It may list a folder, but downloads nothing."""
     data = config.data
     whole = _PUBLISHED.get(data.name, _ASSUMED)
-    if data.name == "digits" or (data.name == "folder" and Path(data.dir).expanduser().is_dir()):
-        found = load_dataset(data.name, data.dir, data.split_seed, training=True)
+    if data.name == "digits" or (data.name == "folder" and Path(data.dir).expanduser().exists()):
+        found = load_dataset(data.name, data.dir, data.split_seed, label_column=data.label_column)
         whole = Workload(len(found.train), len(found.test), len(found.class_names), found.channels)
     available = min(whole.train, data.train_limit or whole.train)
     return whole._replace(

@@ -75,6 +75,8 @@ def checkpoint_metadata(
         "data_fingerprint": data.dataset.fingerprint,
         "extra_fingerprint": data.extra_fingerprint,
         "config": config.to_dict(),
+        "training_images": len(data.train),
+        "steps_per_epoch": data.steps_per_epoch,
         "precisions": sorted({*earlier, chosen_precision(config, make_mesh())}),
     }
 

@@ -9,6 +9,7 @@ from robust_vit_jax.config.checks import check_trainable
 from robust_vit_jax.config.resolve import Config, flatten
 from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.data.in_memory import Arrays
+from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.journal import check_none_unfinished
 from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.experiment.build_model import initial_model
@@ -36,6 +37,7 @@ def train(
     module: Any = None,
     variables: Any = None,
     objective: Callable[..., Any] | None = None,
+    on_metrics: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Trains a model, or resumes the run that `workdir` holds, and then evaluates it.
 
@@ -52,6 +54,8 @@ def train(
         variables: that module's initial weights, as its `init` returns them; new ones by default.
         objective: a training loss in place of the method's. It takes (model, images, adversarial,
             targets), and returns each example's loss and the logits of the adversarial images.
+        on_metrics: a function that gets each new line of `metrics.jsonl` as a dictionary, with its
+            `step`. Only the first process calls it, and an error in it is only a warning.
 
     Returns:
         The report, as a dictionary with the contents of `report.json`.
@@ -64,6 +68,8 @@ def train(
         >>> report["examples"], list(report["accuracy"])
         (50, ['natural', 'pgd10'])
     """
+    if not (on_metrics is None or callable(on_metrics)):
+        raise UserError(f"on_metrics is {on_metrics!r}. Give a function, such as wandb.log.")
     given = Arrays(images, labels, test_images, test_labels, class_names)
     arrays = given if any(argument is not None for argument in given) else None
     if arrays:
@@ -90,7 +96,7 @@ def train(
             damaged = resumed.damaged if resumed else []
             on_leader(lambda: folder.set_aside_damaged(damaged))
             on_leader(lambda: folder.write_config(config))
-            fit(config, data, folder, model, resumed, objective)
+            fit(config, data, folder, model, resumed, objective, on_metrics)
             del model, resumed  # Evaluation needs their memory.
         with explain_evaluation_oom(config):
             return ShownReport(evaluate_selected_model(config, data, folder, module))

@@ -1,1 +1,3 @@
 """Writes a model as a folder that timm loads."""
+
+FORMATS = ("pytorch", "onnx")

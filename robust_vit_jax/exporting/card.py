@@ -77,7 +77,9 @@ def model_card(model: Classifier, history: History | None) -> str:
             "leave the file out if that is private."
         )
     if history and history.report:
-        parts.append(re.sub("(?m)^#", "##", to_markdown(history.report).rstrip()))
+        report = history.report.copy()
+        report["failures"] = []  # The names of the user's files are not for publishing.
+        parts.append(re.sub("(?m)^#", "##", to_markdown(report).rstrip()))
     else:
         parts += ["## Robustness report", "No evaluation of these weights is on record."]
     return "\n\n".join(parts) + "\n"

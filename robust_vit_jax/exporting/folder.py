@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.exporting.card import History, model_card
+from robust_vit_jax.exporting.onnx_file import ONNX_FILE, write_onnx
 from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.classifier import Classifier, describe_model, variables
 from robust_vit_jax.models.family import Tensors
@@ -21,10 +22,10 @@ from robust_vit_jax.weights.names import to_timm
 from robust_vit_jax.weights.read import EXPORT_SECTION, EXPORT_VERSION, is_export
 
 _WRAPPER = "robust_model.py"
-_FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER, TRAINING_IMAGES)
+_FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER, TRAINING_IMAGES, ONNX_FILE)
 
 
-def write_export(model: Classifier, history: History | None, folder: Path) -> Path:
+def write_export(model: Classifier, history: History | None, folder: Path, onnx: bool) -> Path:
     """Writes an export into `folder`, and returns it. Only an earlier export is replaced."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder for the export.")
@@ -34,7 +35,7 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
             f"{folder} is not an export, and its {earlier[0]} would be replaced. Move that away, "
             "or choose another folder."
         )
-    model = _with_timm_constants(model)
+    original, model = model, _with_timm_constants(model)
     texts = {
         "config.json": to_json(_timm_config(model)),
         "README.md": model_card(model, history),
@@ -49,6 +50,8 @@ def write_export(model: Classifier, history: History | None, folder: Path) -> Pa
             (new / name).write_bytes(text.encode())
         if model.provenance.training_images is not None:
             np.save(new / TRAINING_IMAGES, model.provenance.training_images)
+        if onnx:
+            write_onnx(original, new)
     return folder
 
 

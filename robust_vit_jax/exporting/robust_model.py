@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
@@ -108,14 +109,17 @@ def _timm_network(config: dict[str, Any], family: str, network: dict[str, Any]) 
 
 
 class RobustModel(nn.Module):
-    """Maps float[batch, channels, height, width] in [0, 1] to logits. Starts in evaluation mode."""
+    """Maps float[batch, channels, height, width] in [0, 1] to logits. Starts in evaluation mode.
+
+    `class_names` names the logits, and `preprocess` makes an input from a Pillow image.
+    """
 
     def __init__(self, folder: str | Path = Path(__file__).parent) -> None:
         super().__init__()
         config = json.loads(Path(folder, "config.json").read_bytes())
         stored = config["robust_vit_jax"]
         family, self.network = stored["model"]["family"], stored["model"]["network"]
-        self.preprocessing = stored["preprocessing"]
+        self.preprocessing, self.class_names = stored["preprocessing"], config["label_names"]
         if family == "preact_resnet":
             self.model = PreActResNet(self.network)
         else:
@@ -136,8 +140,15 @@ class RobustModel(nn.Module):
         return self.model.head(self.model.fc_norm(pooled).flatten(1))
 
     def preprocess(self, image: Image.Image) -> torch.Tensor:
-        """Resizes and crops an opaque 8-bit Pillow image as the model's test images were."""
+        """Turns, converts, resizes and crops a Pillow image as the model's test images were."""
         size, settings = self.network["image_size"], self.preprocessing
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit values rather than scale them.
+            scaled = np.asarray(image) * (255 / (2 ** settings.get("bit_depth", 16) - 1))
+            image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
+        if settings.get("background"):
+            canvas = Image.new("RGBA", image.size, settings["background"])
+            image = Image.alpha_composite(canvas, image.convert("RGBA"))
         side = settings["resized_size"] or size
         width, height = (side * length // min(image.size) for length in image.size)
         width, height = (side, side) if settings["resize"] == "square" else (width, height)

@@ -29,8 +29,8 @@ class Classifier(struct.PyTreeNode):
     """A model with its weights: a function from images in [0, 1] to logits.
 
     Get one from `create_model` or `load`. It is a pytree whose leaves are the weights, so it passes
-    through `jax.jit` and `jax.grad`. The layout of `params`, `batch_stats`, `network`,
-    `preprocessing` and `provenance` is internal.
+    through `jax.jit` and `jax.grad`. `model.replace(params=new)` gives it other parameters. The
+    layout of `params`, `batch_stats`, `network`, `preprocessing` and `provenance` is internal.
 
     Attributes:
         name: the name of the architecture.
@@ -80,21 +80,37 @@ class Classifier(struct.PyTreeNode):
             >>> model(np.zeros((5, 8, 8, 3))).shape
             (5, 3)
         """
-        images = jnp.asarray(images)
-        check_shape(
-            images,
-            (None, *self.input_shape),
-            f"The model takes NHWC images of shape (batch, {str(self.input_shape)[1:]}, not "
-            f"{images.shape}. Resize them, and put the channels last.",
-        )
-        check_floats(images)
+        images = _checked_images(self, images)
         if skip is not None:
             if not self.num_blocks:
                 raise UserError(f"{self.name} has no attention for ARD to drop. Leave out skip.")
             skip = jnp.asarray(skip, bool)
             cure = f"Give one flag for each of the {self.num_blocks} blocks."
             check_shape(skip, (self.num_blocks,), f"skip has shape {skip.shape}. {cure}")
-        return _logits(self, images.astype(jnp.float32), skip)
+        return _logits(self, images, skip)
+
+    def in_training(
+        self, images: jax.typing.ArrayLike, *, key: jax.Array
+    ) -> tuple[jax.Array, Self]:
+        """Computes the logits in training mode: with batch statistics and stochastic depth.
+
+        Args:
+            images: float[batch, *input_shape] in [0, 1].
+            key: the random key of stochastic depth, and of any dropout.
+
+        Returns:
+            The logits, and this model with BatchNorm's running statistics updated.
+
+        Example:
+            >>> import jax, numpy as np, robust_vit_jax as rv
+            >>> model = rv.create_model("vit", image_size=8, patch_size=4, num_classes=3)
+            >>> logits, model = model.in_training(np.zeros((5, 8, 8, 3)), key=jax.random.key(0))
+            >>> logits.shape
+            (5, 3)
+        """
+        call = TrainingMode(self, key)
+        logits = call(_checked_images(self, images))
+        return logits, self.replace(batch_stats=jax.lax.stop_gradient(call.model.batch_stats))
 
     def preprocess(self, image: Image.Image) -> np.ndarray:
         """Resizes and crops an image as this model's test images were.
@@ -142,6 +158,18 @@ class Classifier(struct.PyTreeNode):
             raise UserError("A module of your own chooses its precision. Set its layers' dtype.")
         network = self.network.clone(arithmetic=Arithmetic(precision))
         return dataclasses.replace(self, network=network)
+
+
+def _checked_images(model: Classifier, images: jax.typing.ArrayLike) -> jax.Array:
+    images = jnp.asarray(images)
+    check_shape(
+        images,
+        (None, *model.input_shape),
+        f"The model takes NHWC images of shape (batch, {str(model.input_shape)[1:]}, not "
+        f"{images.shape}. Resize them, and put the channels last.",
+    )
+    check_floats(images)
+    return images.astype(jnp.float32)
 
 
 def with_provenance(model: Classifier, **facts: Any) -> Classifier:

@@ -87,6 +87,11 @@ def _truncate(path: Path, step: int, unscored: bool) -> list[dict[str, Any]]:
 def read_curves(workdir: Workdir) -> tuple[Curves, int]:
     """Returns the run's metrics, and the number of lines that could not be read."""
     workdir.fetch(METRICS.__eq__)
+    return read_local_curves(workdir)
+
+
+def read_local_curves(workdir: Workdir) -> tuple[Curves, int]:
+    """Does what `read_curves` does, for a run whose own copy may be newer than its bucket's."""
     file = workdir / METRICS
     curves: Curves = {}
     unreadable = 0

@@ -99,7 +99,7 @@ def test_a_run_keeps_to_its_own_images_and_its_own_fifth(tmp_path, monkeypatch):
     plain = {"method": "natural", "data__holdout": 0, "eval__attacks": ""}
     config = short_config(data__name="folder", data__dir=images, epochs=1, **plain)
     with monkeypatch.context() as patch:  # As a run that knew images by their extension alone.
-        patch.setattr("robust_vit_jax.data.folder.is_image", lambda path: False)
+        patch.setattr("robust_vit_jax.data.listing.is_image", lambda path: False)
         rv.train(config, tmp_path / "run")
     assert evaluate_run(config, tmp_path / "run")["examples"] == 4
     assert "16 to train on" in check_run(config, tmp_path / "run")

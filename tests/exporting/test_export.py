@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -163,7 +164,8 @@ def test_the_card_has_the_recipe_that_trained_and_the_report(workdir, capsys):
     assert main([f"--workdir={workdir}", "--mode=export", "--config.threat.eps=0.2"]) == 0
     assert str(workdir / "export") in capsys.readouterr().out
     card = (workdir / "export/README.md").read_text()
-    assert (workdir / "report.md").read_text().replace("# ", "## ") in card
+    page = re.sub(r"## Figures\n\n(!.*\n\n)*", "", (workdir / "report.md").read_text())
+    assert page.replace("# ", "## ") in card
     assert (workdir / "config.json").read_text() in card
     assert "`at` against linf ε = 0.1" in card
 

@@ -1,0 +1,180 @@
+"""Loads a folder of images whose labels are in a CSV file, as spreadsheets save one."""
+
+import collections
+import csv
+import hashlib
+import io
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from robust_vit_jax.data.dataset import TEST_FOLDERS, Dataset, sample_test_set
+from robust_vit_jax.data.decode import SUFFIXES
+from robust_vit_jax.data.labels import LABEL_COLUMNS, caseless
+from robust_vit_jax.data.listing import Listing, PackedStrings, as_split, fingerprint, scan
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.preprocessing import Colours
+
+TABLE_SUFFIXES = (".csv", ".tsv")
+_DELIMITERS = ",;\t|"
+_ROWS_TO_EXAMINE = 50
+_Line = tuple[int, list[str]]  # This is a line's number in the file, and its cells.
+
+
+class _Row(NamedTuple):
+    file: str
+    label: str
+    split: str
+
+
+class _Images:
+    """The images below a folder, found by any end of their path, with or without the extension."""
+
+    def __init__(self, root: Path) -> None:
+        self.sizes: dict[str, int] = {}
+        self._by_ending: dict[str, list[str]] = collections.defaultdict(list)
+        self._root = caseless(os.path.join(root.absolute(), ""))
+        for entry, holds_image in scan(root):
+            if holds_image:
+                name = os.path.relpath(entry.path, root)
+                self.sizes[name] = entry.stat().st_size if entry.is_file() else 0
+                parts = caseless(name).split("/")
+                endings = {"/".join(parts[start:]) for start in range(len(parts))}
+                for ending in endings | {os.path.splitext(ending)[0] for ending in endings}:
+                    self._by_ending[ending].append(name)
+
+    def find(self, cell: str) -> list[str]:
+        if cell in self.sizes:
+            return [cell]
+        name = caseless(cell.replace("\\", "/")).removeprefix(self._root).removeprefix("./")
+        return self._by_ending.get(name, [])
+
+
+def load_table(
+    table: Path, seed: int, training: bool, colours: Colours, label_column: str = ""
+) -> Dataset:
+    """Loads the images that a CSV file lists. Without a column `split`, `seed` samples a test set.
+
+    The result does not depend on the order of the rows.
+    """
+    images = _Images(table.parent)
+    rows = _labelled_rows(table, images, label_column)
+    # Of the spellings that differ only in case, the commonest names the class.
+    counts = collections.Counter(row.label for row in rows)
+    spelling = {caseless(label): label for label in sorted(counts, key=lambda k: (counts[k], k))}
+    class_names = tuple(sorted(spelling.values()))
+    if training and len(class_names) < 2:
+        raise UserError(f"{table} has only one class. Give images of two or more classes.")
+    numbers = {caseless(name): number for number, name in enumerate(class_names)}
+    rows.sort(key=lambda row: (numbers[caseless(row.label)], row.file))
+
+    names = PackedStrings()
+    for row in rows:
+        names.append(row.file)
+    labels = np.array([numbers[caseless(row.label)] for row in rows])
+    unlisted = sorted(images.sizes.keys() - {row.file for row in rows})
+    listing = Listing(names, labels, np.array([images.sizes[row.file] for row in rows]), [])
+    every, splits = as_split(table.parent, listing, colours), np.array([row.split for row in rows])
+    if test_name := next((name for name in TEST_FOLDERS if name in splits), None):
+        train, test = (every.only(np.flatnonzero(splits == name)) for name in ("train", test_name))
+    else:
+        train, test = sample_test_set(every, seed)
+    if training and not (len(train) and len(test)):
+        raise UserError(f"{table} leaves no images to train on or none to test. List more of them.")
+    # A file's name does not show its label, as it does in class folders.
+    facts = fingerprint(listing, train), class_names, labels[train.indices].tolist()
+    return Dataset(
+        train,
+        test,
+        class_names,
+        channels=3,
+        fingerprint=hashlib.sha256(ascii(facts).encode()).hexdigest(),
+        sampled_test=not test_name,
+        ignored=[str(table.parent / name) for name in unlisted],
+        named_for_testing=table.stem.lower() in TEST_FOLDERS,
+    )
+
+
+def _labelled_rows(table: Path, images: _Images, label_column: str) -> list[_Row]:
+    """Returns one row for each image that the table lists, or raises at the first faulty line."""
+    lines, files = _read_lines(table, images)
+    # Above the first image there may be a title, and then a header.
+    first = next(
+        index
+        for index, (_, cells) in enumerate(lines)
+        if images.find(cells[files]) or cells[files].lower().endswith(SUFFIXES)
+    )
+    header = [caseless(cell) for cell in lines[first - 1][1]] if first else []
+    labels = _label_column(table, header, lines[first:], files, label_column)
+    rows: dict[str, tuple[int, _Row]] = {}
+    for number, cells in lines[first:]:
+        where, found = f"{table}, line {number}: {cells[files][:200]!r}", images.find(cells[files])
+        if cells[0].startswith("#") and not found:
+            continue
+        if not found:
+            raise UserError(f"{where} is no image in {table.parent}. Correct or remove that line.")
+        if len(found) > 1:
+            raise UserError(f"{where} may be {found[0]} or {found[1]}. Give its whole path.")
+        if not cells[labels]:
+            raise UserError(f"{where} has no label. Give it one, or remove that line.")
+        split = caseless(cells[header.index("split")]) if "split" in header else "train"
+        if split not in ("train", *TEST_FOLDERS):
+            raise UserError(f"{where} is in the split {split!r}. Write train or test.")
+        row = _Row(found[0], " ".join(cells[labels].split()), split)
+        line, earlier = rows.setdefault(row.file, (number, row))
+        if (caseless(earlier.label), earlier.split) != (caseless(row.label), split):
+            raise UserError(f"{where} has another label or split on line {line}. Keep one of them.")
+    return [row for _, row in rows.values()]
+
+
+def _read_lines(table: Path, images: _Images) -> tuple[list[_Line], int]:
+    """Returns the lines that are not empty, and the column that names the images.
+
+    The delimiter is the one under which a column names the most images.
+    """
+    try:
+        text = table.read_bytes().decode("utf-8-sig")
+        readings = [_cells(text, delimiter) for delimiter in _DELIMITERS]
+    except (UnicodeError, csv.Error) as error:
+        raise UserError(f"{table} is not a CSV file in UTF-8. Save it as CSV UTF-8.") from error
+    best, most = None, 0
+    for lines in readings:
+        for column, cells in enumerate(zip(*(c for _, c in lines[:_ROWS_TO_EXAMINE]), strict=True)):
+            # Different images count, since a label or a row's number may match a file's name too.
+            found = {tuple(images.find(cell)) for cell in cells} - {()}
+            score = len(found) + sum(cell.lower().endswith(SUFFIXES) for cell in cells) * bool(
+                found
+            )
+            best, most = ((lines, column), score) if score > most else (best, most)
+    if best is None:
+        raise UserError(
+            f"No column of {table} names images in {table.parent}. Put the file beside the images, "
+            "with a column of file names and a column of labels."
+        )
+    return best
+
+
+def _cells(text: str, delimiter: str) -> list[_Line]:
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    width = max((len(cells) for _, cells in lines), default=0)
+    return [(number, cells + [""] * (width - len(cells))) for number, cells in lines if any(cells)]
+
+
+def _label_column(table: Path, header: list[str], lines: list[_Line], files: int, name: str) -> int:
+    """Returns the column of the labels: the one with that name, a usual name, or the only other."""
+    columns = enumerate(zip(*(cells for _, cells in lines), strict=True))
+    others = [index for index, cells in columns if any(cells) and index != files]
+    others = [index for index in others if not header or header[index] != "split"]
+    for wanted in [caseless(name)] if name else LABEL_COLUMNS:
+        if len(named := [index for index in others if header and header[index] == wanted]) == 1:
+            return named[0]
+    if len(others) == 1 and not name:
+        return others[0]
+    listed = ", ".join(repr(cell[:40]) for cell in header[:20] if cell) or "no header"
+    raise UserError(
+        f"{table} has no single column named {name or 'label'!r}; it has {listed}. Name the column "
+        "of labels so, or set data.label_column."
+    )

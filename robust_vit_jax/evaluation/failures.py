@@ -1,0 +1,35 @@
+"""Lists the test images that are not robust, by the names of their files."""
+
+import csv
+import io
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from robust_vit_jax.evaluation.evaluator import Results
+from robust_vit_jax.evaluation.report import Failure
+from robust_vit_jax.evaluation.summary import class_name
+from robust_vit_jax.text import printable, spreadsheet_text
+
+
+def failures(
+    results: Results, name_of: Callable[[int], str], class_names: Sequence[str]
+) -> Iterator[Failure]:
+    """Yields each image that is misclassified when clean, and then each that an attack broke."""
+    robust, clean = results.robust, results.clean
+    failed = np.flatnonzero(~np.logical_and.reduce(list(robust.values())))
+    for position in sorted(failed.tolist(), key=lambda position: bool(clean.correct[position])):
+        first = next(name for name, correct in robust.items() if not correct[position])
+        yield {
+            "file": printable(name_of(position)),
+            "class": class_name(class_names, clean.labels[position]),
+            "prediction": class_name(class_names, clean.predictions[position]),
+            "attack": "" if first == "natural" else first,
+        }
+
+
+def to_csv(rows: Iterable[Failure]) -> str:
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(["file", "class", "prediction", "attack"])
+    writer.writerows([spreadsheet_text(str(cell)) for cell in row.values()] for row in rows)
+    return text.getvalue()

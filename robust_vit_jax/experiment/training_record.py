@@ -1,0 +1,45 @@
+"""What a run's report shows of its training: a few facts, and the curves of its accuracies."""
+
+import math
+import statistics
+
+from robust_vit_jax.evaluation.figures import TrainingCurves
+from robust_vit_jax.evaluation.report import TrainingFacts
+from robust_vit_jax.experiment.select_model import SelectedModel
+from robust_vit_jax.runs.metrics import HOLDOUT_NATURAL, HOLDOUT_ROBUST, Curves
+
+_LAST_BATCHES = 8
+
+
+def training_facts(selected: SelectedModel, curves: Curves) -> TrainingFacts | None:
+    """Returns the report's `training`, whose accuracy is that of the last logged batches."""
+    if (checkpoint := selected.checkpoint) is None:
+        return None
+    stored = checkpoint.metadata
+    facts = TrainingFacts(unfinished=selected.unfinished, precisions=stored.get("precisions", []))
+    facts["threat"] = stored["threat"]
+    if "training_images" in stored:
+        facts["images"] = stored["training_images"]
+    logged = curves.get("accuracy", {}).items()
+    if accuracies := [x for step, x in logged if step <= checkpoint.step and math.isfinite(x)]:
+        facts["accuracy"] = statistics.fmean(accuracies[-_LAST_BATCHES:])
+    return facts
+
+
+def training_curves(selected: SelectedModel, curves: Curves) -> TrainingCurves:
+    """Returns the accuracies that the run logged, by the epoch."""
+    if not (selected.checkpoint and selected.trained):
+        return {}
+    legends = {
+        "accuracy": "Training batches" + ", attacked" * (selected.trained.method != "natural"),
+        HOLDOUT_NATURAL: "Held-out images",
+        HOLDOUT_ROBUST: "Held-out images, under PGD-10",
+    }
+    stored = selected.checkpoint.metadata
+    # An earlier release's checkpoint lacks the number, which one that ends an epoch still shows.
+    steps = stored.get("steps_per_epoch") or selected.checkpoint.step / max(stored["epoch"], 1)
+    return {
+        legend: {step / steps: value for step, value in curves[field].items()}
+        for field, legend in legends.items()
+        if field in curves
+    }

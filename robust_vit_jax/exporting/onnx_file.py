@@ -1,0 +1,90 @@
+"""Writes an export's PyTorch module as ONNX, and checks that file against the model."""
+
+import contextlib
+import importlib.util
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.models.classifier import Classifier, describe_preprocessing
+from robust_vit_jax.runtime.console import log
+
+ONNX_FILE = "model.onnx"
+_LIBRARIES = ("torch", "timm", "onnx", "onnxscript", "onnxruntime")
+_TOLERANCE = 1e-3  # This is a share of the largest logit. Rounding explains far less.
+
+
+def check_onnx_libraries() -> None:
+    if missing := [name for name in _LIBRARIES if importlib.util.find_spec(name) is None]:
+        raise UserError(
+            f"An export to ONNX needs more libraries. Run pip install {' '.join(missing)}."
+        )
+
+
+def write_onnx(model: Classifier, folder: Path) -> None:
+    """Adds `model.onnx` to a folder that holds the model's export to PyTorch."""
+    import torch
+
+    from robust_vit_jax.exporting.robust_model import RobustModel
+
+    images = np.random.default_rng(0).random((3, *model.input_shape), np.float32)
+    example, batch = (
+        torch.tensor(images[:2]).permute(0, 3, 1, 2).contiguous(),
+        torch.export.Dim("batch"),
+    )
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                RobustModel(folder),
+                (example,),
+                input_names=["images"],
+                output_names=["logits"],
+                dynamic_shapes=({0: batch},),
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(
+            f"PyTorch cannot export this model to ONNX ({first_line(error)[:200]}). Upgrade torch "
+            "and onnxscript, or leave out the format."
+        ) from error
+    program.model.metadata_props["class_names"] = json.dumps(model.class_names)
+    program.model.metadata_props["preprocessing"] = describe_preprocessing(model)
+    for node in program.model.graph.all_nodes():  # Their stack traces hold this machine's paths.
+        node.metadata_props.clear()
+    program.save(folder / ONNX_FILE, external_data=False)
+    _check_logits(model, folder / ONNX_FILE, images)
+
+
+def _check_logits(model: Classifier, file: Path, images: np.ndarray) -> None:
+    """Compares the file's logits with the model's, at other batch sizes than it was traced at."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    expected, nchw = (
+        np.asarray(model.with_precision("float32")(images)),
+        images.transpose(0, 3, 1, 2),
+    )
+    errors = [session.run(None, {"images": nchw[:n]})[0] - expected[:n] for n in (1, len(images))]
+    error = np.abs(np.concatenate(errors)).max()
+    if not error <= _TOLERANCE * np.abs(expected).max():
+        raise UserError(
+            f"The logits of the ONNX file differ from the model's by {error:.2g}, so nothing was "
+            "written. Upgrade torch, onnxscript and onnxruntime, or leave out the format."
+        )
+    log.info("ONNX Runtime gives the model's logits to within %.1e.", error)
+
+
+@contextlib.contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """Hides the exporter's remarks on its own internals, which no user can act on."""
+    with warnings.catch_warnings(action="ignore"), contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
+        yield
