@@ -75,7 +75,9 @@ def test_progress_shows_the_epoch_and_the_held_out_score(workdir, capsys):
     assert line.endswith(f"{score:.1f}% attacked")
 
 
-def test_a_new_folder_is_tested_whole_and_the_report_names_its_failures(workdir, tmp_path, capsys):
+def test_a_new_folder_is_tested_whole_and_the_report_names_its_failures(
+    run, workdir, tmp_path, capsys
+):
     new = write_photos(tmp_path / "new", 30, 1)
     flags = ["--mode=eval", f"--config.data.dir={new}", "--config.eval.limit=0"]
     assert main([f"--workdir={workdir}", *flags]) == 0
@@ -90,6 +92,12 @@ def test_a_new_folder_is_tested_whole_and_the_report_names_its_failures(workdir,
     rows = list(csv.reader(io.StringIO((workdir / "failures.csv").read_text("utf-8-sig"))))
     assert rows[1:] == [[f"0{tens}0.png", CLASSES[1], "'=dark", ""] for tens in range(3)]
     assert "`020.png`" in page
+    shutil.copytree(run[0].parent / "photos", tmp_path / "copy")
+    (tmp_path / "copy/labels.csv").write_text(
+        (tmp_path / "copy/labels.csv").read_text().replace("001.png", "#")
+    )
+    assert main([f"--workdir={workdir}", *flags, f"--config.data.dir={tmp_path}/copy"]) == 2
+    assert "was trained on 9" in capsys.readouterr().err
     assert "020.png" not in (rv.export(workdir) / "README.md").read_text()
 
 

@@ -274,7 +274,7 @@ KEYS = {
     "eval.limit": Key(0, integer(), FREE,
         "Evaluates a random sample of this many test images. 0 evaluates all."),
     "eval.whole_folder": Key(False, boolean, FREE,
-        "Tests imported weights on every image of a folder with no test split, not on a fifth."),
+        "Tests every image of a folder that has no test split, unless it is the run's own."),
     "eval.subset": Key("", text, FREE, "A file that lists the test images, by name or by index."),
     "eval.curve": Key((), several(number()), FREE, "Values of ε at which accuracy is plotted."),
     "eval.curve_attacks": Key(",".join(DEFAULT_CURVE_ATTACKS), _attacks, FREE,

@@ -5,6 +5,7 @@ import csv
 import hashlib
 import io
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +17,12 @@ from robust_vit_jax.data.labels import LABEL_COLUMNS, caseless
 from robust_vit_jax.data.listing import Listing, PackedStrings, as_split, fingerprint, scan
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
+from robust_vit_jax.runtime.console import log
 
 TABLE_SUFFIXES = (".csv", ".tsv")
+_FILE_COLUMNS = re.compile(r"(file|image|img|photo)[ _]?(name|id|path)?|path|id|name")
+_SPLIT_COLUMNS = ("split", "set", "subset")
+_NO_LABELS = ("", "#n/a", "n/a", "nan")
 _DELIMITERS = ",;\t|"
 _ROWS_TO_EXAMINE = 50
 _Line = tuple[int, list[str]]  # This is a line's number in the file, and its cells.
@@ -67,6 +72,8 @@ def load_table(
     class_names = tuple(sorted(spelling.values()))
     if training and len(class_names) < 2:
         raise UserError(f"{table} has only one class. Give images of two or more classes.")
+    if lone := [name for name in class_names if counts[name] == 1]:
+        log.warning("The class %r has only one image in %s. Check its spelling.", lone[0], table)
     numbers = {caseless(name): number for number, name in enumerate(class_names)}
     rows.sort(key=lambda row: (numbers[caseless(row.label)], row.file))
 
@@ -82,7 +89,10 @@ def load_table(
     else:
         train, test = sample_test_set(every, seed)
     if training and not (len(train) and len(test)):
-        raise UserError(f"{table} leaves no images to train on or none to test. List more of them.")
+        raise UserError(
+            f"{table} leaves no images to train on or none to test, in its {len(class_names)} "
+            "classes. List more images of each, or check data.label_column."
+        )
     # A file's name does not show its label, as it does in class folders.
     facts = fingerprint(listing, train), class_names, labels[train.indices].tolist()
     return Dataset(
@@ -101,28 +111,37 @@ def _labelled_rows(table: Path, images: _Images, label_column: str) -> list[_Row
     """Returns one row for each image that the table lists, or raises at the first faulty line."""
     lines, files = _read_lines(table, images)
     # Above the first image there may be a title, and then a header.
+    column = [cells[files] for _, cells in lines]
+    first = next(i for i, x in enumerate(column) if images.find(x) or x.lower().endswith(SUFFIXES))
     first = next(
-        index
-        for index, (_, cells) in enumerate(lines)
-        if images.find(cells[files]) or cells[files].lower().endswith(SUFFIXES)
+        (i + 1 for i in range(first)[::-1] if _FILE_COLUMNS.fullmatch(caseless(column[i]))), first
     )
     header = [caseless(cell) for cell in lines[first - 1][1]] if first else []
+    splits = next((index for index, name in enumerate(header) if name in _SPLIT_COLUMNS), None)
+    named_width = max((index + 1 for index, name in enumerate(header) if name), default=0)
     labels = _label_column(table, header, lines[first:], files, label_column)
     rows: dict[str, tuple[int, _Row]] = {}
     for number, cells in lines[first:]:
         where, found = f"{table}, line {number}: {cells[files][:200]!r}", images.find(cells[files])
         if cells[0].startswith("#") and not found:
             continue
+        if len(found) > 1:  # train.csv lists the images of train/, whatever test/ holds.
+            found = [name for name in found if name.startswith(table.stem)] or found
         if not found:
             raise UserError(f"{where} is no image in {table.parent}. Correct or remove that line.")
         if len(found) > 1:
             raise UserError(f"{where} may be {found[0]} or {found[1]}. Give its whole path.")
-        if not cells[labels]:
+        if labels + 1 == named_width and any(cells[named_width:]):
+            raise UserError(f"{where} has more cells than the header. Put its label in quotes.")
+        if "\n" in cells[labels]:
+            raise UserError(f"{where} has a label of several lines. Look for a stray quote there.")
+        if caseless(cells[labels]) in _NO_LABELS:
             raise UserError(f"{where} has no label. Give it one, or remove that line.")
-        split = caseless(cells[header.index("split")]) if "split" in header else "train"
+        split = "train" if splits is None else caseless(cells[splits])
         if split not in ("train", *TEST_FOLDERS):
             raise UserError(f"{where} is in the split {split!r}. Write train or test.")
-        row = _Row(found[0], " ".join(cells[labels].split()), split)
+        label = re.sub(r"^(\d+)\.0$", r"\1", " ".join(cells[labels].split()))  # pandas writes 1.0.
+        row = _Row(found[0], label, split)
         line, earlier = rows.setdefault(row.file, (number, row))
         if (caseless(earlier.label), earlier.split) != (caseless(row.label), split):
             raise UserError(f"{where} has another label or split on line {line}. Keep one of them.")
@@ -139,21 +158,23 @@ def _read_lines(table: Path, images: _Images) -> tuple[list[_Line], int]:
         readings = [_cells(text, delimiter) for delimiter in _DELIMITERS]
     except (UnicodeError, csv.Error) as error:
         raise UserError(f"{table} is not a CSV file in UTF-8. Save it as CSV UTF-8.") from error
-    best, most = None, 0
+    candidates = []
     for lines in readings:
         for column, cells in enumerate(zip(*(c for _, c in lines[:_ROWS_TO_EXAMINE]), strict=True)):
-            # Different images count, since a label or a row's number may match a file's name too.
-            found = {tuple(images.find(cell)) for cell in cells} - {()}
-            score = len(found) + sum(cell.lower().endswith(SUFFIXES) for cell in cells) * bool(
-                found
-            )
-            best, most = ((lines, column), score) if score > most else (best, most)
-    if best is None:
+            # A label or a row's number may match a file's name too, so the header counts first.
+            if found := [tuple(names) for names in map(images.find, cells) if names]:
+                named = any(_FILE_COLUMNS.fullmatch(caseless(cell)) for cell in cells)
+                whole = any(cell.lower().endswith(SUFFIXES) for cell in cells)
+                candidates.append(((whole, named, len(set(found))), found, lines, column))
+    if not candidates:
         raise UserError(
             f"No column of {table} names images in {table.parent}. Put the file beside the images, "
             "with a column of file names and a column of labels."
         )
-    return best
+    score, found, lines, column = max(candidates, key=lambda candidate: candidate[0])
+    if any(other[0] == score and other[1] != found for other in candidates):
+        raise UserError(f"Two columns of {table} may name the images. Head the right one file.")
+    return lines, column
 
 
 def _cells(text: str, delimiter: str) -> list[_Line]:
@@ -167,11 +188,13 @@ def _label_column(table: Path, header: list[str], lines: list[_Line], files: int
     """Returns the column of the labels: the one with that name, a usual name, or the only other."""
     columns = enumerate(zip(*(cells for _, cells in lines), strict=True))
     others = [index for index, cells in columns if any(cells) and index != files]
-    others = [index for index in others if not header or header[index] != "split"]
+    others = [index for index in others if not header or header[index] not in _SPLIT_COLUMNS]
     for wanted in [caseless(name)] if name else LABEL_COLUMNS:
         if len(named := [index for index in others if header and header[index] == wanted]) == 1:
             return named[0]
     if len(others) == 1 and not name:
+        if header:
+            log.info("The labels are taken from the column %r of %s.", header[others[0]], table)
         return others[0]
     listed = ", ".join(repr(cell[:40]) for cell in header[:20] if cell) or "no header"
     raise UserError(

@@ -24,76 +24,108 @@ from robust_vit_jax.models.preprocessing import Colours
 from robust_vit_jax.runtime.cache import cache_folder
 from robust_vit_jax.runtime.console import log
 
-_SPLITS = ("train", *TEST_FOLDERS)
+_SPLITS = {name: name for name in ("train", *TEST_FOLDERS)}
+_SPLITS |= {"training": "train", "testing": "test", "dev": "val", "eval": "val"}
 
 
 def load_parquet(
     files: Sequence[Path], seed: int, training: bool, colours: Colours, label_column: str = ""
 ) -> Dataset:
     """Loads the files, whose names tell their splits. Without a test split, `seed` samples one."""
-    groups: dict[str, list[Path]] = {}
-    for file in sorted(files):
-        groups.setdefault(_split_of(file), []).append(file)
-    for group in groups.values():
-        if len(folders := sorted({file.parent for file in group})) > 1:
-            raise UserError(
-                f"{folders[0]} and {folders[1]} hold two datasets. Set data.dir to one."
-            )
+    groups, folder = _by_split(files), files[0].parent
     try:
-        columns = {name: _labels(group, label_column) for name, group in groups.items()}
-        # The Hub gives the label −1 to every image of a test split whose labels are secret.
-        tests = [name for name in TEST_FOLDERS if name in groups and set(columns[name][0]) != {-1}]
+        tests = [name for name in TEST_FOLDERS if name in groups]
+        tests = [name for name in tests if _has_labels(groups[name][0], label_column)][:1]
         if "train" not in groups and (training or not tests):
-            raise UserError(f"{files[0].parent} has no parquet file of labelled training images.")
-        used = ["train"] * ("train" in groups) + tests[:1]
-        stated, labels = columns[used[0]][1], {label for n in used for label in columns[n][0]}
-        classes = list(range(len(stated))) or sorted(
-            labels - {-1}, key=lambda x: (type(x) is str, x)
-        )
-        names = stated or tuple(map(str, classes))
-        numbers = {name: _numbers(groups[name], columns[name][0], classes) for name in used}
+            raise UserError(f"{folder} has no parquet file of labelled training images.")
+        used = ["train"] * ("train" in groups) + tests
+        column, stated = _label_column([f for name in used for f in groups[name]], label_column)
+        labels = {name: _read_labels(groups[name], column) for name in used}
+        found = {label for name in used for label in labels[name]} - {-1}
+        classes = list(range(len(stated))) or sorted(found, key=lambda x: (type(x) is str, x))
+        numbers = {name: _numbers(groups[name], labels[name], classes) for name in used}
         # An evaluation reads no training image, unless it has to sample its test set.
         splits = [_split(groups[n], numbers[n], colours, training or n == used[-1]) for n in used]
     except pa.ArrowException as error:
         raise UserError(
-            f"Cannot read the parquet files in {files[0].parent} ({first_line(error)[:200]}). "
-            "Download them again; git clone gets them only with Git LFS."
+            f"Cannot read the parquet files in {folder} ({first_line(error)[:200]}). Download them "
+            "again; git clone gets them only with Git LFS."
         ) from error
     train, test = (splits[0], splits[-1]) if tests else sample_test_set(splits[0], seed)
+    if training and (len(classes) < 2 or not len(test)):
+        raise UserError(
+            f"The column {column!r} in {folder} has {len(classes)} classes, and leaves {len(test)} "
+            "images to test. Give several images each of two or more classes."
+        )
+    names = stated or tuple(map(str, classes))
     sizes = [(file.name, file.stat().st_size) for file in groups[used[0]]]
-    digest = hashlib.sha256(ascii((sizes, names)).encode())
-    digest.update(
-        np.stack([train.indices, numbers[used[0]][train.indices]]).astype("<i8").tobytes()
-    )
-    return Dataset(train, test, names, 3, digest.hexdigest(), sampled_test=not tests)
+    trained = np.stack([train.indices, numbers[used[0]][train.indices]]).astype("<i8")
+    digest = hashlib.sha256(ascii((sizes, names)).encode() + trained.tobytes()).hexdigest()
+    ignored = list(map(str, groups.get("", ())))
+    return Dataset(train, test, names, 3, digest, sampled_test=not tests, ignored=ignored)
 
 
-def _split_of(file: Path) -> str:
-    """Returns the split that the file's name, or else its folder's, has as a word."""
-    words = [*re.findall("[a-z]+", file.stem.lower()), file.absolute().parent.name.lower()]
-    return next((word for word in words if word in _SPLITS), "train")
+def _by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
+    """Groups the files by the last split that their folder and name mention, or else under ""."""
+    groups: dict[str, list[Path]] = {}
+    for file in sorted(files):
+        words = re.findall("[a-z]+", file.stem.lower())
+        folder = file.absolute().parent.name.lower().removeprefix("partial-")
+        named = [_SPLITS[word] for word in (folder, *words) if word in _SPLITS]
+        groups.setdefault(named[-1] if named else "", []).append(file)
+    if "train" not in groups and "" in groups:
+        groups["train"] = groups.pop("")
+    for split, group in groups.items():
+        if split and len(folders := sorted({file.parent for file in group})) > 1:
+            raise UserError(
+                f"{folders[0]} and {folders[1]} hold two datasets. Set data.dir to one."
+            )
+    return groups
 
 
-def _labels(files: Sequence[Path], column: str) -> tuple[list[Any], tuple[str, ...]]:
-    """Returns the files' labels, and the class names if the schema has them."""
-    schema = pq.read_schema(files[0])
+def _label_columns(file: Path, wanted: str) -> dict[str, tuple[str, ...]]:
+    """Returns the columns that may hold the labels, each with any class names of the schema."""
+    schema = pq.read_schema(file)
     info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-    features = info.get("features", {}).items()
-    named = {name: kind["names"] for name, kind in features if "names" in kind}
+    features = (info.get("features") or {}).items()
+    named = {name: tuple(map(str, kind["names"])) for name, kind in features if "names" in kind}
     usual = [name for name in LABEL_COLUMNS if name in schema.names][:1]
-    found = [column] if column else usual or list(named)
-    if len(found) != 1 or found[0] not in schema.names:
+    columns = [wanted] if wanted else usual or list(named)
+    return {column: named.get(column, ()) for column in columns if column in schema.names}
+
+
+def _has_labels(file: Path, wanted: str) -> bool:
+    """Returns whether a test split has labels. The Hub gives secret ones as −1, or not at all."""
+    table = pq.read_table(file, columns=list(_label_columns(file, wanted)))
+    return any(label not in (-1, None) for column in table.columns for label in column.to_pylist())
+
+
+def _label_column(files: Sequence[Path], wanted: str) -> tuple[str, tuple[str, ...]]:
+    """Returns the column of the labels and any class names, on which all files must agree."""
+    columns = _label_columns(files[0], wanted)
+    if len(columns) != 1:
         raise UserError(
-            f"{files[0]} has the columns {', '.join(map(repr, schema.names))}. Set "
-            "data.label_column to that of the labels."
+            f"{files[0]} has the columns {', '.join(map(repr, pq.read_schema(files[0]).names))}. "
+            "Set data.label_column to that of the labels."
         )
-    labels = [x for file in files for x in pq.read_table(file, columns=found)[0].to_pylist()]
-    if not labels or {type(label) for label in labels} not in ({int}, {str}):
+    for file in files[1:]:
+        if _label_columns(file, wanted) != columns:
+            raise UserError(
+                f"{files[0]} and {file.name} name or number their classes differently. Write both "
+                "with the same features."
+            )
+    return next(iter(columns.items()))
+
+
+def _read_labels(files: Sequence[Path], column: str) -> list[Any]:
+    labels = [x for file in files for x in pq.read_table(file, columns=[column])[0].to_pylist()]
+    labels = [label.strip() or None if isinstance(label, str) else label for label in labels]
+    if {type(label) for label in labels} not in ({int}, {str}):
         raise UserError(
-            f"The column {found[0]!r} of {files[0]} does not give every image one class, as a "
-            "number or a name. Fill it in, or set data.label_column."
+            f"The column {column!r} of {files[0]} does not give every image one class, as a number "
+            "or a name. Fill it in, or set data.label_column."
         )
-    return labels, tuple(map(str, named.get(found[0], ())))
+    return labels
 
 
 def _numbers(files: Sequence[Path], labels: list[Any], classes: Sequence[Any]) -> np.ndarray:

@@ -1,17 +1,21 @@
 """Loads the dataset that `data.name` selects."""
 
 import dataclasses
+import itertools
+import re
 from pathlib import Path
 
 import numpy as np
 
-from robust_vit_jax.data.dataset import ARRAYS, Dataset
+from robust_vit_jax.data.dataset import ARRAYS, TEST_FOLDERS, Dataset
 from robust_vit_jax.data.folder import load_folder
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
 from robust_vit_jax.data.label_table import TABLE_SUFFIXES, load_table
 from robust_vit_jax.data.listing import scan, subfolders
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
+
+_PICTURES_OF_A_DATASET_CARD = 10
 
 
 def load_dataset(
@@ -57,16 +61,12 @@ def _load_files(
 ) -> Dataset:
     """Loads the user's own files: class folders, images with a CSV file, or parquet files."""
     path, settings = Path(directory).expanduser(), (seed, training, colours, label_column)
-    if table := _find_table(path):
-        return load_table(table, *settings)
     if files := _find_parquet(path):
         from robust_vit_jax.data.parquet import load_parquet  # PyArrow is slow to import.
 
         return load_parquet(files, *settings)
-    if label_column:
-        raise UserError(
-            f"data.label_column is set, but {path} has no CSV or parquet file. Unset it."
-        )
+    if table := _find_table(path):
+        return load_table(table, *settings)
     return load_folder(directory, seed, training, colours=colours)
 
 
@@ -74,20 +74,41 @@ def _find_table(path: Path) -> Path | None:
     """Returns the CSV file that `path` is, or that lies in a folder with no class folders."""
     if not path.is_dir():
         return path if path.suffix.lower() in TABLE_SUFFIXES else None
-    if [folder.name.lower() for folder in subfolders(path)] not in ([], ["images"]):
+    folders = {folder.name.lower(): folder for folder in subfolders(path)}
+    if list(folders) not in ([], ["images"]):
+        _check_not_splits(path, folders)
         return None
-    tables = [file for file in sorted(path.glob("[!.~]*")) if file.suffix.lower() in TABLE_SUFFIXES]
+    tables = _tables(path)
     tables = [file for file in tables if file.stem.lower() in ("labels", "metadata")] or tables
     if len(tables) > 1:
         raise UserError(f"{path} has {tables[0].name} and {tables[1].name}. Set data.dir to one.")
     return tables[0] if tables else None
 
 
+def _tables(folder: Path) -> list[Path]:
+    files = (file for file in folder.glob("[!.~]*") if file.suffix.lower() in TABLE_SUFFIXES)
+    return sorted(file for file in files if file.stem.lower() != "predictions")
+
+
+def _check_not_splits(path: Path, folders: dict[str, Path]) -> None:
+    """Refuses flat folders of splits that come with a table, which would be taken for classes."""
+    splits = {re.split("[ _-]", name)[0]: folder for name, folder in folders.items()}
+    if "train" not in splits or splits.keys() - {"train", *TEST_FOLDERS}:
+        return
+    if not subfolders(splits["train"]) and (tables := _tables(splits["train"]) + _tables(path)):
+        table = next((file for file in tables if "train" in file.stem.lower()), tables[0])
+        raise UserError(
+            f"The folders in {path} look like splits, not classes. Set data.dir to the table of "
+            f"the training labels, such as {table}."
+        )
+
+
 def _find_parquet(path: Path) -> list[Path]:
-    """Returns the parquet file that `path` is, or those in a folder with no folders of images."""
+    """Returns the parquet file that `path` is, or those in a folder that is no set of images."""
     if not path.is_dir():
         return [path] * (path.suffix.lower() == ".parquet")
-    if any(holds_image for folder in subfolders(path) for _, holds_image in scan(folder)):
+    images = (entry for entry, is_image in scan(path) if is_image)
+    if next(itertools.islice(images, _PICTURES_OF_A_DATASET_CARD, None), None):
         return []
     return [Path(entry) for entry, _ in scan(path) if entry.name.lower().endswith(".parquet")]
 

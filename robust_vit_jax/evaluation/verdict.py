@@ -1,10 +1,12 @@
 """Says in plain words whether a report shows a robust model and, if not, what to try."""
 
+import statistics
+
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.text import format_length
 
 _STRONG_ATTACKS = {"autoattack", "autoattack_adaptive", "autoattack_plus", "autoattack_rand"}
-_OVERFITTING_GAP = 20  # This is in points of accuracy, between training and test images.
+_CLEAR_GAP = 20  # This is in points of accuracy.
 
 
 def verdict(report: Report) -> str:
@@ -33,8 +35,9 @@ def verdict(report: Report) -> str:
         return f"The model is not clearly robust. {figures} {more} {_advice(report, guess)}"
     if report.get("flags") or report.get("tested_training_images"):
         return f"The model seems robust, but see the warnings before you trust that. {figures}"
+    figures += " Read the warnings before you rely on that." * bool(report["warnings"])
     if _STRONG_ATTACKS.isdisjoint(report["accuracy"]):
-        confirm = "Confirm that with the attack autoattack or autoattack_adaptive."
+        confirm = "Weak attacks flatter a model, so also run autoattack or autoattack_adaptive."
         return f"Under these attacks, the model is more robust than guessing. {figures} {confirm}"
     return f"The model is more robust than guessing. {figures}"
 
@@ -42,6 +45,13 @@ def verdict(report: Report) -> str:
 def _advice(report: Report, guess: float) -> str:
     """Returns the likeliest reason why the model is not robust, and what to try."""
     training, threat = report.get("training"), report["threat"]
+    rows = report["per_class"]
+    balanced, even = statistics.fmean(row["worst_case"] for row in rows), 100 / len(rows)
+    if min(balanced, guess) > even + _CLEAR_GAP / 2:
+        return (
+            "The classes are unbalanced, though, which favours guessing: averaged over the classes "
+            f"it keeps {balanced:.1f}%, and guessing {even:.1f}%. Judge it class by class."
+        )
     if not training:
         return "If it was not trained against this threat, train it so; otherwise try a smaller ε."
     if training["unfinished"]:
@@ -55,7 +65,15 @@ def _advice(report: Report, guess: float) -> str:
             "it against the threat that you test."
         )
     fit = training.get("accuracy", 0)
-    if fit > max(report["worst_case"]["accuracy"], guess) + _OVERFITTING_GAP:
+    if (
+        fit > report["worst_case"]["accuracy"] + _CLEAR_GAP
+        and report["accuracy"]["natural"] <= guess
+    ):
+        return (
+            "It fitted its training images, but does no better than guessing on these even without "
+            "an attack. Check their labels, and that they resemble the training images."
+        )
+    if fit > max(report["worst_case"]["accuracy"] + _CLEAR_GAP, guess):
         images = f" {training['images']:,}" if "images" in training else ""
         return (
             f"It withstood its training attack on {fit:.0f}% of its{images} training images, so it "
@@ -68,6 +86,6 @@ def _advice(report: Report, guess: float) -> str:
             "model.pretrained, or lower threat.eps."
         )
     return (
-        "It has not learnt to withstand the attack even on its training images. Try more epochs, "
-        "a lower optimizer.lr, a rising ε with warmup.eps_epochs, or a smaller threat.eps."
+        "It does little better on its training images, so it has not learnt enough. Try more "
+        "epochs, a lower optimizer.lr, warmup.eps_epochs, or a smaller threat.eps."
     )

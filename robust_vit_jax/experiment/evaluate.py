@@ -44,7 +44,7 @@ def evaluate_selected_model(
     """Evaluates the model that `select_model` returns, and writes the report to the directory."""
     selected = select_model(config, workdir, data.dataset.channels, module)
     labels = _find_labels(selected, config, workdir, data.dataset)
-    data = select_test_set(selected, config, data, workdir)
+    offered, data = data.dataset, select_test_set(selected, config, data, workdir)
     examples = build_examples(data, selected.model, data.test, data.dataset.test, labels)
     model = selected.model.replace(network=selected.model.network.clone(remat=config.remat))
     if computes_in_16_bits(model.network):
@@ -53,6 +53,12 @@ def evaluate_selected_model(
             "evaluate its weights in a float32 module, with rv.evaluate."
         )
     overlap, image_warnings = examine_test_images(selected.model, selected.checkpoint, config, data)
+    whole = offered.sampled_test and not data.dataset.sampled_test
+    if overlap and whole and selected.checkpoint and not _said_to_be_new(selected, config, offered):
+        raise UserError(
+            f"{workdir} was trained on {overlap:,} of these images. Test on new ones, or "
+            "set eval.whole_folder=true to test these too."
+        )
     if on_leader(lambda: workdir.never_started() or not workdir.saved_config()):
         on_leader(lambda: workdir.write_config(config))
     curves = on_leader(lambda: read_local_curves(workdir)[0]) if selected.checkpoint else {}
@@ -131,6 +137,12 @@ def _find_labels(
     return list(range(len(known)))
 
 
+def _said_to_be_new(selected: SelectedModel, config: ConfigDict, dataset: Dataset) -> bool:
+    """Returns whether the user, the folder's name or its classes show it to be a test set."""
+    fewer_classes = len(dataset.class_names) < selected.model.num_classes
+    return bool(config.eval.whole_folder or dataset.named_for_testing or fewer_classes)
+
+
 def select_test_set(
     selected: SelectedModel, config: ConfigDict, data: RunData, workdir: Workdir
 ) -> RunData:
@@ -142,14 +154,11 @@ def select_test_set(
     dataset = data.dataset
     if not dataset.sampled_test:
         return data
-    fewer_classes = len(dataset.class_names) < selected.model.num_classes
-    other_images = dataset.named_for_testing or fewer_classes
+    other_images = _said_to_be_new(selected, config, dataset)
     # With a record of the training images, the report counts any that are tested.
     recorded = on_leader(lambda: selected.model.provenance.training_images is not None)
     if selected.checkpoint is None:
-        if not (other_images or config.eval.subset or config.eval.whole_folder) and len(
-            dataset.test
-        ):
+        if not (other_images or config.eval.subset) and len(dataset.test):
             if config.data.name == "folder":
                 selected.warnings.append(
                     "The test set is the fifth of the folder that training would hold out. To test "
@@ -168,6 +177,7 @@ def select_test_set(
         raise UserError(
             f"These are not the files that {workdir} was trained on, so a test set drawn from "
             "them may hold training images. Restore the files or, if these are all new to the "
-            "model, put them in another folder, named test."
+            "model, put them in another folder. A run without training_images.npy needs "
+            "eval.whole_folder=true for that."
         )
     return dataclasses.replace(data, dataset=dataset.all_for_testing())

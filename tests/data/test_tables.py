@@ -89,6 +89,11 @@ def test_a_table_may_name_the_splits_and_leave_images_out(photos):
             "file,who,what\n" + lines("{0},me,{3}"),
             "it has 'file', 'who', 'what'.* data.label_column",
         ),
+        (CLEAN + "04.png,#N/A\n", "line 12: '04.png' has no label"),
+        (CLEAN.replace('"', ""), "line 3: '01.png' has more cells than the header"),
+        ("file,label\n" + lines("{0},{3}").replace(",5", ',"5'), "stray quote"),
+        ("id,label\n77,cat\n" + lines("{2},cat"), "line 2: '77' is no image"),
+        ("a,b,label\n00,01,cat\n01,00,dog\n", "Two columns"),
         ("a,b\nc,d\n", "No column of .* names images"),
         (CLEAN.encode("cp1252"), "Save it as CSV UTF-8"),
     ],
@@ -97,6 +102,19 @@ def test_a_faulty_table_is_refused_with_the_cause(photos, text, message):
     (photos / "labels.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(rv.UserError, match=message):
         load(photos)
+
+
+def test_a_row_number_is_not_taken_for_a_file_nor_a_split_for_a_class(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split).mkdir()
+        for index in range(6):
+            (tmp_path / split / f"{index}.png").write_bytes(png(index + 100 * (split == "test")))
+    rows = "".join(f"{row},{5 - row},{(5 - row) // 3}.0\n" for row in range(6))
+    (tmp_path / "train.csv").write_text(f",id,label\n{rows}")
+    with pytest.raises(rv.UserError, match=r"look like splits.* such as .*train\.csv"):
+        load(tmp_path)
+    train, test = examples(load(tmp_path / "train.csv"))
+    assert sorted(train + test) == [(index, str(index // 3)) for index in range(6)]
 
 
 def write_parquet(file, greys, names=("one", "zero"), **labels):
@@ -111,6 +129,10 @@ def write_parquet(file, greys, names=("one", "zero"), **labels):
 
 def test_the_hubs_parquet_files_give_their_splits_and_class_names(tmp_path):
     (tmp_path / "README.md").write_text("A dataset card")
+    (tmp_path / "classes.csv").write_text("one,zero")
+    (tmp_path / "assets").mkdir()
+    (tmp_path / "assets/sample.png").write_bytes(png(0))
+    write_parquet(tmp_path / "data/extra-00000-of-00001.parquet", [9], label=[1])
     write_parquet(tmp_path / "data/train-00000-of-00002.parquet", [1, 2, 3], label=[0, 1, 0])
     write_parquet(tmp_path / "data/train-00001-of-00002.parquet", [4], label=[1])
     write_parquet(tmp_path / "data/validation-00000-of-00001.parquet", [5], label=[1])
@@ -121,6 +143,11 @@ def test_the_hubs_parquet_files_give_their_splits_and_class_names(tmp_path):
 
     write_parquet(tmp_path / "data/validation-00000-of-00001.parquet", [7, 8], label=[0, 0])
     assert examples(load(tmp_path))[1] == [(7, "one"), (8, "one")]
+    write_parquet(tmp_path / "data/test-00000-of-00001.parquet", [6])
+    assert examples(load(tmp_path))[1] == [(7, "one"), (8, "one")]
+    write_parquet(tmp_path / "data/test-00000-of-00001.parquet", [6], ("zero", "one"), label=[0])
+    with pytest.raises(rv.UserError, match="number their classes differently"):
+        load(tmp_path)
 
 
 @pytest.mark.parametrize("labels", [["b", "a"] * 5, [10, 9] * 5])
@@ -139,6 +166,9 @@ def test_faulty_parquet_files_are_refused_with_the_cause(tmp_path):
     with pytest.raises(rv.UserError, match="has the label 2, which is no class"):
         load(tmp_path, label_column="fine")
     assert len(load(tmp_path, label_column="coarse").train) == 4
+    write_parquet(file, range(4), label=[0, 1, 0, 1])
+    with pytest.raises(rv.UserError, match="leaves 0 images to test"):
+        load(tmp_path)
     file.write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(rv.UserError, match="Git LFS"):
         load(tmp_path)

@@ -4,6 +4,7 @@ from robust_vit_jax.evaluation.verdict import verdict
 
 THREAT = {"norm": "linf", "eps": 4 / 255}
 TRAINING = {"unfinished": False, "images": 320, "accuracy": 30.0, "threat": THREAT}
+UNBALANCED = [{"examples": 360, "worst_case": 86}, {"examples": 40, "worst_case": 74}]
 
 
 def report(robust, low, attack="autoattack", training=None, **changes):
@@ -11,9 +12,10 @@ def report(robust, low, attack="autoattack", training=None, **changes):
         "examples": 400,
         "accuracy": {"natural": 76.0, attack: robust},
         "worst_case": {"accuracy": robust, "interval": [low, 100]},
-        "per_class": [{"examples": count} for count in (100, 120, 90, 90)],
+        "per_class": [{"examples": count, "worst_case": robust} for count in (100, 120, 90, 90)],
         "threat": THREAT,
         "method": "at",
+        "warnings": [],
         "training": TRAINING | (training or {}),
         "model": {"pretrained": "some/weights"},
     } | changes
@@ -28,7 +30,18 @@ def report(robust, low, attack="autoattack", training=None, **changes):
         (report(42, 37, tested_training_images=3), "The model seems robust", "see the warnings"),
         (report(42, 37, source="other"), "Aimed or transferred", "cannot show"),
         (report(32, 28), "The model is not clearly robust", "test on more images"),
-        (report(30, 26), "The model is not robust", "even on its training images"),
+        (report(30, 26), "The model is not robust", "has not learnt enough"),
+        (report(42, 37, warnings=["A guess."]), "The model is more robust", "Read the warnings"),
+        (
+            report(85, 81, per_class=UNBALANCED),
+            "The model is not robust",
+            "keeps 80.0%, and guessing 50",
+        ),
+        (
+            report(10, 7, training={"accuracy": 90}, accuracy={"natural": 25, "pgd20": 10}),
+            "The model is not robust",
+            "Check their labels",
+        ),
         (report(10, 7, training={"accuracy": 90}), "The model is not robust", "90% of its 320"),
         (report(10, 7, training={"unfinished": True}), "The model is not robust", "unfinished"),
         (report(0, 0, method="natural"), "The model is not robust", "method=at"),
