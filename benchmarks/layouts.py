@@ -69,7 +69,7 @@ def check(name: str, sizes: dict[str, Any]) -> tuple[list[str], bool]:
     fast = with_verified_attention(wanted, config, mesh)
     images = random.random((config.batch_size, *model.input_shape), np.float32)
     found = errors("at", fast, images, np.arange(config.batch_size))
-    arithmetic, kept = fast.network.arithmetic, fast is wanted
+    arithmetic, kept = fast.network.arithmetic, fast.network == wanted.network
     attention = getattr(arithmetic.fused_attention, "implementation", "none")
     right = all(error < ALLOWED_RATIO * yardstick for error, yardstick in found.values())
     pairs = ["{:.2%} / {:.2%}".format(*found[name]) for name in sorted(found)]

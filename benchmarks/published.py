@@ -36,7 +36,7 @@ def measure(subject: Subject, column: str, workdir: Path) -> dict[str, Any]:
         _, predicted = pyautoattack.AutoAttack(
             module, eps=threat.eps, seed=0
         ).run_standard_evaluation(x, y)
-        found = {"accuracy": 100 * (predicted == y).double().mean().item()}
+        found = {"accuracy": 100 * int((predicted == y).sum()) / len(y)}
     else:
         attack = "autoattack_adaptive" if column == "adaptive" else "autoattack"
         precision = "bfloat16" if column == "bfloat16" else "float32"

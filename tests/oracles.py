@@ -155,8 +155,30 @@ def logits_and_gradient(function, images, labels):
     return logits.detach().numpy(), x.grad.permute(0, 2, 3, 1).numpy()
 
 
-def assert_same_function(ours, theirs):
-    images, labels = random_batch(shape=ours.input_shape)
+def distances_from_kinks(function, images):
+    """For each image, the least distance from 0 of any input of a ReLU."""
+    distances = [np.full(len(images), np.inf)]
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, called, types, arguments=(), keywords=None):
+            if called is torch.nn.functional.relu:
+                distances.append(arguments[0].abs().flatten(1).amin(1).numpy())
+            return called(*arguments, **keywords or {})
+
+    with torch.no_grad(), Watch():
+        function(nchw(images))
+    return np.min(distances, axis=0)
+
+
+def assert_same_function(ours, theirs, candidates=4):
+    """Of more than four `candidates`, it takes the images that are farthest from a ReLU's kink.
+
+    At a kink rounding decides the gradient, and among a million units some are that near to one.
+    """
+    images, labels = random_batch(candidates, ours.input_shape)
+    if candidates > 4:
+        farthest = np.argsort(distances_from_kinks(theirs, images))[-2:]
+        images, labels = images[farthest], labels[farthest]
     logits, gradient = logits_and_gradient(theirs, images, labels)
     assert relative_error(ours(images), logits) < 1e-5
     assert relative_error(input_gradient(ours, images, labels), gradient) < 1e-4

@@ -72,9 +72,11 @@ def tiny_model(kind="vit", **changes):
     name, sizes = (SMALL | BEYOND_TIMM)[kind]
     model = rv.create_model(name, **{**sizes, "num_classes": 5, **changes})
     random = np.random.default_rng(0)
+    # Nothing normalises the sums of a pre-activation network, so more would saturate its softmax.
+    spread = 0.05 if model.network.family == "preact_resnet" else 0.2
 
     def shake(leaf):
-        return np.asarray(leaf) + 0.2 * random.standard_normal(leaf.shape, np.float32)
+        return np.asarray(leaf) + spread * random.standard_normal(leaf.shape, np.float32)
 
     return model.replace(params=jax.device_put(jax.tree.map(shake, model.params)))
 

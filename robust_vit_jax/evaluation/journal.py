@@ -116,7 +116,8 @@ class Journal:
     def _upgrade(self) -> None:
         """Brings the file to the present format. It is safe to interrupt, and to repeat."""
         present = [row[1] for row in self._database.execute("PRAGMA table_info(verdicts)")]
-        self._database.execute(f"PRAGMA user_version={FORMAT_VERSION}")
+        if self._first_row("PRAGMA user_version")[0] != FORMAT_VERSION:
+            self._database.execute(f"PRAGMA user_version={FORMAT_VERSION}")
         for name, kind in _ADDED_COLUMNS.items():
             if name not in present:
                 self._database.execute(f"ALTER TABLE verdicts ADD COLUMN {name} {kind}")

@@ -80,7 +80,7 @@ def _origins(
     return {
         "checkpoint": selected.origin,
         "method": method if stored else None,
-        "training": training_facts(selected, curves),
+        "training": training_facts(selected, curves, trained.log_every),
         "tested_training_images": overlap,
         "model": {
             "name": model.name,

@@ -11,7 +11,7 @@ from robust_vit_jax.runs.metrics import HOLDOUT_NATURAL, HOLDOUT_ROBUST, Curves
 _LAST_BATCHES = 8
 
 
-def training_facts(selected: SelectedModel, curves: Curves) -> TrainingFacts | None:
+def training_facts(selected: SelectedModel, curves: Curves, log_every: int) -> TrainingFacts | None:
     """Returns the report's `training`, whose accuracy is that of the last logged batches."""
     if (checkpoint := selected.checkpoint) is None:
         return None
@@ -21,7 +21,10 @@ def training_facts(selected: SelectedModel, curves: Curves) -> TrainingFacts | N
     if "training_images" in stored:
         facts["images"] = stored["training_images"]
     logged = curves.get("accuracy", {}).items()
-    if accuracies := [x for step, x in logged if step <= checkpoint.step and math.isfinite(x)]:
+    usable = {step: x for step, x in logged if step <= checkpoint.step and math.isfinite(x)}
+    # A run that was extended has also logged the step at which it first ended.
+    regular = [x for step, x in usable.items() if step % log_every == 0]
+    if accuracies := regular or list(usable.values()):
         facts["accuracy"] = statistics.fmean(accuracies[-_LAST_BATCHES:])
     return facts
 

@@ -22,7 +22,9 @@ COMPONENTS = {
 
 
 @pytest.mark.parametrize("norm", EPS)
-@pytest.mark.parametrize("version", ["standard", "plus", "adaptive"])
+@pytest.mark.parametrize(
+    "version", ["standard", pytest.param("plus", marks=pytest.mark.slow), "adaptive"]
+)
 @pytest.mark.usefixtures("optimised")
 def test_a_linear_model_has_its_closed_form_accuracy(norm, version):
     eps = EPS[norm]

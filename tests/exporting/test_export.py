@@ -36,7 +36,7 @@ RUNS = {
     "resnet": {**NO_VIT, "model__name": "resnet18", "model__stages": "1,1,1,1"}
     | {"model__stem": "cifar", "warmup__ard": False},
     "convnext": {**NO_VIT, "model__name": "convnext_tiny", "model__stages": "1,1,1,1"}
-    | {"model__enlarged_size": 32, "warmup__ard": False, "method": "mart"},
+    | {"model__enlarged_size": 32, "warmup__ard": False, "method": "natural"},
     "wrn": {**NO_VIT, "model__name": "dm_wrn_28_10", "model__stages": "1,1,1", "warmup__ard": False}
     | {"method": "trades", "layout": "accelerator"},
 }

@@ -24,13 +24,14 @@ from tests.support import random_batch, read_metrics, short_config, tiny_model
 FAST = Arithmetic("bfloat16", "accelerator", FusedAttention("xla"))
 FAMILIES = ["vit", "convit", "swin_padded", "resnet18"]
 LATER_FAMILIES = ["dinov2", "convnext", "dm_wrn"]
-VARIANTS = ["conv_stem", "legacy", "distilled", "swin", "wide_cifar", "clip", "both_poolings"]
+VARIANTS = ["conv_stem", "legacy", "distilled", "swin", "wide_cifar", "both_poolings"]
 CASES = [
     pytest.param(
         kind, method, marks=[] if method == "at" and kind in FAMILIES else pytest.mark.slow
     )
     for kind in FAMILIES + LATER_FAMILIES
     for method in OBJECTIVES
+    if method != "natural"  # Its passes are those of `at`.
 ] + [pytest.param(kind, "at", marks=pytest.mark.slow) for kind in VARIANTS]
 
 

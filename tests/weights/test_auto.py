@@ -71,7 +71,7 @@ def test_a_cifar_checkpoint_is_its_class_once_told_what_it_asks(tmp_path, kind, 
     offered = ("activation", "shortcut", "mean", "std", "stem", "heads")
     assert {key for key in offered if f".{key} " in str(asked.value)} == set(keys)
     ours = auto(theirs, tmp_path, **keys)
-    assert_same_function(ours, theirs)
+    assert_same_function(ours, theirs, candidates=32)
     assert (ours.name, ours.provenance.warnings) == (name, [])
 
 
@@ -115,6 +115,7 @@ def imagenet_network(kind):
     return module
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "keys"),
     [
@@ -133,11 +134,12 @@ def test_an_imagenet_checkpoint_is_its_class_with_its_normalising_layer(tmp_path
     if "mean" not in keys:
         theirs = robustbench("utils_architectures").normalize_model(theirs, *IMAGENET).eval()
     ours = auto(theirs, tmp_path, **keys)
-    assert_same_function(ours, theirs)
+    candidates = 32 if kind == "resnet50" else 4
+    assert_same_function(ours, theirs, candidates)
     assert ours.provenance.warnings == []
     assert "mean" in keys or (ours.mean, ours.std) == IMAGENET
     wrapper = runpy.run_path(str(rv.export(ours, tmp_path / "export") / "robust_model.py"))
-    assert_same_function(ours, wrapper["RobustModel"]())
+    assert_same_function(ours, wrapper["RobustModel"](), candidates)
 
 
 @pytest.mark.parametrize(("scale", "warnings"), [(1, 0), (255, 1)])
@@ -146,7 +148,7 @@ def test_buffers_named_mu_and_sigma_become_the_normalisation(tmp_path, scale, wa
     for name, values in zip(("mu", "sigma"), CIFAR10, strict=True):
         theirs.register_buffer(name, scale * torch.tensor(values).view(1, 3, 1, 1))
     ours = auto(theirs, tmp_path)
-    assert_same_function(ours, lambda x: theirs((scale * x - theirs.mu) / theirs.sigma))
+    assert_same_function(ours, lambda x: theirs((scale * x - theirs.mu) / theirs.sigma), 32)
     assert len(ours.provenance.warnings) == warnings
 
 
