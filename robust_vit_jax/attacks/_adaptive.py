@@ -243,5 +243,7 @@ class AdaptiveSquare(struct.PyTreeNode):
         first = jnp.where(iteration == 0, search.margin, memory[1])
         pace = _SQUARE_PACE * (search.margin - first) / jnp.maximum(iteration, 1)
         hopeless = -search.margin > pace * (self.square.queries - iteration)
-        given_up = hopeless & (iteration >= _LEAST_QUERIES)
+        # Giving up late saves little, and an image that has lasted so long is near to breaking.
+        early = (iteration >= _LEAST_QUERIES) & (iteration < self.square.queries // 2)
+        given_up = hopeless & early
         return (search, first), finding._replace(given_up=given_up)

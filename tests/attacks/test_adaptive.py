@@ -1,11 +1,15 @@
 """How the adaptive ensemble spends its passes. test_autoattack has its closed form."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import robust_vit_jax as rv
+from robust_vit_jax.attacks import _adaptive, _square
+from robust_vit_jax.attacks.protocol import Finding
 from tests.toys import KEY, distances, linear_problem
 
 MODEL, IMAGES, LABELS = linear_problem()
@@ -54,6 +58,15 @@ def test_where_the_gradient_is_rough_but_useful_square_runs_for_as_long_as_it_ha
     model, far = jax.tree_util.Partial(hidden, jnp.float32(3)), np.flatnonzero(REACH > 0.025)[:2]
     _, passes = evaluate(model, far)
     assert 2 * 300 < passes["forward"] - passes["backward"] < 2 * 1000
+
+
+def test_square_gives_up_only_in_the_first_half_of_its_queries():
+    iterations = jnp.array([299, 300, 2499, 2500, 4999])
+    margin, delta = jnp.full(5, -1.0), jnp.zeros((5, 1))
+    stalled = _square.Memory(delta, margin, delta), Finding.of(delta, margin > 0, delta, delta)
+    square = types.SimpleNamespace(queries=5000, step=lambda *_: stalled)
+    _, finding = _adaptive.AdaptiveSquare(square).step(None, (None, margin), iterations, KEY)
+    assert finding.given_up.tolist() == [False, True, True, False, False]
 
 
 @pytest.mark.usefixtures("optimised")
