@@ -55,7 +55,7 @@ def write_onnx(model: Classifier, folder: Path) -> None:
         ) from error
     program.model.metadata_props["class_names"] = json.dumps(model.class_names)
     program.model.metadata_props["preprocessing"] = describe_preprocessing(model)
-    for node in program.model.graph.all_nodes():  # Their stack traces hold this machine's paths.
+    for node in program.model.graph.all_nodes():  # Their stack traces hold the user's paths.
         node.metadata_props.clear()
     program.save(folder / ONNX_FILE, external_data=False)
     _check_logits(model, folder / ONNX_FILE, images)
