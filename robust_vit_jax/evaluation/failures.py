@@ -18,7 +18,7 @@ def failures(
     """Yields each image that is misclassified when clean, and then each that an attack broke."""
     robust, clean = results.robust, results.clean
     failed = np.flatnonzero(~np.logical_and.reduce(list(robust.values())))
-    for position in sorted(failed.tolist(), key=lambda position: bool(clean.correct[position])):
+    for position in sorted(failed.tolist(), key=lambda position: bool(robust["natural"][position])):
         first = next(name for name, correct in robust.items() if not correct[position])
         yield {
             "file": printable(name_of(position)),

@@ -16,7 +16,7 @@ from robust_vit_jax.experiment.build_data import RunData, data_as_trained
 from robust_vit_jax.experiment.build_evaluator import build_evaluator, build_examples
 from robust_vit_jax.experiment.describe import ignored_files_warnings
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
-from robust_vit_jax.experiment.overlap import examine_test_images
+from robust_vit_jax.experiment.overlap import examine_test_images, has_training_record
 from robust_vit_jax.experiment.resume import checked_config, open_data
 from robust_vit_jax.experiment.select_model import SelectedModel, select_model
 from robust_vit_jax.experiment.training_record import training_curves, training_facts
@@ -156,7 +156,7 @@ def select_test_set(
         return data
     other_images = _said_to_be_new(selected, config, dataset)
     # With a record of the training images, the report counts any that are tested.
-    recorded = on_leader(lambda: selected.model.provenance.training_images is not None)
+    recorded = has_training_record(selected.model)
     if selected.checkpoint is None:
         if not (other_images or config.eval.subset) and len(dataset.test):
             if config.data.name == "folder":

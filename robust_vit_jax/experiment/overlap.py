@@ -62,7 +62,7 @@ def record_training_images(
     It finds an unreadable test image before training, while removing it still costs nothing.
     """
     # Files are read again, since resuming checks only their names and sizes, not their pixels.
-    if resuming and not (config.data.name == "folder" or data.extra) and _has_record(model):
+    if resuming and not (config.data.name == "folder" or data.extra) and has_training_record(model):
         return []
     test = _survey_split(model, data, data.test, "the test images")
     surveys = _survey_training_images(model, data)
@@ -93,7 +93,7 @@ def examine_test_images(
     split = data.test
     test = _survey_split(model, data, split, "the test images")
     warnings = decoding_warnings(test, split, "test")
-    if not (recorded := _has_record(model)):
+    if not (recorded := has_training_record(model)):
         stored = checkpoint.metadata if checkpoint else {}
         # Only the user's images can overlap, since a published dataset keeps its splits apart.
         if not (stored.get("extra_fingerprint") or (stored and config.data.name in _USER_DATASETS)):
@@ -108,7 +108,7 @@ def examine_test_images(
     return count, overlap + warnings
 
 
-def _has_record(model: Classifier) -> bool:
+def has_training_record(model: Classifier) -> bool:
     """Returns whether the model has a record of its training images.
 
     The leader decides, since the other hosts may not have fetched the file from a bucket.

@@ -7,7 +7,7 @@ import numpy as np
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.catalog import AUTO, FAMILIES, NETWORKS, all_fields, with_sizes
-from robust_vit_jax.models.family import Pretrained, Sizes, Untold, unsupported
+from robust_vit_jax.models.family import Family, Pretrained, Sizes, Untold, unsupported
 from robust_vit_jax.models.network import Network, Transformer
 from robust_vit_jax.weights.architecture import family_of
 from robust_vit_jax.weights.read import EXPORT_SECTION
@@ -52,6 +52,11 @@ def _differences(network: Network, found: Sizes) -> list[str]:
     return [field for field in found if field not in free and differs(field)]
 
 
+def _matches(family: Family, found: Sizes) -> list[str]:
+    """Returns the names of the family's networks that a checkpoint's fields agree with."""
+    return [name for name, named in family.networks.items() if not _differences(named, found)]
+
+
 def _identify(weights: Pretrained, found: Sizes) -> tuple[str, Network]:
     """Returns the network that a checkpoint's fields describe, after its name if it has one."""
     family = family_of(weights)
@@ -61,8 +66,7 @@ def _identify(weights: Pretrained, found: Sizes) -> tuple[str, Network]:
         fields = all_fields(family.networks[name]).items()
         return sum(found.get(f, v) != v for f, v in fields), not stated.startswith(name[:4])
 
-    matches = [name for name, named in family.networks.items() if not _differences(named, found)]
-    name = min(matches, key=distance, default="")
+    name = min(_matches(family, found), key=distance, default="")
     fields = {field: value for field, value in found.items() if field not in FITTED}
     network = family.networks[name or next(iter(family.networks))].clone(**fields)
     if 0 in found.get("stages", ()):
@@ -77,8 +81,7 @@ def _reconciled(
 ) -> Network:
     """Returns `base` with the checkpoint's fields and then the user's, if the two can agree."""
     family, wanted = family_of(weights), FAMILIES[base.family]
-    matches = [other for other, named in family.networks.items() if not _differences(named, found)]
-    cure = f"As the model, choose {' or '.join([*matches, AUTO])}"
+    cure = f"As the model, choose {' or '.join([*_matches(family, found), AUTO])}"
     if wanted is not family:
         raise UserError(
             f"{weights.source} is a {family.title}, but {name} is a {wanted.title}. {cure}."
