@@ -75,6 +75,12 @@ def held_out_count(config: ConfigDict, available: int) -> int:
     return max(1, round(config.data.holdout * available)) if config.data.holdout else 0
 
 
+def steps_per_epoch(config: ConfigDict, training_images: int) -> int:
+    """Returns the length of an epoch, which is 0 if the images do not fill one batch."""
+    batches = training_images // config.batch_size
+    return int(max(batches, config.min_epoch_steps)) if batches else 0
+
+
 def mask_patch_size(config: ConfigDict, network: Network | None) -> int:
     """Returns the side, in the pixels of the user's images, of the patches that PRM masks."""
     # The paper masks 4 pixels at 32×32 and 16 at 224×224, in Swin too.

@@ -108,7 +108,9 @@ KEYS = {
     "seed": Key(0, integer(), FIXED,
         "Seed of the initial weights, the order of the data and all other random samples."),
     "epochs": Key(40, integer(1), _WITH_DROPS,
-        "Number of epochs. An epoch has ⌊training images / batch_size⌋ steps."),
+        "Number of epochs, each of ⌊training images / batch_size⌋ steps, or min_epoch_steps."),
+    "min_epoch_steps": Key(0, integer(0, 2**24), FIXED, "Fewest steps in an epoch. A training set "
+        "that is too small for them is passed over several times in each epoch."),
     "batch_size": Key(64, integer(1, 2**20), FIXED, "Images in a training step, over all devices."),
     "log_every": Key(50, integer(1), FREE, "Number of steps between two lines of metrics.jsonl."),
     "checkpoint_minutes": Key(30.0, number(), FREE,

@@ -75,10 +75,13 @@ def _advice(report: Report, guess: float) -> str:
         )
     if fit > max(report["worst_case"]["accuracy"] + _CLEAR_GAP, guess):
         images = f" {training['images']:,}" if "images" in training else ""
+        start = "the pretrained DINOv2 of configs/photos.py"
+        if report["model"]["name"].startswith("dinov2"):
+            start = "a larger pretrained model"
         return (
             f"It withstood its training attack on {fit:.0f}% of its{images} training images, so it "
-            "has probably overfitted to them, or to that attack. Try more images, stronger "
-            "pretrained weights such as DINOv2's, fewer epochs, or more attack.steps."
+            f"has probably overfitted to them, or to that attack. Try more images, {start}, fewer "
+            "epochs, or a training attack with more steps."
         )
     if not report["model"]["pretrained"]:
         return (

@@ -9,7 +9,12 @@ from collections.abc import Callable
 import numpy as np
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import configured_colours, extra_rows, held_out_count
+from robust_vit_jax.config.derived import (
+    configured_colours,
+    extra_rows,
+    held_out_count,
+    steps_per_epoch,
+)
 from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
@@ -31,16 +36,12 @@ class RunData:
     train: Split
     holdout: Split
     extra: Extra | None
-    batch_size: int
+    steps_per_epoch: int
     test_subset: Callable[[Split], Split]
 
     @functools.cached_property
     def test(self) -> Split:
         return self.test_subset(self.dataset.test)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return len(self.train) // self.batch_size
 
     @property
     def in_bucket(self) -> bool:
@@ -87,7 +88,8 @@ def build_data(
         test = select(test, listed, config.eval.subset) if listed else test
         return test.limit(config.eval.limit, seed)
 
-    return RunData(dataset, *_hold_out(dataset, config), extra, config.batch_size, test_subset)
+    train, holdout = _hold_out(dataset, config)
+    return RunData(dataset, train, holdout, extra, steps_per_epoch(config, len(train)), test_subset)
 
 
 def data_as_trained(config: ConfigDict, data: RunData, fingerprint: str) -> RunData | None:
@@ -101,7 +103,8 @@ def data_as_trained(config: ConfigDict, data: RunData, fingerprint: str) -> RunD
     with contextlib.suppress(UserError):
         if dataset.by_extension and (earlier := dataset.by_extension()).fingerprint == fingerprint:
             train, holdout = _hold_out(earlier, config)
-            return dataclasses.replace(data, dataset=earlier, train=train, holdout=holdout)
+            steps = steps_per_epoch(config, len(train))
+            return RunData(earlier, train, holdout, data.extra, steps, data.test_subset)
     return None
 
 

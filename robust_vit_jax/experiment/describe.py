@@ -37,13 +37,23 @@ def describe_run(
         "Images": describe_preprocessing(model),
         "Augment": build_augmentation(config, model).describe(),
         "Method": _describe_method(config, data),
-        "Steps": f"{config.epochs} epochs × {data.steps_per_epoch:,} steps × "
-        f"{config.batch_size} images" + (f", {extra.rows} of them extra" if extra else ""),
+        "Steps": _describe_steps(config, data),
         "Rate": _describe_schedule(config, data) + _describe_fine_tuning(config),
         "Devices": _describe_devices(config, data, model),
         "Workdir": f"{workdir}" + (f", resuming after step {step}" if step else ""),
     }
     return "\n".join(f"{name:<8} {line}" for name, line in lines.items())
+
+
+def _describe_steps(config: ConfigDict, data: RunData) -> str:
+    size, extra_rows = config.batch_size, data.extra.rows if data.extra else 0
+    words = f"{config.epochs} epochs × {data.steps_per_epoch:,} steps × {size} images"
+    if extra_rows:
+        words += f", {extra_rows} of them extra"
+    if data.steps_per_epoch * size > len(data.train):
+        passes = config.epochs * data.steps_per_epoch * (size - extra_rows) / len(data.train)
+        words += f", or {passes:.1f} passes over the training set"
+    return words
 
 
 def _describe_method(config: ConfigDict, data: RunData) -> str:

@@ -18,7 +18,12 @@ from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
 from robust_vit_jax.attacks.goal import Jobs
 from robust_vit_jax.attacks.protocol import Attack, Context, Victim
 from robust_vit_jax.config.checks import check_divides, check_trainable
-from robust_vit_jax.config.derived import configured_network, evaluation_batch_size, held_out_count
+from robust_vit_jax.config.derived import (
+    configured_network,
+    evaluation_batch_size,
+    held_out_count,
+    steps_per_epoch,
+)
 from robust_vit_jax.config.resolve import flatten, resolve
 from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.evaluation.attack_names import parse_attacks, stages_of
@@ -183,7 +188,7 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        return int(self.config.epochs * (self.data.train // self.config.batch_size))
+        return int(self.config.epochs * steps_per_epoch(self.config, self.data.train))
 
     def peak(self, precision: str) -> float:
         """Returns the GPU's peak FLOPs per second at that precision."""
@@ -208,7 +213,7 @@ def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
     config = resolve(config, dict.fromkeys(automatic, "bfloat16"))
     mesh, data = compile_only_mesh(gpu, devices), _workload(config)
     model = abstract_model(config, num_classes=data.classes, channels=data.channels)
-    check_trainable(config, model.network, data.train // config.batch_size)
+    check_trainable(config, model.network, steps_per_epoch(config, data.train))
     log.info("Compiling for the %s. A large model takes a few minutes.", gpu.title)
     step = step_cost(config, model, mesh)
     # Held-out images are evaluated between epochs, while the training state is in memory.

@@ -17,7 +17,7 @@ def report(robust, low, attack="autoattack", training=None, **changes):
         "method": "at",
         "warnings": [],
         "training": TRAINING | (training or {}),
-        "model": {"pretrained": "some/weights"},
+        "model": {"name": "resnet18", "pretrained": "some/weights"},
     } | changes
 
 
@@ -43,6 +43,12 @@ def report(robust, low, attack="autoattack", training=None, **changes):
             "Check their labels",
         ),
         (report(10, 7, training={"accuracy": 90}), "The model is not robust", "90% of its 320"),
+        (report(10, 7, training={"accuracy": 90}), "The model is not robust", "configs/photos.py"),
+        (
+            report(10, 7, training={"accuracy": 90}, model={"name": "dinov2_small"}),
+            "The model is not robust",
+            "more images, a larger pretrained model,",
+        ),
         (report(10, 7, training={"unfinished": True}), "The model is not robust", "unfinished"),
         (report(0, 0, method="natural"), "The model is not robust", "method=at"),
         (report(10, 7, model={"pretrained": ""}), "The model is not robust", "from scratch"),

@@ -118,6 +118,22 @@ def test_more_epochs_continue_to_what_the_longer_run_gives(finished, tmp_path):
     assert_same_run(tmp_path, finished)
 
 
+def test_a_lengthened_epoch_trains_as_that_many_passes_do(finished, tmp_path, caplog):
+    config = short_config(min_epoch_steps=15, epochs=1, warmup__epochs=1, optimizer__lr_drops="1")
+    rv.train(config, tmp_path)
+    assert saved_steps(tmp_path) == [15]
+    assert tensorboard_losses(tmp_path) == {
+        step: loss for step, loss in tensorboard_losses(finished).items() if step <= 15
+    }
+    assert "15 steps × 16 images, or 2.9 passes over the training set" in caplog.text
+
+
+@pytest.mark.parametrize(("fewest", "batch_size", "steps"), [(3, 16, 5), (7, 16, 7), (7, 96, 0)])
+def test_min_epoch_steps_never_shortens_an_epoch_or_fills_a_batch(fewest, batch_size, steps):
+    config = short_config(min_epoch_steps=fewest, batch_size=batch_size)
+    assert build_data(config).steps_per_epoch == steps
+
+
 def test_training_compiles_once_across_the_warmup_and_the_drop_in_rate(
     tmp_path, monkeypatch, caplog
 ):
