@@ -1,12 +1,14 @@
 """Runs AutoAttack on published robust networks, and checks it against their published accuracy.
 
     python benchmarks/published.py FOLDER [--networks wong_mnist runs/quickstart ...] [--images N]
-        [--columns standard reference bfloat16 adaptive] [--out runs/published]
+        [--columns standard reference bfloat16 adaptive] [--test-set NAME] [--out runs/published]
 
 FOLDER holds the networks; see published_networks.py. A network may also be a finished work
-directory. `standard` is compared with the published figure or proved bound, and every other column
-with `standard`. The reference, pyautoattack, runs only on the networks with a proved bound. The
-exit status is 1 if a check fails. The same command resumes, so use a new --out for new code.
+directory, which is tested on its own images or on the --test-set in FOLDER. `standard` is compared
+with the published figure or proved bound, and every other column with `standard`, or `adaptive`
+alone with the reference. The reference, pyautoattack, runs on the networks with a proved bound, and on a
+work directory's export with --test-set. The exit status is 1 if a check fails. The same command
+resumes, so use a new --out for new code or another test set.
 """
 
 import argparse
@@ -65,6 +67,8 @@ def failures(subject: Subject, results: dict[str, dict[str, Any]]) -> list[str]:
     if whole and published.proved and min(accuracy.values()) < published.proved:
         found.append("an accuracy is below the proved bound")
     if (standard := accuracy.get("standard")) is None:
+        if accuracy.get("adaptive", 0) - accuracy.get("reference", 100) > one_image:
+            found.append("adaptive is weaker than the reference, by over one image")
         return found
     if whole and published.count == 10_000 and abs(standard - published.attacked) > 0.3:
         found.append("standard is over 0.3 points from the published accuracy")
@@ -97,6 +101,7 @@ def main() -> int:
     parser.add_argument("--networks", nargs="+", default=list(NETWORKS))
     parser.add_argument("--images", type=int, default=10_000, help="the most for each network")
     parser.add_argument("--columns", nargs="+", choices=COLUMNS, default=COLUMNS)
+    parser.add_argument("--test-set", help="an .npz in FOLDER, without its extension")
     parser.add_argument("--out", type=Path, default=Path("runs/published"))
     flags = parser.parse_args()
     logging.getLogger("auto-attack").setLevel(logging.ERROR)
@@ -105,10 +110,15 @@ def main() -> int:
     print(f"| {' | '.join(header)} |\n|---|" + "--:|" * (len(header) - 1), flush=True)
     failed = []
     for name in flags.networks:
-        count = NETWORKS[name].count if name in NETWORKS else _IMAGES_OF_A_RUN
-        subject, results = load_subject(name, flags.folder, min(count, flags.images)), {}
+        if published := NETWORKS.get(name):
+            count, has_reference = published.count, bool(published.proved)
+        else:
+            count = flags.images if flags.test_set else _IMAGES_OF_A_RUN
+            has_reference = bool(flags.test_set)
+        subject = load_subject(name, flags.folder, min(count, flags.images), flags.test_set)
+        results = {}
         for column in flags.columns:
-            if column == "reference" and not (subject.published and subject.published.proved):
+            if column == "reference" and not has_reference:
                 continue
             saved = flags.out / f"{subject.name}_{len(subject.labels)}_{column}.json"
             if not saved.exists():

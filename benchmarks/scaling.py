@@ -39,9 +39,10 @@ def main() -> None:
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
     overrides = dict(setting.split("=", 1) for setting in options.set)
-    shipped = sorted((Path(__file__).parents[1] / "configs").glob("[ci]*_*.py"))
+    files = (Path(__file__).parents[1] / "configs").glob("[ci]*_*.py")
+    of_the_paper = sorted(file for file in files if file.name != "cifar_dinov2.py")
     print(f"| {' | '.join(COLUMNS)} |\n|---|{'--:|' * (len(COLUMNS) - 1)}")
-    for name in options.configs or shipped:
+    for name in options.configs or of_the_paper:
         config = resolve(rv.load_config(str(name)), overrides)
         found = call_with_compiler(cells, config, GPUS[options.target], options.devices)
         print(f"| `{Path(name).name}` | {' | '.join(found)} |", flush=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from ml_collections import ConfigDict
 from published_networks import NETWORKS, Published, in_jax, load_images, load_network
 
 import robust_vit_jax as rv
@@ -28,10 +29,10 @@ class Subject(NamedTuple):
     published: Published | None = None
 
 
-def load_subject(name: str, folder: Path, count: int) -> Subject:
+def load_subject(name: str, folder: Path, count: int, test_set: str | None = None) -> Subject:
     """Loads the published network of that name from `folder`, or else the work directory `name`.
 
-    A run's images are its test images, then its held-out ones, then its training images.
+    A run is tested on the `test_set` in `folder`, if one is named.
     """
     if published := NETWORKS.get(name):
         module, threat = load_network(folder, name), Threat("linf", published.eps)
@@ -39,15 +40,25 @@ def load_subject(name: str, folder: Path, count: int) -> Subject:
         return Subject(name, in_jax(module), module, images, labels, threat, published)
     with open_workdir(name) as workdir:
         config = workdir.saved_config()
+    model, threat = rv.load(name), Threat(config.threat.norm, config.threat.eps)
+    if test_set:
+        images, labels = (array[:count] for array in load_images(folder, test_set))
+    else:
+        images, labels = _own_images(model, config, count)
+    return Subject(Path(name).name, model, _exported(model), images, labels, threat)
+
+
+def _own_images(
+    model: rv.Classifier, config: ConfigDict, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a run's test images, then its held-out ones, then its training images."""
     config.eval.limit = count
-    model, data = rv.load(name), build_data(config)
+    data = build_data(config)
     splits = (data.test, data.holdout, data.train)
     places = [(split, place) for split in splits for place in range(len(split))][:count]
     examples = [split[place] for split, place in places]
     images = np.stack([model.preprocess(to_pillow(image)) for image, _ in examples])
-    labels = np.array([label for _, label in examples])
-    threat = Threat(config.threat.norm, config.threat.eps)
-    return Subject(Path(name).name, model, _exported(model), images, labels, threat)
+    return images, np.array([label for _, label in examples])
 
 
 def _exported(model: rv.Classifier) -> torch.nn.Module:

@@ -17,8 +17,13 @@ from robust_vit_jax.training.step import initial_state, train_step
 
 ROOT = Path(__file__).parents[1]
 SHIPPED = sorted(f"configs/{file.name}" for file in ROOT.glob("configs/*.py"))
-OF_THE_PAPER = [name for name in SHIPPED if name.startswith(("configs/cifar", "configs/image"))]
-SIZES = ["configs/cifar_deit.py:small,mart", "configs/cifar_convit.py:small,trades,released"]
+OF_THE_PAPER = [name for name in SHIPPED if re.match("configs/(cifar(?!_dinov2)|image)", name)]
+VARIANTS = [
+    "configs/cifar_deit.py:small,mart",
+    "configs/cifar_convit.py:small,trades,released",
+    "configs/cifar_dinov2.py:cpu",
+    "configs/photos.py:cpu",
+]
 
 
 def values(name):
@@ -31,7 +36,7 @@ def differences(name, base):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SHIPPED + SIZES)
+@pytest.mark.parametrize("name", SHIPPED + VARIANTS)
 def test_every_config_traces_a_training_step(name):
     config = resolve(rv.load_config(name))
     check_combinations(config)
