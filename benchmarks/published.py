@@ -6,9 +6,9 @@
 FOLDER holds the networks; see published_networks.py. A network may also be a finished work
 directory, which is tested on its own images or on the --test-set in FOLDER. `standard` is compared
 with the published figure or proved bound, and every other column with `standard`, or `adaptive`
-alone with the reference. The reference, pyautoattack, runs on the networks with a proved bound, and on a
-work directory's export with --test-set. The exit status is 1 if a check fails. The same command
-resumes, so use a new --out for new code or another test set.
+alone with the reference. The reference, pyautoattack, runs on the networks with a proved bound,
+and on a work directory's export with --test-set. The exit status is 1 if a check fails. The same
+command resumes, so use a new --out for new code or another test set.
 """
 
 import argparse
