@@ -118,14 +118,14 @@ def test_more_epochs_continue_to_what_the_longer_run_gives(finished, tmp_path):
     assert_same_run(tmp_path, finished)
 
 
-def test_a_lengthened_epoch_trains_as_that_many_passes_do(finished, tmp_path, caplog):
+def test_a_lengthened_epoch_trains_as_that_many_passes_do(finished, tmp_path, capsys):
     config = short_config(min_epoch_steps=15, epochs=1, warmup__epochs=1, optimizer__lr_drops="1")
     rv.train(config, tmp_path)
     assert saved_steps(tmp_path) == [15]
     assert tensorboard_losses(tmp_path) == {
         step: loss for step, loss in tensorboard_losses(finished).items() if step <= 15
     }
-    assert "15 steps × 16 images, or 2.9 passes over the training set" in caplog.text
+    assert "15 steps × 16 images, or 2.9 passes over the training set" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("fewest", "batch_size", "steps"), [(3, 16, 5), (7, 16, 7), (7, 96, 0)])
