@@ -17,13 +17,15 @@ trap 'save stop' USR2
 
 for ((failures = 1; ; failures++)); do
   # The first task to leave must not take down one that is still saving. Some versions of srun do
-  # not inherit --cpus-per-task.
-  srun --kill-on-bad-exit=0 --wait=300 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "$@" &
+  # not inherit --cpus-per-task. After sbatch --export=NONE, the tasks would not even have HOME.
+  srun --kill-on-bad-exit=0 --wait=300 --export=ALL --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" "$@" &
   interrupted=1
   while [[ $interrupted ]]; do
     interrupted='' status=0
     wait $! || status=$?
   done
+  # srun gives the highest signal that killed a task, or else the highest status. So 2 outranks the
+  # 1 of the tasks that lost their peer.
   case $status in 0 | 2) exit "$status" ;; 130 | 143) break ;; esac
   if [[ $reason ]] || ((failures > retries)); then break; fi
   echo "The run failed with status $status. Retry $failures of $retries is in a minute." >&2

@@ -51,6 +51,7 @@ def robust_vit():
     worker = os.environ.get("WORKER", "0")
     signal.signal(signal.SIGTERM, lambda *_: (print("Saved.", flush=True), sys.exit(143)))
     turn = record(worker=worker)
+    (WORLD / f"variables{worker}.json").write_text(json.dumps(dict(os.environ)))
     turns = PLAN.get(f"worker{worker}", PLAN.get("program", [0]))
     outcome = turns[min(turn, len(turns) - 1)]
     print(f"Turn {turn} of worker {worker}.", flush=True)
@@ -62,6 +63,8 @@ def robust_vit():
     if outcome in ("PREEMPTED", "ABSENT"):
         set_state(outcome)
         return 143
+    if outcome == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
     if outcome == "wait":
         deadline = time.time() + 60
         while not (WORLD / "release").exists() and time.time() < deadline:
@@ -277,10 +280,14 @@ def sbatch():
     flags = parse(
         ARGUMENTS,
         values="job-name nodes ntasks-per-node gres cpus-per-task signal open-mode output time "
-        "partition",
+        "partition export cpus-per-gpu mem mem-per-cpu mem-per-gpu",
         switches="requeue",
         rest=True,
     )
+    assert not (flags.cpus_per_gpu and flags.cpus_per_task)
+    memory = {"NODE": flags.mem, "CPU": flags.mem_per_cpu, "GPU": flags.mem_per_gpu}
+    if not any(memory.values()):
+        memory = {unit: os.environ.get(f"SBATCH_MEM_PER_{unit}") for unit in memory}
     # Slurm runs a copy of the script, away from the files beside it.
     script = shutil.copy(flags.rest[0], WORLD / "slurm_script")
     output = re.sub("%(.)", lambda match: {"%": "%", "j": JOB}[match[1]], flags.output)
@@ -288,6 +295,9 @@ def sbatch():
         "SLURM_JOB_ID": JOB,
         "SLURM_NTASKS": str(int(flags.nodes) * int(flags.ntasks_per_node)),
         "SLURM_CPUS_PER_TASK": flags.cpus_per_task,
+        "SLURM_EXPORT_ENV": flags.export or "ALL",
+        **{f"SLURM_MEM_PER_{unit}": size for unit, size in memory.items() if size},
+        **dict(re.findall(r"(\w+)=([^,]*)", flags.export or "")),
     }
     with open(output, {"append": "a", "truncate": "w"}[flags.open_mode]) as log:
         job = subprocess.Popen(
@@ -299,15 +309,20 @@ def sbatch():
 
 def srun():
     record()
-    flags = parse(ARGUMENTS, values="kill-on-bad-exit wait cpus-per-task", rest=True)
+    flags = parse(ARGUMENTS, values="kill-on-bad-exit wait cpus-per-task export", rest=True)
+    assert sum(name.startswith("SLURM_MEM_PER_") for name in os.environ) <= 1
+    inherited = dict(os.environ)
+    if (flags.export or os.environ["SLURM_EXPORT_ENV"]) == "NONE":
+        inherited = {name: inherited[name] for name in inherited if re.match("SLURM|STAND", name)}
     tasks = []
     signal.signal(signal.SIGUSR1, lambda *_: [task.terminate() for task in tasks])
     (WORLD / "step.pid").write_text(str(os.getpid()))
     for index in map(str, range(int(os.environ["SLURM_NTASKS"]))):
         variables = dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "WORKER"), index)
         variables |= {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_NUM_NODES": "1"}
-        tasks.append(subprocess.Popen(flags.rest, env={**os.environ, **variables}))
-    return max(status if (status := task.wait()) >= 0 else 128 - status for task in tasks)
+        tasks.append(subprocess.Popen(flags.rest, env={**inherited, **variables}))
+    statuses = [task.wait() for task in tasks]
+    return 128 - min(statuses) if min(statuses) < 0 else max(statuses)
 
 
 def scancel():

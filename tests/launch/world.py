@@ -121,6 +121,10 @@ class World:
         calls = sorted(self.calls(name), key=lambda call: call.get("worker", ""))
         return [call["arguments"] for call in calls]
 
+    def seen(self, worker=0):
+        """Returns the variables with which the program last ran."""
+        return json.loads((self.folder / f"variables{worker}.json").read_text())
+
     def wait_for(self, condition):
         deadline = time.time() + 60
         while not condition():
