@@ -10,7 +10,7 @@ Usage: launch/tpu.sh COMMAND NAME --zone=ZONE [OPTION ...] [-- FLAGS OF THE PROG
 Trains on a Cloud TPU VM or pod slice, up to v6e.
 
   create    Creates the TPU, which is billed until it is deleted.
-  install   Installs this checkout on every worker.
+  install   Installs this checkout on every worker, with the versions of the first install.
   run       Starts the program on every worker, watches it, and restarts it after a crash.
             The program outlives this command; the same command watches it again.
   status    Shows the TPU's state and each worker's last line.
@@ -26,6 +26,7 @@ Trains on a Cloud TPU VM or pod slice, up to v6e.
   --version=IMAGE       create: the software version; by default the one for that type.
   --spot                create: cheaper, but may be preempted.
   --create-flag=FLAG    create: for gcloud, such as --create-flag=--network=lab. Repeatable.
+  --upgrade             install: take the newest versions of all packages.
   --env=NAME=VALUE      run: a variable for the program. Repeatable.
   --retries=N           run: restarts after a crash; 3 by default.
   --recreate=N          run: delete, create and install a preempted TPU, up to N times.
@@ -34,7 +35,7 @@ Trains on a Cloud TPU VM or pod slice, up to v6e.
 END
 }
 
-zone='' type='' version='' spot='' follow='' worker=all retries=3 recreate=0
+zone='' type='' version='' spot='' follow='' upgrade='' worker=all retries=3 recreate=0
 scope=(--quiet) ssh_flags=() create_flags=() variables=()
 
 option() {
@@ -50,6 +51,7 @@ option() {
     --retries=*) need_count "$1" && retries=${1#*=} ;;
     --recreate | --recreate=*) need_count "$1" && recreate=${1#*=} ;;
     --worker=*) need_count "$1" && worker=${1#*=} ;;
+    --upgrade) upgrade=upgrade ;;
     --follow) follow=1 ;;
     *) return 1 ;;
   esac
@@ -111,11 +113,36 @@ pack() {
   # Without this variable, macOS's tar adds a ._ file for each file.
   perform env COPYFILE_DISABLE=1 tar -czf "$scratch/robust-vit.tar.gz" --exclude=__pycache__ \
     -C "$here/.." pyproject.toml setup.py README.md robust_vit_jax configs
+  versions=$scratch/robust-vit-versions.txt
+  if [[ -f $record ]]; then cp "$record" "$versions"; else : >"$versions"; fi
+}
+
+upload() { tpu_vm scp "$@" "$target:" --worker=all ${ssh_flags[@]+"${ssh_flags[@]}"}; }
+
+# Keeps the versions that a command prints on worker 0, since a preempted TPU loses its disk.
+remember() {
+  local worker=0 answer
+  if [[ $dry_run ]]; then
+    on_workers "$@"
+    return
+  fi
+  answer=$(on_workers "$@") || return
+  # gcloud and the login shell may print lines of their own.
+  answer=$(awk '/^[A-Za-z0-9._-]+==[^ =]+$/' <<<"$answer")
+  [[ $answer ]] && printf '%s\n' "$answer" >"$versions" || return
+  { mkdir -p "${record%/*}" && cp "$versions" "$record"; } ||
+    say "Warning: A TPU that you create by hand will not get these versions. Set XDG_STATE_HOME."
 }
 
 install() {
-  tpu_vm scp "$scratch/robust-vit.tar.gz" "$here/tpu_worker.sh" "$target:" --worker=all \
-    ${ssh_flags[@]+"${ssh_flags[@]}"} && on_workers install
+  if [[ -s $versions && -z $upgrade ]]; then
+    say "A new TPU gets the versions in $record. For the newest, install with --upgrade."
+  elif [[ -z $upgrade ]]; then
+    say "There are no versions in $record yet, so a new TPU gets the newest."
+  fi
+  upload "$scratch/robust-vit.tar.gz" "$here/tpu_worker.sh" "$versions" || return
+  remember choose $upgrade || return
+  upload "$versions" && on_workers install
 }
 
 replace() {
@@ -179,7 +206,12 @@ check() {
 advance() {
   case $next in
     install) install && next=start && start start ;;
-    start | restart) start "$next" ;;
+    start)
+      # The install may have been made from another machine. start reports any failure.
+      remember versions 2>/dev/null || true
+      start start
+      ;;
+    restart) start restart ;;
     check) check ;;
   esac
 }
@@ -241,6 +273,7 @@ run() {
     watch
     return
   fi
+  remember versions
   echo "# With several workers, --cluster=auto comes before the program's flags."
   start start
   echo "# Every 30 seconds:"
@@ -262,7 +295,10 @@ need_name
 [[ $zone ]] || die "There is no zone. Add, for example, --zone=europe-west4-a."
 [[ $action == run || ${#arguments[@]} == 0 ]] || die "Only run takes flags of the program."
 [[ $action == logs || $worker == all ]] || die "Only logs takes --worker. Leave it out."
+[[ $action == install || -z $upgrade ]] || die "Only install takes --upgrade. Leave it out."
 need_program gcloud "Install the Google Cloud CLI."
+# By name alone, because a run that finds no capacity moves to another zone.
+record=${XDG_STATE_HOME:-$HOME/.local/state}/robust_vit_jax/tpu-$target.txt
 
 case $action in
   create)

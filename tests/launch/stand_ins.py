@@ -130,6 +130,8 @@ def gcloud():
 
 
 def ssh(command, homes):
+    if PLAN.get("banner"):
+        print(PLAN["banner"], flush=True)
     sessions = [
         subprocess.Popen(
             ["sh", "-c", command],
@@ -164,9 +166,20 @@ def uv():
         flags = parse(ARGUMENTS[1:], "path", required="python", switches="quiet allow-existing")
         assert flags.python in ("3.11", "3.12", "3.13")
         Path(flags.path, "bin").mkdir(parents=True, exist_ok=flags.allow_existing)
+    elif ARGUMENTS[1] == "freeze":
+        flags = parse(ARGUMENTS[2:], required="python", switches="quiet exclude-editable")
+        print(Path(flags.python).with_name("installed").read_text())
     else:
-        flags = parse(ARGUMENTS[2:], "packages+", required="python editable", switches="quiet")
+        flags = parse(ARGUMENTS[2:], "packages+", "requirements", "python editable", "quiet")
         assert Path(flags.editable.partition("[")[0], "pyproject.toml").is_file()
+        installed = Path(flags.python).with_name("installed")
+        pinned = Path(flags.requirements).read_text() if flags.requirements else ""
+        assert re.fullmatch(r"(jax==\S+\n)?", pinned)
+        if pinned or not installed.exists():
+            # No two workers find the same newest release.
+            installed.write_text(
+                pinned.strip() or f"jax=={PLAN.get('jax', 1)}.{os.environ['WORKER']}"
+            )
         provide(Path(flags.python).with_name("robust-vit"))
 
 

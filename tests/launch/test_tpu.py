@@ -31,12 +31,17 @@ def paid_calls(world):
     return [call["verb"] for call in world.calls("gcloud") if call["verb"] in ("create", "delete")]
 
 
+def installed(world):
+    return [path.read_text() for path in world.folder.glob("worker?/robust-vit/venv/bin/installed")]
+
+
 def test_the_uploaded_checkout_trains(world):
     prepare(world, program=["train"])
     # Polling as fast as the stand-in allows would take the CPU from the training.
     (world.folder / "bin/sleep").write_text(f"#!/bin/sh\nexec {shutil.which('sleep')} 1\n")
     workdir = world.folder / "it's a $run"
-    output = world.run(*tpu("run", "--retries=0", "--", *short_run(workdir)))
+    options = ["--retries=0", "--env=JAX_PLATFORMS=cpu"]
+    output = world.run(*tpu("run", *options, "--", *short_run(workdir)))
     assert_trained(workdir)
     assert "Accuracy (%)" in output
     assert "billed until" in output
@@ -52,6 +57,7 @@ def test_every_worker_gets_the_arguments_intact(world):
     world.run(*tpu("run", *options, "--", *EXPERIMENT, *AWKWARD))
     assert world.arguments("robust-vit") == [["--cluster=auto", *EXPERIMENT, *AWKWARD]] * 2
     assert [call["variable"] for call in world.calls("robust-vit")] == [note] * 2
+    assert [world.seen(worker)["JAX_PLATFORMS"] for worker in range(2)] == ["tpu,cpu"] * 2
     assert {"--project=lab", "--internal-ip"} <= set(world.arguments("gcloud")[-1])
     log = world.run(*tpu("logs", "--worker=1"))
     assert "of worker 1" in log
@@ -82,7 +88,7 @@ def test_the_program_outlives_the_watcher_and_stop_saves(world):
 
 
 def test_one_workers_crash_restarts_all(world):
-    prepare(world, workers=2, worker0=["wait", 0], worker1=[1, 0], failing_list=[1])
+    prepare(world, workers=2, worker0=["wait", 0], worker1=[75, 0], failing_list=[1])
     output = world.run(*tpu("run", "--", *EXPERIMENT))
     assert "Retry 1 of 3" in output
     assert "Saved." in output
@@ -118,6 +124,34 @@ def test_replacements_are_bounded_and_a_deleted_tpu_stays_so(world, outcome, sta
     assert paid_calls(world) == ["create", *paid]
 
 
+def test_all_workers_keep_the_first_versions_until_an_upgrade(world):
+    prepare(world, workers=2, jax=1, banner="== Welcome ==")
+    assert installed(world) == ["jax==1.0"] * 2
+    world.plan(workers=2, jax=2)
+    world.run(*tpu("delete"))
+    world.run(*tpu("create", "--type=v6e-8"))
+    assert "tpu-vit.txt" in world.run(*tpu("install"))
+    assert installed(world) == ["jax==1.0"] * 2
+
+    world.run(*tpu("install", "--upgrade"))
+    assert installed(world) == ["jax==2.0"] * 2
+    record = world.folder / ".local/state/robust_vit_jax/tpu-vit.txt"
+    assert record.read_text() == "jax==2.0\n"
+    # Another machine's older record does not undo the upgrade.
+    record.write_text("jax==1.0\n")
+    world.run(*tpu("install"))
+    assert installed(world) == ["jax==2.0"] * 2
+
+
+def test_a_replacement_gets_the_versions_that_another_machine_installed(world):
+    prepare(world, jax=1)
+    world.variables["XDG_STATE_HOME"] = str(world.folder / "elsewhere")
+    world.plan(jax=2, program=["PREEMPTED", 0])
+    world.run(*tpu("run", *RECREATE, "--", *EXPERIMENT))
+    assert paid_calls(world) == ["create", "delete", "create"]
+    assert installed(world) == ["jax==1.0"]
+
+
 def test_run_neither_creates_nor_installs(world):
     assert "no TPU vit" in world.run(*tpu("run", *RECREATE, "--", *EXPERIMENT), status=2)
     assert paid_calls(world) == []
@@ -130,7 +164,7 @@ def test_a_dry_run_prints_the_real_command(world):
     output = world.run(*tpu("run", "--dry-run", *RECREATE, "--", *arguments))
     assert world.calls() == []
     assert "tpu-vm delete vit" in output
-    command = next(word for word in shlex.split(output, comments=True) if "--command=" in word)
+    command = next(word for word in shlex.split(output, comments=True) if " start " in word)
     assert shlex.split(command)[-len(arguments) :] == arguments
 
 
@@ -144,6 +178,7 @@ def test_mistakes(world):
         "kubernetes.sh": tpu("create", "--type=tpu7x-8"),
         "Only run": tpu("create", "--type=v6e-8", "--", *EXPERIMENT),
         "Only logs": tpu("stop", "--worker=1"),
+        "Only install": tpu("run", "--upgrade", "--", *EXPERIMENT),
         "nothing to run": tpu("run"),
         "configs/": tpu("run", "--", "--config", "mine.py:trades"),
         "--recreate=3": tpu("run", "--recreate"),

@@ -14,8 +14,8 @@ from tests.support import SHORT_RUN, read_metrics
 LAUNCH = Path(__file__).parents[2] / "launch"
 _STAND_INS = "gcloud kubectl python3 robust-vit sbatch scancel scontrol sleep srun"
 _TOOLS = (
-    "awk bash cat cmp date dirname env flock gzip mkdir mktemp rm sed setsid sh tail tar touch tr "
-    "true"
+    "awk bash cat cmp cp date dirname env flock gzip mkdir mktemp rm sed setsid sh tail tar touch "
+    "tr true"
 )
 
 AWKWARD = [
