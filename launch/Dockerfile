@@ -1,7 +1,7 @@
 # From the root of the checkout:
-#   docker build --platform=linux/amd64 -f launch/Dockerfile --build-arg JAX=cuda12 -t IMAGE .
+#   docker build --platform=linux/amd64 -f launch/Dockerfile --build-arg JAX=cuda13 -t IMAGE .
 FROM python:3.12-slim
-# tpu or cuda12
+# tpu, cuda13, or cuda12 for a driver before 580 or a GPU before compute capability 7.5.
 ARG JAX=tpu
 COPY pyproject.toml setup.py README.md /source/
 COPY robust_vit_jax /source/robust_vit_jax

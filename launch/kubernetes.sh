@@ -19,7 +19,7 @@ Trains as a Kubernetes Job, on GKE TPUs or on NVIDIA GPUs, with one pod for each
   --follow                    logs: keep printing.
 
 Options of submit:
-  --image=IMAGE               Required; see launch/Dockerfile.
+  --image=IMAGE               Required; see launch/Dockerfile. Best as NAME@sha256:DIGEST.
   --tpu=TYPE --topology=AxB   Such as --tpu=tpu-v6e-slice --topology=4x4.
   --chips=N                   TPU chips on each host; 4 by default, or all of a smaller slice.
   --gpus=N [--hosts=N]        GPUs on each host, and the number of hosts.
@@ -110,16 +110,41 @@ choose_hardware() {
   [[ " ${variables[*]-}" == *" JAX_PLATFORMS="* ]] || variables+=("JAX_PLATFORMS=$platform,cpu")
 }
 
-need_lasting_workdir() {
-  local workdir volume folder
-  workdir=$(program_flag --workdir)
-  [[ $workdir != gs://?* ]] || return 0
+outlives_pod() {
+  local volume folder
+  [[ $1 != gs://?* ]] || return 0
   for volume in ${volumes[@]+"${volumes[@]}"}; do
     folder=${volume#*:}
-    [[ $workdir/ != "${folder%/}"/* ]] || return 0
+    [[ $1/ != "${folder%/}"/* ]] || return 0
   done
-  die "A pod's disk ends with the pod. After --, add --workdir=gs://BUCKET/PATH, or a folder" \
-    "in a --volume."
+  return 1
+}
+
+need_lasting_workdir() {
+  outlives_pod "$(program_flag --workdir)" ||
+    die "A pod's disk ends with the pod. After --, add --workdir=gs://BUCKET/PATH, or a folder" \
+      "in a --volume."
+}
+
+# Only a warning, because the config or the image may say where the data is.
+warn_of_downloads() {
+  local folder='' variable flag
+  case $(program_flag --config.data.name) in digits | folder) return ;; esac
+  for variable in "${variables[@]}"; do
+    [[ $variable != TFDS_DATA_DIR=* ]] || folder=${variable#*=}
+  done
+  flag=$(program_flag --config.data.dir)
+  outlives_pod "${flag:-$folder}" ||
+    say "Warning: Unless the image has the dataset or the config says where it is, every new pod" \
+      "downloads it again. After --, add --config.data.dir=gs://BUCKET/tfds, or a folder in a --volume."
+}
+
+warn_of_latest() {
+  # A colon before the last slash is a registry's port. A digest has a colon too.
+  local name=${image##*/}
+  [[ $name == *:* && $name != *:latest ]] ||
+    say "Warning: Every new pod pulls $image again, so a push would change the code and its" \
+      "packages in mid-run. Use --image=${image%:latest}@sha256:DIGEST, which docker push prints."
 }
 
 manifest() {
@@ -214,6 +239,8 @@ submit() {
   need_experiment
   choose_hardware
   need_lasting_workdir
+  warn_of_downloads
+  warn_of_latest
   if [[ $dry_run ]]; then
     # As a comment, so that the output can be saved, edited and given to kubectl.
     quote "${kubectl[@]}" create --filename=- | sed 's/^/# /'

@@ -69,7 +69,9 @@ def test_a_dry_run_prints_the_manifest_that_is_submitted(world):
         "--gpus=2 --gpu-type=nvidia-l4 --spot --selector=pool=7 --request=memory=64Gi --grace=90 "
         "--volume=images:/data --secret=tokens --service-account=trainer --namespace=lab"
     )
-    output = world.run(*SUBMIT, *options.split(), "--dry-run", "--", *EXPERIMENT)
+    job = world.start(*SUBMIT, *options.split(), "--dry-run", "--", *EXPERIMENT)
+    # Without standard error, where the warnings belong.
+    output = job.communicate(timeout=60)[0].decode()
     assert world.calls() == []
     world.run(*SUBMIT, *options.split(), "--", *EXPERIMENT)
     assert output.startswith(f"# kubectl {' '.join(world.arguments('kubectl')[-1])}\n")
@@ -95,6 +97,34 @@ def test_a_dry_run_prints_the_manifest_that_is_submitted(world):
     rules = [rule for rule in job["spec"]["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
     actions = {rule["action"]: rule["onExitCodes"]["values"] for rule in rules}
     assert actions == {"Ignore": [143], "FailJob": [2]}
+
+
+def test_data_that_ends_with_the_pod_gets_a_warning(world):
+    options = [*SUBMIT, "--gpus=1", "--volume=images:/data", "--dry-run"]
+    lasting = ["--env=TFDS_DATA_DIR=/data/tfds"]
+    for more, flags, warned in [
+        ([], [], True),
+        ([], ["--config.data.dir=/database"], True),
+        ([], ["--config.data.dir", "/data/tfds"], False),
+        ([], ["--config.data.dir=gs://bucket/tfds"], False),
+        ([], ["--config.data.name=digits"], False),
+        (lasting, [], False),
+        (lasting, ["--config.data.dir=tfds"], True),
+    ]:
+        output = world.run(*options, *more, "--", *EXPERIMENT, *flags)
+        assert ("downloads it again" in output) == warned, (more, flags)
+
+
+def test_an_image_that_each_pod_pulls_again_gets_a_warning(world):
+    for image, warned in {
+        "vit": True,
+        "example.test:5000/vit": True,
+        "example.test/vit:latest": True,
+        "example.test:5000/vit:1": False,
+        f"example.test/vit:latest@sha256:{'0' * 64}": False,
+    }.items():
+        output = world.run(*SUBMIT, f"--image={image}", "--gpus=1", "--dry-run", "--", *EXPERIMENT)
+        assert ("@sha256:DIGEST" in output) == warned, image
 
 
 def test_only_delete_removes_a_job(world):

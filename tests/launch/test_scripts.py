@@ -33,5 +33,7 @@ def test_the_manuals_commands_are_accepted(world):
     commands = re.findall(r"^launch/(\w+\.sh) (.*)", manual, re.MULTILINE)
     assert {script for script, _ in commands} == set(LAUNCHERS)
     for script, arguments in commands:
-        assert world.run(script, "--dry-run", *arguments.split())
+        output = world.run(script, "--dry-run", *arguments.split())
+        assert output
+        assert "Warning" not in output
     assert world.calls() == []
