@@ -41,10 +41,10 @@ def _run(program: ClosedJaxpr, shapes: Any) -> Any:
 def _rewritten(rewrite: Callable[[JaxprEqn], JaxprEqn], value: Any) -> Any:
     """Rewrites each float32 product in a program, or in the programs among its parameters."""
     inner = functools.partial(_rewritten, rewrite)
+    if isinstance(value, Jaxpr):  # This comes first, as a newer JAX makes the two classes one.
+        return value.replace(eqns=list(map(inner, value.eqns)))
     if isinstance(value, ClosedJaxpr):
         return value.replace(jaxpr=inner(value.jaxpr))
-    if isinstance(value, Jaxpr):
-        return value.replace(eqns=list(map(inner, value.eqns)))
     if not isinstance(value, JaxprEqn):
         return tuple(map(inner, value)) if type(value) is tuple else value
     if value.primitive.name in ("dot_general", "conv_general_dilated"):
