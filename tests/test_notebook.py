@@ -1,10 +1,14 @@
 """Runs the notebook in a kernel of its own. It downloads ViT-B from the Hugging Face Hub."""
 
 import ast
+import importlib.util
 import os
+import subprocess
 from pathlib import Path
 
 import huggingface_hub.constants
+import jax
+import jaxlib
 import nbclient
 import nbformat
 import pytest
@@ -30,6 +34,23 @@ def test_it_uses_the_public_names_alone():
     assert "from robust_vit_jax" not in code
 
 
+def test_the_installation_keeps_the_installed_jax_and_shows_why_it_fails(monkeypatch):
+    commands, find_spec = [], importlib.util.find_spec
+
+    def pip(command, **options):
+        commands.append(command)
+        return subprocess.CompletedProcess(command, 1, "", "The user requested jax")
+
+    monkeypatch.setattr(subprocess, "run", pip)
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name: None if name == rv.__name__ else find_spec(name)
+    )
+    monkeypatch.chdir(Path(__file__).parents[1] / "notebooks")
+    with pytest.raises(RuntimeError, match="The user requested jax"):
+        exec(NOTEBOOK.cells[1].source, {})
+    assert commands[0][-3:] == ["..", f"jax=={jax.__version__}", f"jaxlib=={jaxlib.__version__}"]
+
+
 @pytest.mark.slow
 def test_it_runs_and_shows_what_it_says(real_images, tmp_path):
     notebook = nbformat.from_dict({**NOTEBOOK, "cells": [*NOTEBOOK.cells]})
@@ -39,3 +60,4 @@ def test_it_runs_and_shows_what_it_says(real_images, tmp_path):
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=str(tmp_path), env=environment)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("image/png" in output.get("data", ()) for output in outputs) == 4
+    assert any("runs on [CpuDevice" in output.get("text", "") for output in outputs)
