@@ -3,12 +3,19 @@
 import difflib
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 # TensorStore and XLA put a status in the text of a plain exception.
-_TRANSIENT_STATUS = (
-    r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED|PERMISSION_DENIED|"
-    r"UNAUTHENTICATED):"
+_OUTAGE_STATUS = r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED):"
+_ACCESS_STATUS = r"\b(PERMISSION_DENIED|UNAUTHENTICATED):"
+# NFS and gcsfuse report a lost server with the first four.
+_OUTAGE_NUMBERS = (
+    errno.EIO,
+    errno.ESTALE,
+    errno.ENOTCONN,
+    errno.EHOSTDOWN,
+    errno.EMFILE,
+    errno.ENOMEM,
 )
 
 
@@ -18,6 +25,10 @@ class UserError(ValueError):
 
 class InUse(UserError):
     """Another run holds the work directory. Unlike other user errors, a retry may succeed."""
+
+
+class Outage(UserError, OSError):
+    """The network, a service or the storage has failed. The same command may succeed later."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
@@ -32,23 +43,46 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     return UserError(message)
 
 
-def is_transient(error: BaseException | None) -> bool:
-    """Returns whether an error is due to the network, the machine or access, not a file's content.
+def failure(cause: str, error: BaseException, cure: str) -> UserError:
+    """Returns the error to raise in place of `error`: an Outage if it is one, or else the cure."""
+    return outage(cause) if is_outage(error) else UserError(f"{cause}. {cure}")
 
-    The errors that led to it count too.
-    """
+
+def outage(cause: str) -> Outage:
+    """Returns the error for a failure that may pass."""
+    return Outage(f"{cause}. Check the connection and the storage, then run the same command.")
+
+
+def is_outage(error: BaseException) -> bool:
+    """Returns whether the network, a service or the storage caused an error or its causes."""
+    return any(
+        isinstance(cause, Outage | ConnectionError | TimeoutError)
+        or getattr(cause, "errno", None) in _OUTAGE_NUMBERS
+        or is_outage_status(getattr(cause, "code", None) or getattr(cause, "status", None))
+        or re.search("Connect|Timeout|Transport|Retry|Proxy", type(cause).__name__)
+        or re.search(_OUTAGE_STATUS, str(cause))
+        for cause in _causes(error)
+    )
+
+
+def is_outage_status(status: object) -> bool:
+    """Returns whether an HTTP status means that the same request may succeed later."""
+    return isinstance(status, int) and (status >= 500 or status in (408, 429))
+
+
+def is_transient(error: BaseException) -> bool:
+    """Returns whether an error is due to an outage, memory or access, not a file's content."""
+    return is_outage(error) or any(
+        isinstance(cause, PermissionError | MemoryError) or re.search(_ACCESS_STATUS, str(cause))
+        for cause in _causes(error)
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields an error, and the errors that led to it."""
     while error is not None:
-        code = getattr(error, "code", None) or getattr(error, "status", None)
-        if (
-            isinstance(error, ConnectionError | TimeoutError | PermissionError | MemoryError)
-            or getattr(error, "errno", None) in (errno.ESTALE, errno.EMFILE, errno.ENOMEM)
-            or (isinstance(code, int) and (code >= 500 or code in (408, 429)))
-            or re.search("Connect|Timeout|Transport|Retry", type(error).__name__)
-            or re.search(_TRANSIENT_STATUS, str(error))
-        ):
-            return True
+        yield error
         error = error.__cause__ or error.__context__
-    return False
 
 
 def first_line(error: BaseException) -> str:

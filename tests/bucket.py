@@ -23,6 +23,7 @@ class Bucket(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.objects, self.generations, self.uploads = {}, {}, {}
         self.lock, self.counter = threading.RLock(), itertools.count(1)
+        self.fault = None  # The status with which every request fails.
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     @property
@@ -36,7 +37,6 @@ class Bucket(ThreadingHTTPServer):
             "TENSORSTORE_GCS_BACKEND": "gcs",
             "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
             "GOOGLE_APPLICATION_CREDENTIALS": "/no/credentials",
-            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
             "FSSPEC_GCS": '{"token": "anon"}',
             "NO_GCE_CHECK": "true",
             **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), here),
@@ -70,6 +70,8 @@ class Bucket(ThreadingHTTPServer):
 
     def answer(self, method, target, headers, body):
         """A status, a body that is bytes or JSON, and headers."""
+        if self.fault:
+            return _error(self.fault)
         url = urlsplit(target)
         query = dict(parse_qsl(url.query))
         if url.path.startswith("/batch/"):

@@ -1,8 +1,10 @@
+import functools
 import gc
 import os
 import threading
 from pathlib import Path
 
+import huggingface_hub
 import hypothesis
 import jax
 import pytest
@@ -41,6 +43,15 @@ def compilation_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Compiled programs hold memory maps, and XLA crashes at Linux's limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture
 def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
@@ -63,3 +74,17 @@ def bucket():
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture
+def hub_at(tmp_path, monkeypatch):
+    """Points the Hub's client at a port on loopback, with an empty cache."""
+
+    def point(port):
+        options = {"endpoint": f"http://127.0.0.1:{port}", "token": False}
+        download = functools.partial(huggingface_hub.hf_hub_download, **options)
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+    return point

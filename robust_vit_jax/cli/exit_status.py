@@ -9,7 +9,7 @@ import jax
 
 from robust_vit_jax.cli.cluster import leave_cluster
 from robust_vit_jax.cli.process import prepare_streams, silence_libraries
-from robust_vit_jax.errors import InUse, UserError
+from robust_vit_jax.errors import InUse, Outage, UserError
 from robust_vit_jax.runtime import signals
 from robust_vit_jax.runtime.console import show
 from robust_vit_jax.runtime.hosts import is_leader
@@ -42,7 +42,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
     An unexpected error is raised again, except in a cluster, where the message holds its traceback.
     """
     if isinstance(error, UserError):
-        return _TRY_AGAIN_LATER if isinstance(error, InUse) else 2, f"Error: {error}"
+        return _TRY_AGAIN_LATER if isinstance(error, InUse | Outage) else 2, f"Error: {error}"
     if isinstance(error, OSError):
         return 1, f"Error: {str(error).rstrip('.')}. Check the storage, then run the same command."
     if not isinstance(error, Exception):

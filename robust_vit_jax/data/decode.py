@@ -8,7 +8,7 @@ import simplejpeg
 from PIL import ExifTags, Image
 
 from robust_vit_jax.data.dataset import UnreadableImage
-from robust_vit_jax.errors import first_line
+from robust_vit_jax.errors import first_line, is_outage, outage
 from robust_vit_jax.models.preprocessing import Colours
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
@@ -25,7 +25,9 @@ def is_image(path: str) -> bool:
             Image.open(file, formats=FORMATS)
     except Image.DecompressionBombError:
         return True
-    except Exception:
+    except Exception as error:
+        if is_outage(error):
+            raise
         return False
     return True
 
@@ -43,6 +45,8 @@ def read_image(path: str, colours: Colours = Colours()) -> np.ndarray:
         with open(path, "rb", buffering=0) as file:
             data = file.read()
     except OSError as error:
+        if is_outage(error):  # Replacing the image would change the run in silence.
+            raise outage(f"Cannot read {path} ({first_line(error)})") from error
         raise UnreadableImage(path, error.strerror or first_line(error)) from error
     return decode(data, path, colours=colours)
 

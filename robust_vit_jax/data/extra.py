@@ -15,7 +15,7 @@ import numpy as np
 
 from robust_vit_jax.data.dataset import TEST_FOLDERS, Dataset, Example, Split
 from robust_vit_jax.data.folder import load_classes
-from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.errors import UserError, failure, first_line
 from robust_vit_jax.models.preprocessing import Colours, to_pillow
 
 _CURE = "Save it with numpy.savez(file, image=images, label=labels)."
@@ -66,10 +66,9 @@ def load_extra(
     except UserError:
         raise
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(
-            f"Cannot read data.extra_images={source} ({first_line(error)}). Give class folders, "
-            "or an uncompressed .npz with the arrays image and label."
-        ) from error
+        cause = f"Cannot read data.extra_images={source} ({first_line(error)})"
+        cure = "Give class folders, or an uncompressed .npz with the arrays image and label."
+        raise failure(cause, error, cure) from error
     if not len(extra.split):
         raise UserError(f"{source} has no images in class folders. Make one folder per class.")
     read = functools.partial(_with_channels, extra.split.read, dataset.channels)

@@ -40,10 +40,10 @@ class _Images:
     def __init__(self, root: Path) -> None:
         self.sizes: dict[str, int] = {}
         self._by_ending: dict[str, list[str]] = collections.defaultdict(list)
-        self._root = caseless(os.path.join(root.absolute(), ""))
+        self._root = caseless(os.path.join(root.absolute(), "").replace(os.sep, "/"))
         for entry, holds_image in scan(root):
             if holds_image:
-                name = os.path.relpath(entry.path, root)
+                name = os.path.relpath(entry.path, root).replace(os.sep, "/")
                 self.sizes[name] = entry.stat().st_size if entry.is_file() else 0
                 parts = caseless(name).split("/")
                 endings = {"/".join(parts[start:]) for start in range(len(parts))}

@@ -15,7 +15,7 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
 
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
-_THUMBNAILS = "/@eaDir/"  # Synology's file servers keep thumbnails there.
+_THUMBNAILS = f"{os.sep}@eaDir{os.sep}"  # Synology's file servers keep thumbnails there.
 # Such files often accompany every image, and opening each would double the time of a listing.
 _NEVER_IMAGES = (".txt", ".xml", ".json", ".csv", ".md", ".xmp", ".npy")
 
@@ -54,7 +54,7 @@ def subfolders(root: Path) -> list[Path]:
     """
     found = []
     for entry in _entries(str(root)):
-        if entry.is_dir() and entry.name != _THUMBNAILS.strip("/"):
+        if entry.is_dir() and entry.name != _THUMBNAILS.strip(os.sep):
             found.append(Path(entry.path))
         elif entry.is_symlink() and not os.path.exists(entry) and "." not in entry.name:
             raise UserError(f"{entry.path} is a broken link. Repair or remove it.")
@@ -72,7 +72,7 @@ def list_images(root: Path, labels: dict[Path, int], by_extension: bool = False)
         before, start = len(names), len(str(folder)) - len(folder.name)
         for entry, holds_image in scan(folder, {_inode(root)}, by_extension):
             if holds_image:
-                names.append(entry.path[start:])
+                names.append(entry.path[start:].replace(os.sep, "/"))  # As on every system.
                 # A broken link is listed, so that reading it gives an error with its name.
                 sizes.append(entry.stat().st_size if entry.is_file() else 0)
             else:

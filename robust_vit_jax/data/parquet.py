@@ -155,7 +155,8 @@ def _split(files: Sequence[Path], labels: np.ndarray, colours: Colours, wanted: 
             copies[file] = _copy_images(files[file])
         path, ends = copies[file]
         with open(path, "rb", buffering=0) as opened:
-            data = os.pread(opened.fileno(), ends[row + 1] - ends[row], ends[row])
+            opened.seek(ends[row])
+            data = opened.read(ends[row + 1] - ends[row])
         return decode(data, name(index), colours=colours), int(labels[index])
 
     return Split(read, np.arange(len(labels)), name, labels)

@@ -12,7 +12,7 @@ from robust_vit_jax.data.folder import load_folder
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
 from robust_vit_jax.data.label_table import TABLE_SUFFIXES, load_table
 from robust_vit_jax.data.listing import scan, subfolders
-from robust_vit_jax.errors import UserError
+from robust_vit_jax.errors import Outage, UserError, failure
 from robust_vit_jax.models.preprocessing import Colours
 
 _PICTURES_OF_A_DATASET_CARD = 10
@@ -50,10 +50,11 @@ def load_dataset(
         from robust_vit_jax.data.tfds import load_tfds  # TFDS is slow to import.
 
         return load_tfds(name, directory, seed, training)
+    except Outage:
+        raise
     except OSError as error:
-        raise UserError(
-            f"Cannot read the dataset ({error}). Repair or remove that path."
-        ) from error
+        cure = "Repair or remove that path."
+        raise failure(f"Cannot read the dataset ({error})", error, cure) from error
 
 
 def _load_files(

@@ -10,7 +10,7 @@ import numpy as np
 from robust_vit_jax.data.dataset import Split
 from robust_vit_jax.data.labels import unicode_nfc
 from robust_vit_jax.data.loader import read_ahead
-from robust_vit_jax.errors import UserError
+from robust_vit_jax.errors import UserError, failure
 
 
 def read_subset(file: str) -> dict[int, str]:
@@ -20,7 +20,7 @@ def read_subset(file: str) -> dict[int, str]:
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
-        raise UserError(f"Cannot read eval.subset ({error}). Check that path.") from error
+        raise failure(f"Cannot read eval.subset ({error})", error, "Check that path.") from error
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8 text. Save it with that encoding.") from error
     lines = enumerate((line.strip() for line in text.splitlines()), start=1)

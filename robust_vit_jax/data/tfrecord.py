@@ -24,6 +24,10 @@ from robust_vit_jax.storage.buckets import bucket_files, in_bucket
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
 
+class DamagedRecord(ValueError):
+    """A record was read, but its bytes are not those that were written."""
+
+
 class TfRecords:
     """The records of several files as one sequence. `counts` gives the number in each file."""
 
@@ -51,10 +55,11 @@ class TfRecords:
             record = bucket_files().cat_file(file, start, end)
         else:
             with open(file, "rb", buffering=0) as opened:
-                record = os.pread(opened.fileno(), end - start, start)
+                opened.seek(start)
+                record = opened.read(end - start)
         data = record[_HEADER.size : -_FOOTER.size]
         if _FOOTER.pack(_checksum(data)) != record[-_FOOTER.size :]:
-            raise ValueError(f"its checksum in {file} is wrong")
+            raise DamagedRecord(f"its checksum in {file} is wrong")
         return bytes(data)
 
 

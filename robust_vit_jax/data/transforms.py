@@ -3,15 +3,19 @@
 import dataclasses
 import math
 
-import cykooz_resizer as simd
 import numpy as np
 from PIL import ImageEnhance
 
 from robust_vit_jax.data.randaugment import randaugment
 from robust_vit_jax.models.preprocessing import Preprocessing, pillow_resize, to_pillow
 
+try:
+    import cykooz_resizer as simd
+except ModuleNotFoundError:  # It has no wheel for Linux on Arm, where Pillow resizes.
+    simd = None
+
 CROPS = ("padded", "resized")
-_FILTERS = {"bilinear": simd.FilterType.bilinear, "bicubic": simd.FilterType.catmull_rom}
+_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom"}
 _MAX_ASPECT = 4 / 3
 _ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
 
@@ -71,12 +75,13 @@ class Augmentation:
 
 def quick_resize(pixels: np.ndarray, height: int, width: int, interpolation: str) -> np.ndarray:
     """Resizes with Pillow's filters in SIMD code, four times as fast but rounded differently."""
-    if interpolation not in _FILTERS:
+    if simd is None or interpolation not in _FILTERS:
         return pillow_resize(pixels, height, width, interpolation)
     kind = simd.PixelType.U8x3 if pixels.shape[2] == 3 else simd.PixelType.U8
     source = simd.ImageData(pixels.shape[1], pixels.shape[0], kind, pixels.tobytes())
     target = simd.ImageData(width, height, kind)
-    options = simd.ResizeOptions(simd.ResizeAlg.convolution(_FILTERS[interpolation]))
+    kernel = getattr(simd.FilterType, _FILTERS[interpolation])
+    options = simd.ResizeOptions(simd.ResizeAlg.convolution(kernel))
     simd.Resizer().resize(source, target, options)
     resized = np.frombuffer(target.get_buffer(), np.uint8)
     return resized[: height * width * pixels.shape[2]].reshape(height, width, -1)

@@ -82,7 +82,7 @@ def fit(
             for step in range(steps.start + 1, steps.stop + 1):
                 try:
                     batch = next(batches)
-                except (UserError, RuntimeError):  # Images are unreadable, or a worker has died.
+                except (UserError, OSError, RuntimeError):  # A read failed, or a worker has died.
                     saver.save_before_error(step - 1, state)
                     signals.stop_if(signals.received())  # A signal may have killed a new worker.
                     raise

@@ -21,7 +21,8 @@ _INDEX, _PER_PROCESS, _UNFINISHED = "manifest.ocdbt", "ocdbt.process_*", ".orbax
 
 
 def _misread_part(path: os.PathLike[str]) -> str | None:
-    found = (_IN_A_BUCKET if in_bucket(path) else _ON_A_DISK).search(os.fspath(path))
+    text = os.fspath(path).replace(os.sep, "/")
+    found = (_IN_A_BUCKET if in_bucket(path) else _ON_A_DISK).search(text)
     return found[0] if found else None
 
 

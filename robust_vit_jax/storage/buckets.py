@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from robust_vit_jax.errors import UserError, first_line, is_transient
+from robust_vit_jax.errors import UserError, first_line, is_outage, outage
 
 
 def in_bucket(path: str | os.PathLike[str]) -> bool:
@@ -37,11 +37,12 @@ def explain_bucket_errors(
 ) -> Iterator[None]:
     """Raises the errors of Google's clients, which share no base class, as one clear `kind`.
 
-    An outage is raised as an OSError instead, because the launchers retry after an OSError but not
-    after a UserError.
+    An outage is raised as an Outage instead, after which the launchers retry.
     """
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:
         if isinstance(error, OSError):
             from_bucket = in_bucket(path)
@@ -49,7 +50,10 @@ def explain_bucket_errors(
             from_bucket = type(error).__module__.startswith(("google.", "gcsfs", "aiohttp"))
         if not from_bucket:
             raise
-        raise (OSError if is_transient(error) else kind)(
-            f"Cannot use {path} ({first_line(error)[:200]}). Check the bucket's name, the "
-            "connection and your access: gcloud auth application-default login."
+        cause = f"Cannot use {path} ({first_line(error)[:200]})"
+        if is_outage(error):
+            raise outage(cause) from error
+        raise kind(
+            f"{cause}. Check the bucket's name, the connection and your access: gcloud auth "
+            "application-default login."
         ) from error

@@ -132,7 +132,7 @@ class Folder:
     def _versions(self) -> dict[str, tuple[int, int]]:
         """Returns the modification time and size of each local file that is to be uploaded."""
         statuses = {
-            str(path.relative_to(self.local)): path.stat()
+            path.relative_to(self.local).as_posix(): path.stat()
             for path in self.local.rglob("*")
             if path.is_file() and ".partial" not in str(path) and path.suffix != ".sqlite-journal"
         }

@@ -1,15 +1,15 @@
 """Locks on a disk or in a bucket, which are released when the process that holds them ends."""
 
 import contextlib
-import fcntl
 import itertools
 import os
+import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.storage.buckets import in_bucket
@@ -42,23 +42,44 @@ def locked(path: str, *, wait_message: str | None = None) -> Iterator[Callable[[
         yield held
 
 
+def lock_file(file: IO[str]) -> None:
+    """Locks an open file until it is closed, or raises Busy.
+
+    It raises an OSError on a file system that has no locks.
+    """
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError) as error:
+        raise Busy from error
+
+
 @contextlib.contextmanager
 def _file_lock(path: str) -> Iterator[Callable[[], bool]]:
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with open(path, "a") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_file(file)
             # A holder deletes the file before it unlocks, so this lock may be on a deleted file.
             if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
                 raise Busy
-        except (BlockingIOError, FileNotFoundError) as error:
+        except FileNotFoundError as error:
             raise Busy from error
         except OSError as error:
             log.warning("Cannot lock %s (%s). Start only one run there.", path, error.strerror)
         try:
             yield lambda: True
         finally:
-            Path(path).unlink(missing_ok=True)
+            if sys.platform == "win32":  # It deletes only a file that no process has open.
+                file.close()
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                os.unlink(path)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Replaces files without losing any, by moving the earlier ones to a numbered path."""
 
 import contextlib
-import fcntl
 import filecmp
 import itertools
 import os
@@ -15,6 +14,9 @@ from etils import epath
 
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.storage.buckets import bucket_files, in_bucket
+from robust_vit_jax.storage.locks import Busy, lock_file
+
+_STAGING_LOCK = ".partial.lock"
 
 
 @contextlib.contextmanager
@@ -76,24 +78,17 @@ def staging_folder(parent: Path, names: Iterable[str]) -> Iterator[Path]:
 
     It first removes any such folder that a killed program has left behind.
     """
-    expected = {name.partition("/")[0] for name in names}
+    expected = {_STAGING_LOCK, *(name.partition("/")[0] for name in names)}
     for folder in parent.glob(".partial" + "?" * 8):
-        with _try_lock(folder) as abandoned:
-            if abandoned and folder.is_dir() and expected.issuperset(os.listdir(folder)):
-                shutil.rmtree(folder, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=parent) as name, _try_lock(Path(name)):
+        with contextlib.suppress(Busy, OSError):
+            if expected.issuperset(os.listdir(folder)):
+                with open(folder / _STAGING_LOCK, "a") as file:
+                    lock_file(file)
+                shutil.rmtree(folder)
+    with (
+        tempfile.TemporaryDirectory(prefix=".partial", dir=parent) as name,
+        open(Path(name, _STAGING_LOCK), "a") as file,
+    ):
+        with contextlib.suppress(Busy, OSError):
+            lock_file(file)
         yield Path(name)
-
-
-@contextlib.contextmanager
-def _try_lock(folder: Path) -> Iterator[bool]:
-    """Yields whether this process got the folder's lock, which is released if its holder ends."""
-    with contextlib.ExitStack() as stack:
-        try:
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            acquired = True
-        except OSError:
-            acquired = False
-        yield acquired

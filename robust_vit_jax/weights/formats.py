@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.errors import UserError, failure, first_line
 from robust_vit_jax.models.family import Tensors
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.text import verbatim
@@ -61,7 +61,7 @@ def read_tensors(file: Path) -> Contents:
 
 def _damaged(file: Path, kind: str, error: Exception) -> UserError:
     cause = first_line(error)[:120]
-    return UserError(f"{file} is not a whole {kind} file ({cause}). Download it again.")
+    return failure(f"{file} is not a whole {kind} file ({cause})", error, "Download it again.")
 
 
 def _read_safetensors(file: Path) -> Contents:

@@ -6,7 +6,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
-from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.errors import Outage, UserError, first_line, is_outage_status, outage
 from robust_vit_jax.models.provenance import TRAINING_IMAGES
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -44,14 +44,21 @@ def _fetch(name: str, file: str) -> Path | None:
     except hub_errors.LocalEntryNotFoundError as error:
         if huggingface_hub.try_to_load_from_cache(name, file) is huggingface_hub._CACHED_NO_EXIST:
             return None
-        response = getattr(error.__cause__, "response", None)
-        if getattr(response, "status_code", None) in (401, 403, 404):
+        if _status(error.__cause__) in (401, 403, 404):
             raise unknown_name from error
-        raise UserError(
+        raise (UserError if huggingface_hub.constants.HF_HUB_OFFLINE else Outage)(
             f"{name} is not in the local cache, and the Hugging Face Hub cannot be reached. Check "
             "the connection and HF_HUB_OFFLINE, or download it elsewhere and give the folder."
         ) from error
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError) as error:
         raise unknown_name from error
     except Exception as error:  # The Hub's HTTP library, and so its errors, varies by release.
-        raise UserError(f"Downloading {name} failed ({first_line(error)}). Try again.") from error
+        cause, status = f"Downloading {name} failed ({first_line(error)})", _status(error)
+        if isinstance(error, PermissionError) or (status and not is_outage_status(status)):
+            raise UserError(f"{cause}. Check HF_TOKEN, and that HF_HOME is writable.") from error
+        raise outage(cause) from error
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Returns the HTTP status of the response that caused an error, if there was one."""
+    return getattr(getattr(error, "response", None), "status_code", None)

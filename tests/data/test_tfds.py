@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import io
+import itertools
 import json
 import os
 import shutil
@@ -17,6 +18,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 import robust_vit_jax as rv
+from robust_vit_jax.data.dataset import UnreadableImage
 from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.experiment.build_data import build_data
 from tests.support import short_config
@@ -49,7 +51,7 @@ from robust_vit_jax.data.sources import load_dataset
 try:
     dataset = load_dataset(name, folder, 0)
 except rv.UserError as error:
-    sys.exit(f"Refused: {error}")
+    sys.exit(f"{type(error).__name__}: {error}")
 print(len(dataset.train), len(dataset.class_names), sum(label for _, label in dataset.train))
 """
 
@@ -70,8 +72,8 @@ def finish(process, status=0):
     return out, err
 
 
-def write_archive(file, members):
-    with tarfile.open(file, "w:gz") as archive:
+def write_archive(file, members, mode="w:gz"):
+    with tarfile.open(file, mode) as archive:
         for name, data in members.items():
             member = tarfile.TarInfo(name)
             member.size = len(data)
@@ -192,6 +194,55 @@ def test_both_formats_are_read_from_a_bucket_without_tensorflow(cifar, bucket):
     assert (media, len(set(digests))) == (("bucket", "bucket", "disk"), 1)
 
 
+FAILING_BUCKET = """
+import asyncio, contextlib, sys
+import robust_vit_jax as rv
+from robust_vit_jax.data.loader import UnreadableLog, training_batches
+from robust_vit_jax.data.sources import load_dataset
+from robust_vit_jax.data.transforms import Augmentation
+
+sleep = asyncio.sleep
+asyncio.sleep = lambda seconds: sleep(0)  # gcsfs waits for half a minute before it gives up.
+
+def outcome(work):
+    try:
+        work()
+    except rv.UserError as error:
+        print(type(error).__name__, flush=True)
+    else:
+        print("Fine", flush=True)
+
+def train():
+    log = UnreadableLog(len(dataset.train))
+    options = dict(batch_size=2, seed=0, steps=range(1), in_bucket=True, unreadable=log)
+    try:
+        list(training_batches(dataset.train, Augmentation(32), **options))
+    finally:
+        assert not log.reasons
+
+dataset = load_dataset("cifar10", sys.argv[1], 0)
+dataset.train[49]
+print(flush=True)
+for line in sys.stdin:
+    outcome(train if line == "train\\n" else lambda: load_dataset("cifar10", sys.argv[1], 0))
+"""
+
+
+@needs_tensorflow
+def test_a_failing_bucket_is_no_unreadable_image_and_only_an_outage_is_retried(cifar, bucket):
+    for file in cifar[0].glob("tfrecord/cifar10/*/*"):
+        bucket.put(str(file.relative_to(cifar[0])), file.read_bytes())
+    command = [sys.executable, "-c", FAILING_BUCKET, "gs://bucket/tfrecord"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | bucket.environment, **pipes) as process:
+        process.stdout.readline()
+        kinds = {429: "Outage", 502: "Outage", 503: "Outage", 403: "UserError", None: "Fine"}
+        for (status, expected), task in itertools.product(kinds.items(), ("train", "open")):
+            bucket.fault = status
+            print(task, file=process.stdin, flush=True)
+            assert process.stdout.readline().strip() == expected, (status, task)
+
+
 @needs_tensorflow
 def test_cifar100_is_prepared_into_a_bucket(site, bucket):
     url, folder = f"{site}/100.tar.gz", "gs://bucket/tfds"
@@ -208,8 +259,37 @@ def test_no_network_is_named(tmp_path):
         unanswered.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{unanswered.getsockname()[1]}/10.tar.gz"
         _, err = finish(start("cifar10", url, tmp_path), status=1)
-    assert "Refused: Cannot download cifar10" in err
+    assert "Outage: Cannot download cifar10" in err
     assert "Traceback" not in err
+
+
+IMAGENET = """
+import sys
+import robust_vit_jax as rv
+from robust_vit_jax.data.sources import load_dataset
+
+for training in False, True, False:
+    try:
+        dataset = load_dataset("imagenet2012", sys.argv[1], 0, training=training)
+        print("Found", sorted((dataset.test.name(i), dataset.test[i][1]) for i in range(2)))
+    except rv.UserError as error:
+        print("Found", error)
+"""
+
+
+@needs_tensorflow
+def test_imagenet_is_evaluated_without_the_training_archive_which_training_still_asks_for(tmp_path):
+    Image.fromarray(PIXELS[0]).save(photo := io.BytesIO(), "JPEG")
+    names = [f"ILSVRC2012_val_0000000{n}.JPEG" for n in (1, 2)]
+    (manual := tmp_path / "downloads/manual").mkdir(parents=True)
+    write_archive(manual / "ILSVRC2012_img_val.tar", dict.fromkeys(names, photo.getvalue()), "w")
+    out, err = finish(start(tmp_path, script=IMAGENET))
+    first, training, again = (line for line in out.splitlines() if line.startswith("Found"))
+    # In ILSVRC's ground truth, the first two images show a sea snake and an alp.
+    assert first == again == f"Found {list(zip(names, (65, 970), strict=True))}"
+    assert "download ILSVRC2012_img_train.tar. " in training
+    assert err.count("Downloading and preparing imagenet2012") == 1
+    assert not (tmp_path / "imagenet2012").exists()
 
 
 OTHERS = """
@@ -294,6 +374,18 @@ def test_any_prepared_dataset_is_read(tmp_path, builder, counts):
         assert sorted(image.shape[1] - 8 for image, _ in build_data(config).test) == [2, 5]
 
 
+def test_a_damaged_array_record_is_an_unreadable_image(tmp_path):
+    FlatGreys(data_dir=tmp_path, file_format="array_record").download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False)
+    )
+    (file,) = tmp_path.glob("flat_greys/*/*train.array_record-*")
+    data = bytearray(file.read_bytes())
+    data[200] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(UnreadableImage, match="hash mismatch"):
+        list(load_dataset("flat_greys", str(tmp_path), 0).train)
+
+
 def test_an_unknown_or_unprepared_tfds_dataset_is_named(tmp_path, monkeypatch):
     with pytest.raises(rv.UserError, match="Did you mean 'cifar10'"):
         load_dataset("cifar_10", str(tmp_path), 0)
@@ -303,5 +395,5 @@ def test_an_unknown_or_unprepared_tfds_dataset_is_named(tmp_path, monkeypatch):
         "find_spec",
         lambda name, *rest: None if name == "tensorflow" else find_spec(name, *rest),
     )
-    with pytest.raises(rv.UserError, match="needs TensorFlow"):
+    with pytest.raises(rv.UserError, match=r"needs TensorFlow\. Run pip install tensorflow "):
         load_dataset("cifar10", str(tmp_path), 0)

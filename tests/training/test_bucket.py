@@ -47,6 +47,13 @@ def test_a_bucket_that_is_not_there_is_named(bucket):
     assert output.startswith("Error: Cannot use gs://other/run")
 
 
+def test_the_tests_reach_the_bucket_through_the_class_that_users_get(bucket):
+    assert not [name for name in bucket.environment if name.startswith("GCSFS_")]
+    program = "from robust_vit_jax.storage.buckets import *; print(type(bucket_files()).__name__)"
+    name = subprocess.check_output([sys.executable, "-c", program], env=bucket.environment)
+    assert name == b"ExtendedGcsFileSystem\n"
+
+
 LEASES = """
 import time
 from google.cloud import storage

@@ -1,12 +1,10 @@
 """Downloads: failures against a stand-in on loopback, and real models on real photos."""
 
-import functools
 import hashlib
 import http.server
 import socket
 import threading
 
-import huggingface_hub
 import numpy as np
 import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
@@ -18,18 +16,6 @@ from tests.oracles import timm, torch, transformers
 from tests.support import input_gradient, relative_error
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def hub_at(tmp_path, monkeypatch):
-    def point(port):
-        options = {"endpoint": f"http://127.0.0.1:{port}", "token": False}
-        download = functools.partial(huggingface_hub.hf_hub_download, **options)
-        monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-
-    return point
 
 
 @pytest.fixture
