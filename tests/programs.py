@@ -54,10 +54,14 @@ class Program:
             time.sleep(0.002)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def cluster(workdir, *flags, own_flags=((), ()), **options):
     """Two processes on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        place = [f"--cluster=127.0.0.1:{free.getsockname()[1]}", "--processes=2"]
+    place = [f"--cluster=127.0.0.1:{free_port()}", "--processes=2"]
     return [
         Program(workdir, *flags, *own_flags[i], *place, f"--process={i}", **options)
         for i in range(2)

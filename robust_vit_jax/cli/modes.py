@@ -8,8 +8,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import robust_vit_jax as rv
-from robust_vit_jax.cli.cluster import join_cluster
-from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.cli.cluster import start_jax
+from robust_vit_jax.cli.process import keep_to_the_cpu, split_cpu
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.config.resolve import default_workdir, load_config, resolve
 from robust_vit_jax.errors import UserError
@@ -25,6 +25,8 @@ def run_mode(flags: argparse.Namespace) -> str:
 
     Each mode is imported on demand, so that --help does not wait for it.
     """
+    if flags.mode in ("export", "plan"):
+        keep_to_the_cpu()
     base, workdir = _config_and_workdir(flags)
     if flags.target:
         from robust_vit_jax.experiment.plan import plan_run
@@ -33,7 +35,7 @@ def run_mode(flags: argparse.Namespace) -> str:
     config = resolve(base, flags.overrides)
     if flags.cluster == "none" and flags.mode not in ("export", "predict"):
         split_cpu(config.batch_size // config.accumulation, configured_network(config))
-    join_cluster(flags.cluster, flags.processes, flags.process)
+    start_jax(flags.cluster, flags.processes, flags.process)
     if flags.mode == "export":
         from robust_vit_jax.experiment.export import export_run
 

@@ -1,6 +1,5 @@
 """Process-wide settings, which the programs may change but the library must not."""
 
-import importlib.util
 import io
 import logging
 import os
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 
 from robust_vit_jax.models.network import Network, Transformer
+from robust_vit_jax.runtime.accelerator import has_accelerator_plugin
 from robust_vit_jax.runtime.console import log
 
 # By default, XLA kills the process when one CPU device waits a minute for another. That can happen
@@ -29,7 +29,7 @@ def split_cpu(batch_size: int, network: Network | None) -> None:
     """
     flags = os.environ.get("XLA_FLAGS", "")
     selected = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags
-    accelerator = any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
+    accelerator = has_accelerator_plugin()
     narrow = isinstance(network, Transformer) and network.width <= _MAX_NARROW_WIDTH
     if selected or accelerator or not narrow or batch_size % 2 or (os.cpu_count() or 1) < 2:
         return
@@ -39,6 +39,11 @@ def split_cpu(batch_size: int, network: Network | None) -> None:
         log.debug("JAX is already running, so the CPU stays one device.")
     else:
         os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUTS} {flags}".strip()
+
+
+def keep_to_the_cpu() -> None:
+    """Leaves the accelerator to a running job. It has no effect once JAX has started."""
+    jax.config.update("jax_platforms", "cpu")
 
 
 def prepare_streams() -> None:

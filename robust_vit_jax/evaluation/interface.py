@@ -33,6 +33,7 @@ from robust_vit_jax.evaluation.precision import chosen_precision
 from robust_vit_jax.evaluation.report import Origins
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import image_digest, overlap_warning
+from robust_vit_jax.runtime.accelerator import warn_of_cpu_fallback
 from robust_vit_jax.runtime.console import warn
 from robust_vit_jax.runtime.memory import explain_out_of_memory
 from robust_vit_jax.storage.files import Folder, as_workdir
@@ -110,6 +111,7 @@ def evaluate(
         raise UserError("save_adversarial has no folder to write to. Give workdir.")
     if radii and not parse_attacks(curve_attacks):
         raise UserError("curve has no attack to run. Name one in curve_attacks, such as pgd20.")
+    warn_of_cpu_fallback()
     mesh = mesh_for(*victims)
     evaluator = Evaluator(
         problem.threat,

@@ -23,6 +23,7 @@ from robust_vit_jax.experiment.select_model import select_model
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.preprocessing import to_pillow
 from robust_vit_jax.runs.workdir import Workdir, check_same_experiment
+from robust_vit_jax.runtime.accelerator import warn_of_cpu_fallback
 from robust_vit_jax.runtime.cache import enable_compilation_cache
 from robust_vit_jax.runtime.console import log, show, warn
 from robust_vit_jax.text import printable, spreadsheet_text
@@ -32,6 +33,7 @@ def predict_run(config: ConfigDict, workdir: Workdir, images: str) -> None:
     """Prints the likeliest class of the image, or of each image in the folder at any depth."""
     files = _list_files(images)
     check_same_experiment(workdir, config, training=False)
+    warn_of_cpu_fallback()
     enable_compilation_cache()
     selected = select_model(config, workdir)
     log.info("Checkpoint: %s.", describe_checkpoint(selected.origin))

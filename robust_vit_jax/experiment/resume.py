@@ -16,6 +16,7 @@ from robust_vit_jax.models.classifier import Classifier, describe_model
 from robust_vit_jax.runs.checkpoint_paths import check_can_save
 from robust_vit_jax.runs.checkpoints import Restored, restore
 from robust_vit_jax.runs.workdir import Workdir, check_same_experiment, trained_config
+from robust_vit_jax.runtime.accelerator import warn_of_cpu_fallback
 from robust_vit_jax.runtime.cache import enable_compilation_cache
 from robust_vit_jax.runtime.devices import make_mesh
 from robust_vit_jax.runtime.hosts import gather, on_leader, together
@@ -44,6 +45,7 @@ def open_data(
     if training:
         check_can_save(workdir.checkpoint_folder)
     on_leader(lambda: check_same_experiment(workdir, config, training=training))
+    warn_of_cpu_fallback()
     enable_compilation_cache()
     data = together(lambda: build_data(config, training=training, arrays=arrays))
     images = {"data.dir": data.dataset.fingerprint, "test": len(data.dataset.test)}

@@ -1,21 +1,33 @@
 """The same experiment on any number of devices and processes."""
 
 import json
+import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from tests.programs import Program, cluster, logged_steps, saved_steps
+from tests.programs import Program, cluster, free_port, logged_steps, saved_steps
 from tests.support import read_metrics, short_config, write_classes
 
 pytestmark = pytest.mark.slow
 
 # Ten steps, with clipping at work in each. The 37 test images divide over nothing.
 RUN = {"epochs": 2, "log_every": 1, "optimizer__clip_norm": 0.2, "eval__save_adversarial": True}
+COMPILE = """
+import sys, jax
+from robust_vit_jax.cli.cluster import start_jax
+from robust_vit_jax.runtime.cache import enable_compilation_cache
+start_jax(sys.argv[1], 2, int(sys.argv[2]))
+enable_compilation_cache()
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.numpy.cumsum(jax.numpy.ones(3))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +74,26 @@ def test_two_processes_agree_with_one_and_only_one_writes(one_device, tmp_path):
     assert not [line for line in second.splitlines() if not line.startswith("[Gloo]")]
     assert len(list(tmp_path.glob("events.*"))) == 1
     assert_agrees(tmp_path, one_device)
+
+
+@pytest.mark.parametrize(
+    ("variable", "folders"),
+    [("XDG_CACHE_HOME", "ab"), ("JAX_COMPILATION_CACHE_DIR", "ab"), ("XDG_CACHE_HOME", "aa")],
+)
+def test_processes_use_a_compilation_cache_only_if_they_share_it(tmp_path, variable, folders):
+    """Otherwise a restart would skip in process 0 a compilation in which the others wait for it."""
+    port = free_port()
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", COMPILE, f"127.0.0.1:{port}", str(index)],
+            env=os.environ | {variable: str(tmp_path / folder)},
+        )
+        for index, folder in enumerate(folders)
+    ]
+    assert [process.wait(timeout=120) for process in processes] == [0, 0]
+    cached = [file.name for file in tmp_path.rglob("*") if file.is_file()]
+    assert any("cumsum" in name for name in cached) == (folders == "aa")
+    assert all(name.endswith("-cache") for name in cached)
 
 
 def test_what_two_sharding_processes_save_in_a_bucket_resumes_on_other_devices(

@@ -1,0 +1,175 @@
+"""Which devices the program starts with: alone, under a scheduler, and when a GPU is missing."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import types
+
+import jax
+import pytest
+
+import robust_vit_jax as rv
+from robust_vit_jax.cli import cluster
+from robust_vit_jax.main import main
+from robust_vit_jax.runtime import accelerator
+from tests.programs import Program, free_port
+from tests.support import short_config
+from tests.toys import linear_problem
+
+SCHEDULERS = ("SLURM_", "OMPI_", "CUDA_VISIBLE_DEVICES", "JAX_LOCAL_DEVICE_IDS")
+ORTE = {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1", "OMPI_COMM_WORLD_SIZE": "1"}
+EIGHT = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+
+
+@pytest.fixture(autouse=True)
+def no_scheduler(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(SCHEDULERS):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def platforms():
+    """Sets JAX_PLATFORMS for a JAX that has already fallen back to the CPU."""
+    jax.devices()
+    before = jax.config.values["jax_platforms"]
+    accelerator.warn_of_cpu_fallback.cache_clear()
+    yield lambda value: jax.config.update("jax_platforms", value)
+    jax.config.update("jax_platforms", before)
+
+
+def slurm(tasks, node=0, task=0):
+    return {
+        "SLURM_JOB_ID": "1",
+        "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_NTASKS": "1",
+        "SLURM_PROCID": "0",
+        "SLURM_STEP_TASKS_PER_NODE": tasks,
+        "SLURM_NODEID": str(node),
+        "SLURM_LOCALID": str(task),
+    }
+
+
+def open_mpi(processes, process=0):
+    local = {"OMPI_COMM_WORLD_LOCAL_SIZE": processes, "OMPI_COMM_WORLD_LOCAL_RANK": process}
+    return ORTE | {"OMPI_COMM_WORLD_RANK": "0"} | {name: str(n) for name, n in local.items()}
+
+
+# JAX's own detection runs, in a cluster of one process on loopback.
+VISIBLE = """
+import json, os, sys, jax
+from robust_vit_jax.cli import cluster
+
+cluster.require_requested_accelerator = cluster.gather = lambda *arguments: None
+cluster.is_leader, jax.default_backend = lambda: True, lambda: "cpu"
+base = dict(os.environ)
+for variables in json.loads(sys.argv[1]):
+    os.environ.clear()
+    os.environ.update(base | variables)
+    jax.config.update("jax_cuda_visible_devices", "all")
+    cluster.start_jax("auto", None, None)
+    print(jax.config.values["jax_cuda_visible_devices"])
+    jax.distributed.shutdown()
+"""
+
+
+@pytest.mark.slow
+def test_a_process_takes_all_gpus_unless_it_shares_them_with_others_on_its_host():
+    cases = [
+        (slurm("1(x4)", node=3) | EIGHT, "all"),
+        (slurm("8(x2)", task=5) | EIGHT, "5"),
+        (slurm("2(x3),1", node=2, task=1) | EIGHT, "1"),
+        (slurm("2(x3),1", node=3) | EIGHT, "all"),
+        (slurm("8", task=5) | {"CUDA_VISIBLE_DEVICES": "5"}, "all"),
+        (slurm("4", task=3) | {"CUDA_VISIBLE_DEVICES": "6,7", "SLURM_GPUS_PER_TASK": "2"}, "all"),
+        (slurm("1") | EIGHT | {"JAX_LOCAL_DEVICE_IDS": "2,3"}, "2,3"),
+        (open_mpi(1), "all"),
+        (open_mpi(8, process=6) | slurm("1") | EIGHT, "6"),
+    ]
+    ports = [free_port() for _ in cases]
+    variables = [
+        case | {"JAX_COORDINATOR_PORT": str(n), "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{n}"}
+        for (case, _), n in zip(cases, ports, strict=True)
+    ]
+    command = [sys.executable, "-c", VISIBLE, json.dumps(variables)]
+    output = subprocess.check_output(command, text=True, timeout=120)
+    assert output.split() == [expected for _, expected in cases]
+
+
+@pytest.mark.parametrize(("tasks", "idle"), [("2", True), ("8", False)])
+def test_idle_gpus_are_named(monkeypatch, capsys, tasks, idle):
+    for name, value in (slurm(tasks) | EIGHT).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(cluster, "_connect", lambda options: None)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+    cluster.start_jax("auto", None, None)
+    assert ("uses only 2 of this host's 8 GPUs" in capsys.readouterr().err) == idle
+
+
+def test_open_mpi_5_is_told_what_it_lacks(monkeypatch):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
+    monkeypatch.setattr(cluster, "_connect", lambda options: pytest.fail("It tried to connect."))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(rv.UserError, match="pip install mpi4py"):
+        cluster.start_jax("auto", None, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("requested", ["cuda,cpu", "cuda", "rocm,cpu"])
+def test_a_missing_accelerator_that_was_asked_for_is_one_error(tmp_path, requested):
+    output = Program(tmp_path / "run", environment={"JAX_PLATFORMS": requested}).finish(2)
+    [message] = output.splitlines()
+    assert message.startswith("Error: JAX")
+    assert "JAX_PLATFORMS=cpu" in message
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_tpu_that_a_dying_process_still_holds_is_retried(monkeypatch, tmp_path):
+    def start():
+        raise RuntimeError("Unable to initialize backend 'tpu': ABORTED: The TPU is already in use")
+
+    monkeypatch.setattr(jax, "default_backend", start)
+    assert main(["--config=configs/quickstart.py", f"--workdir={tmp_path}"]) == 75
+
+
+@pytest.mark.parametrize(
+    ("requested", "plugin", "gpus", "reason"),
+    [
+        (None, "jax_plugins", "0", "plugin"),
+        (None, "libtpu", "0", "plugin"),
+        (None, "", "4", "Slurm"),
+        ("cuda,cpu", "", "0", "asks for cuda"),
+        ("cpu", "jax_plugins", "4", None),
+        (None, "", "0", None),
+    ],
+)
+def test_the_library_warns_once_of_a_cpu_that_was_not_intended(
+    platforms, monkeypatch, capsys, requested, plugin, gpus, reason
+):
+    platforms(requested)
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", gpus)
+    finder = types.SimpleNamespace(util=types.SimpleNamespace(find_spec=plugin.__eq__))
+    monkeypatch.setattr(accelerator, "importlib", finder)
+    for _ in range(2):
+        rv.evaluate(*linear_problem(count=4), eps=0.01, attacks="")
+    lines = [line for line in capsys.readouterr().err.splitlines() if "on the CPU" in line]
+    assert [reason in line for line in lines] == [True] * bool(reason)
+
+
+def test_training_warns_of_the_cpu_before_it_opens_the_data(platforms, capsys, tmp_path):
+    platforms("cuda,cpu")
+    with pytest.raises(rv.UserError, match="does not exist"):
+        rv.train(short_config(data__name="folder", data__dir=tmp_path / "none"), tmp_path / "run")
+    assert "Warning: JAX is running on the CPU" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_export_does_not_start_the_accelerator(tmp_path):
+    rv.train(short_config(epochs=1, eval__attacks=""), tmp_path)
+    # JAX raises an error if it tries to start a platform that it does not have.
+    environment = {"JAX_PLATFORMS": "rocm,cpu"}
+    Program(tmp_path, "--mode=export", environment=environment, epochs=1).finish()
+    assert (tmp_path / "export/model.safetensors").exists()
