@@ -1,10 +1,14 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.12
 JAX ?= jax[cuda13]
 BIN := .venv/bin
 # The tests start many interpreters, and each would compile its imports anew.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+pytest = PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest --numprocesses=2 --dist=loadfile
+PYTEST := $(call pytest,$(BIN))
+UV := .venv-uv/bin/uv
 
-.PHONY: quickstart test test-all lint docs benchmark accelerator gpu-compiler test-oldest
+.PHONY: quickstart test test-all lint docs benchmark accelerator gpu-compiler
+.PHONY: test-oldest test-newest wheels
 
 quickstart: .venv/.installed
 	$(BIN)/python -m robust_vit_jax.main --config=configs/quickstart.py
@@ -36,11 +40,31 @@ accelerator: .venv-accelerator/.installed
 	.venv-accelerator/bin/python benchmarks/accelerator.py
 
 # The tests that need no PyTorch, on the lowest version that each dependency allows.
-test-oldest:
-	$(PYTHON) -m venv --clear .venv-oldest
-	.venv-oldest/bin/pip install --quiet uv
-	.venv-oldest/bin/uv pip install --python .venv-oldest --resolution lowest-direct -e ".[test]"
-	.venv-oldest/bin/python -m pytest
+test-oldest: $(UV)
+	$(UV) venv --quiet --clear --seed --python $(PYTHON) .venv-oldest
+	$(UV) pip install --quiet --python .venv-oldest --resolution lowest-direct -e ".[test]"
+	$(call pytest,.venv-oldest/bin)
+
+# The quick tests that need no PyTorch, on the newest JAX, which Python 3.11 cannot install.
+test-newest: $(UV)
+	$(UV) venv --quiet --clear --seed --python $(NEWEST_PYTHON) .venv-newest
+	$(UV) pip install --quiet --python .venv-newest -e ".[test]"
+	.venv-newest/bin/python -c "import jax; print('JAX', jax.__version__)"
+	$(call pytest,.venv-newest/bin) -m "not slow"
+
+# Fails if a supported system would have to compile a dependency. promise is pure Python.
+SYSTEMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin x86_64-pc-windows-msvc
+wheels: $(UV)
+	@for system in $(SYSTEMS); do for version in 3.11 3.12 3.13; do \
+		echo "Python $$version on $$system"; \
+		MACOSX_DEPLOYMENT_TARGET=14.0 $(UV) pip compile --quiet pyproject.toml --extra tfds \
+			--python-platform $$system --python-version $$version \
+			--only-binary :all: --no-binary promise >/dev/null || exit; \
+	done; done
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
