@@ -42,10 +42,11 @@ class Apgd(struct.PyTreeNode):
         rule = apgd_rule(context.threat, context.jobs.images, self.steps)
         loss, logits, gradient = self._measure(context, memory.delta, key)
         after, inside = rule.move(memory, loss, gradient, iteration), rule.inside(memory)
-        broken = context.goal.stops(logits, context.jobs) & inside & (self.draws == 1)
+        wrong = context.goal.stops(logits, context.jobs)
+        broken = wrong & inside & (self.draws == 1)
         proposal = where(broken, memory.delta, after.best.delta)
-        finding = Finding.of(proposal, broken, logits, gradient)
-        return after, finding._replace(not_finite=finding.not_finite & inside)
+        finding = Finding.of(proposal, wrong, logits, gradient)
+        return after, finding._replace(broken=broken, not_finite=finding.not_finite & inside)
 
     def _measure(self, context: Context, delta: jax.Array, key: jax.Array) -> tuple[jax.Array, ...]:
         """Returns the loss, the logits and the gradient at δ, averaged over `draws` samples."""

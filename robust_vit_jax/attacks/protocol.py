@@ -95,7 +95,7 @@ class Finding(NamedTuple):
         delta: the perturbation δ that it proposes.
         broken: whether it claims that δ is adversarial, which ends the run.
         not_finite: whether it met logits that are not finite or a NaN gradient, which also ends it.
-        zero_gradient: whether the input gradient was all zeros.
+        zero_gradient: whether the input gradient was all zeros, at a point that is no success.
         given_up: whether it sees no chance of success, which ends the run too.
         misled: `ROUGH` or `BLIND` if the gradient seems to have misled it, and else 0.
     """
@@ -116,7 +116,8 @@ class Finding(NamedTuple):
         not_finite = any_per_image(~jnp.isfinite(logits))
         if grad is not None:
             not_finite |= any_per_image(jnp.isnan(grad))
-            zero = ~any_per_image(grad != 0)
+            # A success may lie on a plateau: DLR is constant while the true class is third.
+            zero = ~any_per_image(grad != 0) & ~broken
         return Finding(delta, broken, not_finite, zero, false, false.astype(jnp.int32))
 
 

@@ -106,6 +106,17 @@ def test_an_attack_on_the_curve_is_flagged_as_any_other():
     assert report["flags"] == ["zero_gradients"]
 
 
+@pytest.mark.parametrize("norm", ["linf", "l1"])
+def test_a_zero_gradient_is_no_sign_of_masking_where_the_random_start_has_succeeded(norm):
+    def brittle(x):
+        moved = (x != 0.5).any(axis=(1, 2, 3))
+        return jnp.where(moved[:, None], jnp.array([0.0, 2, 1, -1]), jnp.array([3.0, 2, 1, -1]))
+
+    images, labels = np.full((8, 2, 2, 1), 0.5), np.zeros(8, int)
+    report = rv.evaluate(brittle, images, labels, eps=0.1, norm=norm, attacks="apgd_dlr")
+    assert (report["accuracy"], report["flags"]) == ({"natural": 100, "apgd_dlr": 0}, [])
+
+
 def test_a_bfloat16_model_is_judged_in_float32():
     model, images = tiny_model(), random_batch(2000)[0]
     model = model.replace(
