@@ -1,4 +1,4 @@
-"""`rv.from_torch`, and the models of other JAX libraries."""
+"""`rv.from_torch`."""
 
 import copy
 import gc
@@ -6,12 +6,9 @@ import re
 import weakref
 from pathlib import Path
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import robust_vit_jax as rv
 from tests.oracles import torch
@@ -121,7 +118,9 @@ def test_the_module_runs_without_tf32_and_the_users_setting_is_restored():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_container_or_a_frozen_module_is_not_in_training_mode():
     module = convolutional().eval()
-    for wrapped in (nn.Sequential(module), torch.jit.freeze(torch.jit.script(module))):
+    can_freeze = hasattr(torch.jit, "freeze")  # PyTorch 2.16 no longer can.
+    frozen = [torch.jit.freeze(torch.jit.script(module))] if can_freeze else []
+    for wrapped in (nn.Sequential(module), *frozen):
         assert rv.evaluate(rv.from_torch(wrapped), IMAGES, LABELS, eps=0, attacks="")["flags"] == []
 
 
@@ -194,44 +193,11 @@ def test_only_a_module_is_wrapped():
         rv.from_torch(Linear().state_dict())
 
 
-class InNnx(nnx.Module):
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.weights = nnx.Param(jnp.asarray(WEIGHTS))
-        self.norm, self.dropout = nnx.BatchNorm(10, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
-
-    def __call__(self, x):
-        return self.dropout(self.norm((x.reshape(len(x), -1) - 0.5) @ self.weights[...]))
-
-
-def in_nnx():
-    model = InNnx()
-    model.eval()
-    return model
-
-
-def in_equinox():
-    linear = eqx.nn.Linear(48, 10, use_bias=False, key=KEY)
-    linear = eqx.tree_at(lambda layer: layer.weight, linear, WEIGHTS.T)
-    layers = eqx.nn.Lambda(lambda x: x.ravel() - 0.5), linear, eqx.nn.Dropout(0.5)
-    return eqx.filter_vmap(eqx.nn.inference_mode(eqx.nn.Sequential(layers)))
-
-
-@pytest.mark.parametrize("make", [in_nnx, in_equinox])
-def test_nnx_and_equinox_models_have_the_closed_form(make):
-    report = rv.evaluate(make(), IMAGES, LABELS, eps=0.01, attacks="apgd_t")
-    assert (report["accuracy"]["apgd_t"], report["flags"]) == (100 * ROBUST.sum() / 40, [])
-
-
-def test_an_nnx_model_in_training_mode_is_named():
-    with pytest.raises(rv.UserError, match=r"model\.eval\(\)"):
-        rv.evaluate(InNnx(), IMAGES, LABELS, eps=0.01)
-
-
-def test_the_examples_in_the_docs_run():
+@pytest.mark.parametrize(("index", "library"), list(enumerate(["torch", "flax.nnx", "equinox"])))
+def test_the_examples_in_the_docs_run(index, library):
+    pytest.importorskip(library, exc_type=ImportError)
     page = (Path(__file__).parents[2] / "docs/frameworks.md").read_text()
     setup, *examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert len(examples) == 3
-    for example in examples:
-        exec(setup + example, names := {})
-        assert (names["report"]["examples"], names["report"]["flags"]) == (8, [])
+    exec(setup + examples[index], names := {})
+    assert (names["report"]["examples"], names["report"]["flags"]) == (8, [])
