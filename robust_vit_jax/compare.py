@@ -9,7 +9,7 @@ from robust_vit_jax.cli.process import prepare_streams
 from robust_vit_jax.comparison.render import markdown_table, write_outputs
 from robust_vit_jax.comparison.runs import check_comparable, read_run
 from robust_vit_jax.comparison.table import make_rows, make_table
-from robust_vit_jax.errors import UserError
+from robust_vit_jax.errors import UserError, exit_status
 from robust_vit_jax.runtime.console import log, show, warn
 
 
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         write_outputs(table, rows, out)
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
-        return 2
+        return exit_status(error)
     except OSError as error:
         print(f"Error: {str(error).rstrip('.')}. Check the storage.", file=sys.stderr)
         return 1

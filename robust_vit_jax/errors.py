@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 # TensorStore and XLA put a status in the text of a plain exception.
 _OUTAGE_STATUS = r"\b(UNAVAILABLE|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED|ABORTED):"
 _ACCESS_STATUS = r"\b(PERMISSION_DENIED|UNAUTHENTICATED):"
+# The HTTP libraries share no base class with each other or with Python's ConnectionError.
+_OUTAGE_CLASS = "Connect|Timeout|Transport|Retry|Proxy|Payload|ChunkedEncoding"
 # NFS and gcsfuse report a lost server with the first four.
 _OUTAGE_NUMBERS = (
     errno.EIO,
@@ -29,6 +31,11 @@ class InUse(UserError):
 
 class Outage(UserError, OSError):
     """The network, a service or the storage has failed. The same command may succeed later."""
+
+
+def exit_status(error: UserError) -> int:
+    """Returns 75, which is EX_TEMPFAIL of sysexits.h, if a retry may succeed, and otherwise 2."""
+    return 75 if isinstance(error, InUse | Outage) else 2
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
@@ -59,7 +66,7 @@ def is_outage(error: BaseException) -> bool:
         isinstance(cause, Outage | ConnectionError | TimeoutError)
         or getattr(cause, "errno", None) in _OUTAGE_NUMBERS
         or is_outage_status(getattr(cause, "code", None) or getattr(cause, "status", None))
-        or re.search("Connect|Timeout|Transport|Retry|Proxy", type(cause).__name__)
+        or any(re.search(_OUTAGE_CLASS, base.__name__) for base in type(cause).__mro__)
         or re.search(_OUTAGE_STATUS, str(cause))
         for cause in _causes(error)
     )

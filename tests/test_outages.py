@@ -7,14 +7,17 @@ import os
 import pickle
 import threading
 
+import aiohttp
 import pytest
 from google.api_core import exceptions
 
 import robust_vit_jax as rv
+from robust_vit_jax import compare
 from robust_vit_jax.data import decode
 from robust_vit_jax.errors import Outage
 from robust_vit_jax.main import main
 from robust_vit_jax.storage.buckets import explain_bucket_errors
+from robust_vit_jax.weights import hub
 from tests.programs import saved_steps
 from tests.support import assert_same_run, read_metrics, short_config, write_classes
 
@@ -58,6 +61,42 @@ def test_the_hub(server, hub_at, monkeypatch, tmp_path, capsys, answer, offline,
     assert "some/model" in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.parametrize(("number", "passing"), [(errno.EROFS, False), (errno.ECONNRESET, True)])
+def test_a_download_from_the_hub_that_breaks_off(monkeypatch, number, passing):
+    def download(name, file):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(rv.UserError, match="connection" if passing else "HF_HOME") as caught:
+        hub.download("some/model")
+    assert isinstance(caught.value, Outage) == passing
+
+
+def test_an_export_whose_training_record_is_out_of_reach_says_so(monkeypatch, tmp_path, capsys):
+    def download(name, file):
+        if file == "training_images.npy":
+            raise ConnectionResetError
+        (tmp_path / file).write_text('{"robust_vit_jax": {}}')
+        return tmp_path / file
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert hub.download("some/model") == tmp_path / "model.safetensors"
+    assert "Warning: Cannot get training_images.npy" in capsys.readouterr().err
+
+
+def test_a_config_file_on_a_lost_server(tmp_path):
+    (tmp_path / "mine.py").write_text(f"raise OSError({errno.ESTALE}, 'Stale file handle')")
+    assert main([f"--config={tmp_path / 'mine.py'}"]) == 75
+
+
+def test_a_comparison_of_runs_in_a_failing_bucket(monkeypatch, tmp_path):
+    def fail():
+        raise exceptions.ServiceUnavailable("Try later.")
+
+    monkeypatch.setattr("robust_vit_jax.storage.files.bucket_files", fail)
+    assert compare.main(["gs://bucket/run", f"--out={tmp_path}"]) == 75
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("answer", "passing"), [(429, True), (503, True), (404, False)])
 def test_a_download_by_tfds(server, monkeypatch, tmp_path, answer, passing):
@@ -90,6 +129,8 @@ def test_a_download_by_tfds(server, monkeypatch, tmp_path, answer, passing):
     [
         (exceptions.ServiceUnavailable("The layout of the bucket is unknown."), True),
         (exceptions.RetryError("Timeout of 60 s exceeded.", None), True),
+        (aiohttp.ServerDisconnectedError(), True),
+        (aiohttp.ClientPayloadError("The response is incomplete."), True),
         (exceptions.Forbidden("No access."), False),
     ],
 )

@@ -13,7 +13,7 @@ import pytest
 import robust_vit_jax as rv
 from robust_vit_jax.cli import cluster
 from robust_vit_jax.main import main
-from robust_vit_jax.runtime import accelerator
+from robust_vit_jax.runtime import accelerator, cache
 from tests.programs import Program, free_port
 from tests.support import short_config
 from tests.toys import linear_problem
@@ -84,6 +84,10 @@ def test_a_process_takes_all_gpus_unless_it_shares_them_with_others_on_its_host(
         (slurm("2(x3),1", node=3) | EIGHT, "all"),
         (slurm("8", task=5) | {"CUDA_VISIBLE_DEVICES": "5"}, "all"),
         (slurm("4", task=3) | {"CUDA_VISIBLE_DEVICES": "6,7", "SLURM_GPUS_PER_TASK": "2"}, "all"),
+        (
+            slurm("8", task=3) | EIGHT | {"SLURM_GPUS_PER_TASK": "a100:1"},
+            "3",
+        ),  # They are not bound.
         (slurm("1") | EIGHT | {"JAX_LOCAL_DEVICE_IDS": "2,3"}, "2,3"),
         (open_mpi(1), "all"),
         (open_mpi(8, process=6) | slurm("1") | EIGHT, "6"),
@@ -127,9 +131,12 @@ def test_a_missing_accelerator_that_was_asked_for_is_one_error(tmp_path, request
     assert not (tmp_path / "run").exists()
 
 
-def test_a_tpu_that_a_dying_process_still_holds_is_retried(monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "reason", ["ABORTED: The TPU is already in use", "INTERNAL: Getting local topologies failed"]
+)
+def test_a_device_or_a_peer_that_is_not_ready_is_retried(monkeypatch, tmp_path, reason):
     def start():
-        raise RuntimeError("Unable to initialize backend 'tpu': ABORTED: The TPU is already in use")
+        raise RuntimeError(f"Unable to initialize backend 'tpu': {reason}")
 
     monkeypatch.setattr(jax, "default_backend", start)
     assert main(["--config=configs/quickstart.py", f"--workdir={tmp_path}"]) == 75
@@ -164,6 +171,15 @@ def test_training_warns_of_the_cpu_before_it_opens_the_data(platforms, capsys, t
     with pytest.raises(rv.UserError, match="does not exist"):
         rv.train(short_config(data__name="folder", data__dir=tmp_path / "none"), tmp_path / "run")
     assert "Warning: JAX is running on the CPU" in capsys.readouterr().err
+
+
+def test_xla_keeps_its_own_caches_out_of_a_bucket(monkeypatch):
+    settings = {"jax_compilation_cache_dir": "gs://bucket/cache"}
+    config = types.SimpleNamespace(values=settings, update=settings.__setitem__)
+    monkeypatch.setattr(cache, "jax", types.SimpleNamespace(config=config, process_count=lambda: 1))
+    cache.enable_compilation_cache()
+    assert settings["jax_persistent_cache_enable_xla_caches"] == "none"
+    assert settings.keys() <= jax.config.values.keys()
 
 
 @pytest.mark.slow

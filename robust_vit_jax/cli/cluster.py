@@ -80,7 +80,8 @@ def _scheduler_options() -> dict[str, Any]:
         if importlib.util.find_spec("mpi4py") is None:
             raise UserError("Under Open MPI 5, JAX needs mpi4py. Run pip install mpi4py.")
         options["cluster_detection_method"] = "mpi4py"
-    bound = len(_visible_gpus()) == 1 or "SLURM_GPUS_PER_TASK" in os.environ
+    share = int(os.environ.get("SLURM_GPUS_PER_TASK", "1").rpartition(":")[2])
+    bound = 0 < len(_visible_gpus()) <= share
     if (bound or _processes_on_this_host() == 1) and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         options["local_device_ids"] = []  # JAX then takes every GPU that the process can see.
     return options

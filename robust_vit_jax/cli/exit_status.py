@@ -9,12 +9,10 @@ import jax
 
 from robust_vit_jax.cli.cluster import leave_cluster
 from robust_vit_jax.cli.process import prepare_streams, silence_libraries
-from robust_vit_jax.errors import InUse, Outage, UserError
+from robust_vit_jax.errors import UserError, exit_status
 from robust_vit_jax.runtime import signals
 from robust_vit_jax.runtime.console import show
 from robust_vit_jax.runtime.hosts import is_leader
-
-_TRY_AGAIN_LATER = 75  # This is EX_TEMPFAIL of sysexits.h.
 
 
 def run_program(work: Callable[[], str]) -> int:
@@ -42,7 +40,7 @@ def _explain(error: BaseException) -> tuple[int, str]:
     An unexpected error is raised again, except in a cluster, where the message holds its traceback.
     """
     if isinstance(error, UserError):
-        return _TRY_AGAIN_LATER if isinstance(error, InUse | Outage) else 2, f"Error: {error}"
+        return exit_status(error), f"Error: {error}"
     if isinstance(error, OSError):
         return 1, f"Error: {str(error).rstrip('.')}. Check the storage, then run the same command."
     if not isinstance(error, Exception):

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config.checks import check_config
 from robust_vit_jax.config.keys import KEYS
-from robust_vit_jax.errors import UserError, first_line, unknown
+from robust_vit_jax.errors import UserError, failure, first_line, unknown
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any]
 _PACKAGE = Path(__file__).parents[1]
@@ -105,10 +105,8 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(file)]
-        raise UserError(
-            f"{name}{lines[-1] if lines else ''}: {type(error).__name__}: {first_line(error)}. "
-            "Correct the config file."
-        ) from error
+        cause = f"{name}{lines[-1] if lines else ''}: {type(error).__name__}: {first_line(error)}"
+        raise failure(cause, error, "Correct the config file.") from error
     if not isinstance(config, ConfigDict | Mapping):
         raise UserError(f"get_config() in {name} returns {config!r}. End it with `return config`.")
     return config if isinstance(config, ConfigDict) else ConfigDict(config)

@@ -3,12 +3,15 @@
 import functools
 import importlib.util
 import os
+import re
 
 import jax
 
-from robust_vit_jax.errors import UserError, failure, first_line
+from robust_vit_jax.errors import Outage, UserError, first_line
 from robust_vit_jax.runtime.console import log
 
+# JAX says this of a plugin that is absent or failed to load, and of a machine without the device.
+_MISSING = r"not in the list of known backends|libtpu\.so|No \w+ device found|No visible GPU"
 _CURE = (
     'Check the driver, and that JAX and its plugin match: pip install "jax[cuda13]" or "jax[tpu]". '
     "To use the CPU on purpose, set JAX_PLATFORMS=cpu."
@@ -30,8 +33,9 @@ def require_requested_accelerator() -> None:
     except AssertionError:  # JAX has skipped every platform on the list.
         backend = "cpu"
     except RuntimeError as error:
-        cause = f"JAX cannot start its devices ({first_line(error)})"
-        raise failure(cause, error, _CURE) from error
+        # A slow peer, or a device that a dying process still holds, may be ready next time.
+        kind = UserError if re.search(_MISSING, str(error)) else Outage
+        raise kind(f"JAX cannot start its devices ({first_line(error)}). {_CURE}") from error
     if backend == "cpu" and _requested_platform() not in ("", "cpu"):
         raise UserError(
             f"JAX_PLATFORMS asks for {_requested_platform()}, but JAX finds only the CPU. {_CURE}"

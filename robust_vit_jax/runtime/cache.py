@@ -32,6 +32,8 @@ def enable_compilation_cache() -> None:
             "JAX_COMPILATION_CACHE_DIR to a shared folder or a gs:// path."
         )
         folder = None
+    if folder and "://" in folder:  # XLA's own caches need a disk, and fail on a GPU without one.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     if folder != configured:
         jax.config.update("jax_compilation_cache_dir", folder)
         compilation_cache.reset_cache()  # JAX decides at its first compilation whether it has one.

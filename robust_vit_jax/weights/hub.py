@@ -1,6 +1,6 @@
 """Downloads a model from the Hugging Face Hub, or finds it in the local cache."""
 
-import contextlib
+import errno
 from pathlib import Path
 
 import huggingface_hub
@@ -8,10 +8,12 @@ from huggingface_hub import errors as hub_errors
 
 from robust_vit_jax.errors import Outage, UserError, first_line, is_outage_status, outage
 from robust_vit_jax.models.provenance import TRAINING_IMAGES
+from robust_vit_jax.runtime.console import log
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
 def download(name: str) -> Path:
@@ -26,8 +28,14 @@ def download(name: str) -> Path:
     if b'"pretrained_cfg"' not in config.read_bytes():  # timm keeps its preprocessing there.
         _fetch(name, PREPROCESSOR)
     if b'"robust_vit_jax"' in config.read_bytes():
-        with contextlib.suppress(UserError):  # Offline, an export loads without this file.
+        try:
             _fetch(name, TRAINING_IMAGES)
+        except UserError:  # Offline, an export loads without this file.
+            log.warning(
+                "Cannot get %s of %s, so a test on its training images would go unnoticed.",
+                TRAINING_IMAGES,
+                name,
+            )
     return weights
 
 
@@ -54,7 +62,8 @@ def _fetch(name: str, file: str) -> Path | None:
         raise unknown_name from error
     except Exception as error:  # The Hub's HTTP library, and so its errors, varies by release.
         cause, status = f"Downloading {name} failed ({first_line(error)})", _status(error)
-        if isinstance(error, PermissionError) or (status and not is_outage_status(status)):
+        unwritable = getattr(error, "errno", None) in _UNWRITABLE
+        if unwritable or (status and not is_outage_status(status)):
             raise UserError(f"{cause}. Check HF_TOKEN, and that HF_HOME is writable.") from error
         raise outage(cause) from error
 
