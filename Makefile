@@ -8,7 +8,7 @@ PYTEST := $(call pytest,$(BIN))
 UV := .venv-uv/bin/uv
 
 .PHONY: quickstart test test-all lint docs benchmark accelerator gpu-compiler
-.PHONY: test-oldest test-newest wheels
+.PHONY: test-slow test-long test-oldest test-newest wheels
 
 quickstart: .venv/.installed
 	$(BIN)/python -m robust_vit_jax.main --config=configs/quickstart.py
@@ -16,8 +16,13 @@ quickstart: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST) -m "not slow"
 
-test-all: test
-	$(PYTEST) -m slow
+test-all: test test-slow test-long
+
+test-slow: .venv/.installed-dev
+	$(PYTEST) -m "slow and not long"
+
+test-long: .venv/.installed-dev
+	$(PYTEST) -m long
 
 # For --mode=plan and its tests. It goes into the user's cache.
 gpu-compiler: .venv/.installed
@@ -46,9 +51,7 @@ test-oldest: $(UV)
 	$(call pytest,.venv-oldest/bin)
 
 # The quick tests that need no PyTorch, on the newest JAX, which Python 3.11 cannot install.
-test-newest: $(UV)
-	$(UV) venv --quiet --clear --seed --python $(NEWEST_PYTHON) .venv-newest
-	$(UV) pip install --quiet --python .venv-newest -e ".[test]"
+test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -c "import jax; print('JAX', jax.__version__)"
 	$(call pytest,.venv-newest/bin) -m "not slow"
 
@@ -61,6 +64,11 @@ wheels: $(UV)
 			--python-platform $$system --python-version $$version \
 			--only-binary :all: --no-binary promise >/dev/null || exit; \
 	done; done
+
+.venv-newest/.installed: pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --seed --python $(NEWEST_PYTHON) .venv-newest
+	$(UV) pip install --quiet --python .venv-newest -e ".[test]"
+	touch $@
 
 $(UV):
 	$(PYTHON) -m venv .venv-uv

@@ -84,6 +84,7 @@ def programs_on_h100s(models):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("gpu_compiler")
+@pytest.mark.long
 def test_the_later_families_compile_to_cudnns_kernels_and_gather_nothing():
     dinov2 = {"name": "dinov2_small_reg", "depth": 2, "patch_size": 14, "enlarged_size": 56}
     convnext = {"name": "convnext_tiny", "width": 16, "stages": (1, 1, 1, 1)}
@@ -127,6 +128,7 @@ def test_an_attack_in_bfloat16_uses_tensor_cores_and_fused_attention():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("gpu_compiler")
+@pytest.mark.long
 def test_a_plan_names_settings_that_fit(tmp_path):
     keys = {"model.name": "vit", "model.depth": 2, "batch_size": 2048, "method": "natural"}
     keys |= {"eval.attacks": "pgd20"}

@@ -26,9 +26,9 @@ FAMILIES = ["vit", "convit", "swin_padded", "resnet18"]
 LATER_FAMILIES = ["dinov2", "convnext", "dm_wrn"]
 VARIANTS = ["conv_stem", "legacy", "distilled", "swin", "wide_cifar", "both_poolings"]
 CASES = [
-    pytest.param(
-        kind, method, marks=[] if method == "at" and kind in FAMILIES else pytest.mark.slow
-    )
+    pytest.param(kind, method, marks=[pytest.mark.slow, pytest.mark.long])
+    if method != "at"
+    else pytest.param(kind, method, marks=[] if kind in FAMILIES else pytest.mark.slow)
     for kind in FAMILIES + LATER_FAMILIES
     for method in OBJECTIVES
     if method != "natural"  # Its passes are those of `at`.

@@ -38,6 +38,7 @@ def config_for(**changes):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.long
 def test_the_examples_in_the_docs_train_robust_models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, reports = {}, []

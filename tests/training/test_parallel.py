@@ -57,6 +57,7 @@ def test_the_imagenet_steps_lower_for_accelerators(name, platform):
         ("swin", "at", 2, "accelerator"),
     ],
 )
+@pytest.mark.long
 def test_saving_memory_changes_no_step(kind, method, accumulation, layout):
     mesh, model, results = make_mesh(), tiny_model(kind), []
     if kind == "swin":  # So that stochastic depth is sure to drop something.

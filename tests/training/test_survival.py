@@ -37,6 +37,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?s).*Event l
 KILLS = int(os.environ.get("ROBUST_VIT_KILLS", 3))
 
 
+@pytest.mark.long
 def test_sigkill_at_random_moments_changes_no_bit_and_no_line(tmp_path):
     epochs, chance = 3 * KILLS, random.Random(0)
     settings = {"epochs": epochs, "warmup__epochs": epochs / 2, "log_every": 1, "devices": 2}
