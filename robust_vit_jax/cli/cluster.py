@@ -105,10 +105,8 @@ def _visible_gpus() -> list[str]:
 
 
 def _warn_of_idle_gpus() -> None:
-    used, visible = (
-        (_processes_on_this_host() or 0) * jax.local_device_count(),
-        len(_visible_gpus()),
-    )
+    used = (_processes_on_this_host() or 0) * jax.local_device_count()
+    visible = len(_visible_gpus())
     if 0 < used < visible:
         log.warning(
             "The run uses only %d of this host's %d GPUs. Start one process for each GPU, or one "

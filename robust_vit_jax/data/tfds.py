@@ -20,12 +20,7 @@ from robust_vit_jax.data.dataset import Dataset, Example, Split, UnreadableImage
 from robust_vit_jax.data.decode import decode
 from robust_vit_jax.data.tfds_prepare import feature_keys, prepared_builder
 from robust_vit_jax.data.tfrecord import DamagedRecord, TfRecords
-from robust_vit_jax.errors import (
-    UserError,
-    first_line,
-    is_outage,
-    outage,
-)
+from robust_vit_jax.errors import UserError, first_line, is_outage, outage
 from robust_vit_jax.storage import buckets
 
 # Validation comes first: in a dataset with both, such as ImageNet, test has no public labels.
