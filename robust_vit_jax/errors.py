@@ -1,5 +1,6 @@
 """Defines the error that a user can fix, and helpers for writing its messages."""
 
+import contextlib
 import difflib
 import errno
 import re
@@ -53,6 +54,17 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 def failure(cause: str, error: BaseException, cure: str) -> UserError:
     """Returns the error to raise in place of `error`: an Outage if it is one, or else the cure."""
     return outage(cause) if is_outage(error) else UserError(f"{cause}. {cure}")
+
+
+@contextlib.contextmanager
+def explain_read_errors(what: str, cure: str) -> Iterator[None]:
+    """Raises an OSError from reading `what` as an Outage if it is one, or else with the cure."""
+    try:
+        yield
+    except Outage:
+        raise
+    except OSError as error:
+        raise failure(f"Cannot read {what} ({error})", error, cure) from error
 
 
 def outage(cause: str) -> Outage:

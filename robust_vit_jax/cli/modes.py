@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 import robust_vit_jax as rv
 from robust_vit_jax.cli.cluster import start_jax
-from robust_vit_jax.cli.process import keep_to_the_cpu, split_cpu
+from robust_vit_jax.cli.process import split_cpu
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.config.resolve import default_workdir, load_config, resolve
 from robust_vit_jax.errors import UserError
@@ -17,6 +17,7 @@ from robust_vit_jax.evaluation.markdown import accuracy_table, describe_checkpoi
 from robust_vit_jax.evaluation.report import REPORT_MARKDOWN
 from robust_vit_jax.planning.gpus import GPUS
 from robust_vit_jax.runs.workdir import EXPORT, open_workdir
+from robust_vit_jax.runtime.accelerator import keep_to_the_cpu
 from robust_vit_jax.runtime.memory import explain_out_of_memory
 
 

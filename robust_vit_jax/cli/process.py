@@ -41,11 +41,6 @@ def split_cpu(batch_size: int, network: Network | None) -> None:
         os.environ["XLA_FLAGS"] = f"{_LONG_TIMEOUTS} {flags}".strip()
 
 
-def keep_to_the_cpu() -> None:
-    """Leaves the accelerator to a running job. It has no effect once JAX has started."""
-    jax.config.update("jax_platforms", "cpu")
-
-
 def prepare_streams() -> None:
     """Makes printing survive a closed stream, and a file name that is not valid Unicode."""
     for name in ("stdout", "stderr"):

@@ -25,6 +25,7 @@ from robust_vit_jax.data.extra import Extra
 from robust_vit_jax.data.transforms import Augmentation
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Preprocessing
+from robust_vit_jax.runtime.accelerator import keep_to_the_cpu
 from robust_vit_jax.runtime.console import log
 
 Batch = tuple[Any, Any]
@@ -227,7 +228,7 @@ def _start_worker(index: int, count: int) -> None:
 
     It ignores signals, because the parent saves a checkpoint first and then stops its workers.
     """
-    jax.config.update("jax_platforms", "cpu")
+    keep_to_the_cpu()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
 

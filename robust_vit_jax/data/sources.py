@@ -12,7 +12,7 @@ from robust_vit_jax.data.folder import load_folder
 from robust_vit_jax.data.in_memory import Arrays, load_arrays
 from robust_vit_jax.data.label_table import TABLE_SUFFIXES, load_table
 from robust_vit_jax.data.listing import scan, subfolders
-from robust_vit_jax.errors import Outage, UserError, failure
+from robust_vit_jax.errors import UserError, explain_read_errors
 from robust_vit_jax.models.preprocessing import Colours
 
 _PICTURES_OF_A_DATASET_CARD = 10
@@ -32,7 +32,7 @@ def load_dataset(
 
     Unless `training` is set, the training split may be left empty.
     """
-    try:
+    with explain_read_errors("the dataset", "Repair or remove that path."):
         if name == ARRAYS:
             if arrays is None:
                 raise UserError(
@@ -50,11 +50,6 @@ def load_dataset(
         from robust_vit_jax.data.tfds import load_tfds  # TFDS is slow to import.
 
         return load_tfds(name, directory, seed, training)
-    except Outage:
-        raise
-    except OSError as error:
-        cure = "Repair or remove that path."
-        raise failure(f"Cannot read the dataset ({error})", error, cure) from error
 
 
 def _load_files(

@@ -9,7 +9,6 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
 import jaxlib.version
 import numpy as np
 from jax.experimental import topologies
@@ -17,6 +16,7 @@ from jax.sharding import AxisType, Mesh
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.planning.gpus import Gpu, describe_for_xla
+from robust_vit_jax.runtime.accelerator import keep_to_the_cpu
 from robust_vit_jax.runtime.cache import cache_folder
 
 T = TypeVar("T")
@@ -58,7 +58,7 @@ def call_with_compiler(function: Callable[..., T], *arguments: Any) -> T:
             f"1.6 GB. Install it with: {shlex.join(install_command())}"
         )
     path = sys.path.copy()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _keep_to_the_cpu) as process:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), keep_to_the_cpu) as process:
         if not _in_environment():
             sys.path.insert(0, str(compiler_folder()))  # The new process inherits this.
         try:
@@ -80,7 +80,3 @@ def compile_only_mesh(gpu: Gpu, count: int) -> Mesh:
 
 def _in_environment() -> bool:
     return any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
-
-
-def _keep_to_the_cpu() -> None:
-    jax.config.update("jax_platforms", "cpu")

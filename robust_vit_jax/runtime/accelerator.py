@@ -1,4 +1,4 @@
-"""Notices when JAX falls back to the CPU, which would make a run hundreds of times slower."""
+"""Keeps JAX on the intended platform. On the CPU, a run would be hundreds of times slower."""
 
 import functools
 import importlib.util
@@ -21,6 +21,11 @@ _CURE = (
 def has_accelerator_plugin() -> bool:
     """Returns whether JAX's plugin for GPUs or TPUs is installed."""
     return any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
+
+
+def keep_to_the_cpu() -> None:
+    """Leaves the accelerator to another process. It has no effect once JAX has started."""
+    jax.config.update("jax_platforms", "cpu")
 
 
 def require_requested_accelerator() -> None:

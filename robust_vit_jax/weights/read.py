@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.errors import Outage, UserError, failure
+from robust_vit_jax.errors import UserError, explain_read_errors
 from robust_vit_jax.models.classifier import Classifier, describe_model, variables
 from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, read_training_images
@@ -24,7 +24,7 @@ _SUFFIXES = (".safetensors", ".npz", ".pth", ".pt", ".bin", ".pth.tar")
 
 def read_pretrained(source: str) -> Pretrained:
     """Reads the tensors and the JSON files of a checkpoint, given a file, folder or Hub name."""
-    try:
+    with explain_read_errors("the weights", "Check that path."):
         file = _locate(source)
         tensors, origin, saved_config, guesses = read_tensors(file)
         heads = google_heads(tensors)
@@ -35,10 +35,6 @@ def read_pretrained(source: str) -> Pretrained:
         _check_version(source, config)
         record = file.with_name(TRAINING_IMAGES)
         seen = read_training_images(record) if EXPORT_SECTION in config else None
-    except Outage:
-        raise
-    except OSError as error:
-        raise failure(f"Cannot read the weights ({error})", error, "Check that path.") from error
     for name, tensor in tensors.items():
         if not np.isfinite(tensor).all():
             raise UserError(f"{name} in {source} holds NaN or infinity. Choose other weights.")

@@ -1,11 +1,11 @@
 import os
 import shlex
 import signal
-import socket
 
 import pytest
 
 from tests.launch.world import AWKWARD, EXPERIMENT, assert_trained, short_run
+from tests.programs import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -14,8 +14,7 @@ SUBMIT = ["slurm.sh", "submit"]
 
 def test_two_tasks_train_together(world):
     world.plan(program=["train"])
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
+    port = str(free_port())
     world.variables["JAX_COORDINATOR_PORT"] = port
     world.variables["JAX_COORDINATOR_BIND_ADDRESS"] = f"127.0.0.1:{port}"
     workdir = world.folder / "it's a $run"
