@@ -143,6 +143,13 @@ def _said_to_be_new(selected: SelectedModel, config: ConfigDict, dataset: Datase
     return bool(config.eval.whole_folder or dataset.named_for_testing or fewer_classes)
 
 
+def _names_another_folder(config: ConfigDict, workdir: Workdir) -> bool:
+    """Returns whether `data.dir` leads elsewhere than the run's own, however either is spelt."""
+    paths = config.data.dir, (workdir.saved_config() or config).data.dir
+    given, own = (os.path.realpath(os.path.expanduser(path)) for path in paths)
+    return given != own
+
+
 def select_test_set(
     selected: SelectedModel, config: ConfigDict, data: RunData, workdir: Workdir
 ) -> RunData:
@@ -167,9 +174,7 @@ def select_test_set(
             return data
     elif same := data_as_trained(config, data, selected.checkpoint.metadata["data_fingerprint"]):
         return same
-    elif (other_images or recorded) and config.data.dir != (
-        workdir.saved_config() or config
-    ).data.dir:
+    elif (other_images or recorded) and _names_another_folder(config, workdir):
         selected.warnings.append(
             "Every image in the folder was tested. Any that the model was trained on flatter it."
         )

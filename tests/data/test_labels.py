@@ -105,8 +105,13 @@ def test_a_run_keeps_to_its_own_images_and_its_own_fifth(tmp_path, monkeypatch):
     assert "16 to train on" in check_run(config, tmp_path / "run")
     assert "17 to train on" in check_run(config, tmp_path / "new")
     (images / "a/0.png").unlink()
-    with pytest.raises(rv.UserError, match="may hold training images"):
-        evaluate_run(config, tmp_path / "run")
+    (tmp_path / "link").symlink_to(images)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for spelling in (str(images), f"{images}/", "val", "~/val", "link"):
+        config.data.dir = spelling
+        with pytest.raises(rv.UserError, match="may hold training images"):
+            evaluate_run(config, tmp_path / "run")
 
 
 @pytest.mark.parametrize(
