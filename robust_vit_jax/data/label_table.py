@@ -121,9 +121,12 @@ def _labelled_rows(table: Path, images: _Images, label_column: str) -> list[_Row
     named_width = max((index + 1 for index, name in enumerate(header) if name), default=0)
     labels = _label_column(table, header, lines[first:], files, label_column)
     rows: dict[str, tuple[int, _Row]] = {}
+    doubtful = []
     for number, cells in lines[first:]:
         where, found = f"{table}, line {number}: {cells[files][:200]!r}", images.find(cells[files])
         if cells[0].startswith("#") and not found:
+            if cells[files].lower().endswith(SUFFIXES):  # A file's name may start with # too.
+                doubtful.append(where)
             continue
         if len(found) > 1:  # train.csv lists the images of train/, whatever test/ holds.
             found = [name for name in found if name.startswith(table.stem)] or found
@@ -145,6 +148,13 @@ def _labelled_rows(table: Path, images: _Images, label_column: str) -> list[_Row
         line, earlier = rows.setdefault(row.file, (number, row))
         if (caseless(earlier.label), earlier.split) != (caseless(row.label), split):
             raise UserError(f"{where} has another label or split on line {line}. Keep one of them.")
+    if doubtful:
+        log.warning(
+            "%s is no image, and its line starts with #, so it is skipped as a comment (%d in all)."
+            " If it is not one, correct the name or restore the file.",
+            doubtful[0],
+            len(doubtful),
+        )
     return [row for _, row in rows.values()]
 
 
