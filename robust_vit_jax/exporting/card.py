@@ -16,7 +16,7 @@ from robust_vit_jax.text import format_length, verbatim
 
 _HEADER = """\
 ---
-library_name: timm
+library_name: {library}
 pipeline_tag: image-classification
 ---"""
 _WRAPPER = """\
@@ -57,7 +57,7 @@ def model_card(model: Classifier, history: History | None) -> str:
     """Returns the model card as Markdown. `history` is None if the training is not on record."""
     size, _, channels = model.input_shape
     parts = [
-        _HEADER,
+        _HEADER.format(library="pytorch" if _timm_lacks(model) else "timm"),
         f"# {model.name}",
         f"An image classifier with {model.num_classes:,} classes and {parameter_count(model):,} "
         f"parameters, exported by robust_vit_jax. Its preprocessing is a "
@@ -85,13 +85,18 @@ def model_card(model: Classifier, history: History | None) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _timm_section(model: Classifier) -> list[str]:
-    """Returns how timm's own loader opens the model, or why it cannot."""
+def _timm_lacks(model: Classifier) -> str:
+    """Returns the part of the model that timm's own loader cannot build, if there is one."""
     network = model.network
     enlarges = "enlarging of its input" if network.side != network.image_size else ""
-    if lack := FAMILIES[network.family].timm_lacks(network) or enlarges:
+    return FAMILIES[network.family].timm_lacks(network) or enlarges
+
+
+def _timm_section(model: Classifier) -> list[str]:
+    """Returns how timm's own loader opens the model, or why it cannot."""
+    if lack := _timm_lacks(model):
         return [_NOT_IN_TIMM.format(lack=lack)]
-    eps, timms = (getattr(network, name, None) for name in ("norm_eps", "timm_norm_eps"))
+    eps, timms = (getattr(model.network, name, None) for name in ("norm_eps", "timm_norm_eps"))
     if eps == timms:
         return [_TIMM]
     return [

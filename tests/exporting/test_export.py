@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -104,6 +105,9 @@ def test_timm_alone_gives_the_same_logits_for_every_family(runs, tmp_path):
         # The wrapper's, and then timm's own loader's, if that can build the model.
         others = "conv_stem", "wide_cifar", "trained resnet", "trained convnext", "trained wrn"
         assert len(logits) == (1 if folder.name in (*others, *BEYOND_TIMM) else 2)
+        # The Hub offers the loader of the library that the card names.
+        card = huggingface_hub.ModelCard.load(folder / "README.md").data
+        assert card.library_name == ("timm" if len(logits) == 2 else "pytorch")
         for theirs in logits:
             assert relative_error(theirs, model(images)) < 1e-5, folder
         again = rv.load(folder)
