@@ -144,10 +144,12 @@ def _said_to_be_new(selected: SelectedModel, config: ConfigDict, dataset: Datase
 
 
 def _names_another_folder(config: ConfigDict, workdir: Workdir) -> bool:
-    """Returns whether `data.dir` leads elsewhere than the run's own, however either is spelt."""
+    """Returns whether `data.dir` leads elsewhere than the run's own."""
     paths = config.data.dir, (workdir.saved_config() or config).data.dir
-    given, own = (os.path.realpath(os.path.expanduser(path)) for path in paths)
-    return given != own
+    given, own = map(os.path.expanduser, paths)
+    # The folder in which a run was started is not on record, so a relative path cannot be followed.
+    normalised = os.path.realpath if os.path.isabs(own) else os.path.normpath
+    return bool(normalised(given) != normalised(own))
 
 
 def select_test_set(

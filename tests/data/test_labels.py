@@ -113,6 +113,15 @@ def test_a_run_keeps_to_its_own_images_and_its_own_fifth(tmp_path, monkeypatch):
         with pytest.raises(rv.UserError, match="may hold training images"):
             evaluate_run(config, tmp_path / "run")
 
+    # A run that was started elsewhere, with a relative path, means another folder by that path.
+    saved = tmp_path / "run/config.json"
+    saved.write_text(saved.read_text().replace(str(images), "val"))
+    config.data.dir = "./val/"
+    with pytest.raises(rv.UserError, match="may hold training images"):
+        evaluate_run(config, tmp_path / "run")
+    config.data.dir = str(images)
+    assert evaluate_run(config, tmp_path / "run")["examples"] == 20
+
 
 @pytest.mark.parametrize(
     ("names", "known", "expected"),
