@@ -197,15 +197,20 @@ def _cells(text: str, delimiter: str) -> list[_Line]:
 def _label_column(table: Path, header: list[str], lines: list[_Line], files: int, name: str) -> int:
     """Returns the column of the labels: the one with that name, a usual name, or the only other."""
     columns = enumerate(zip(*(cells for _, cells in lines), strict=True))
-    others = [index for index, cells in columns if any(cells) and index != files]
+    filled = [index for index, cells in columns if any(cells)]
+    others = [index for index in filled if index != files]
     others = [index for index in others if not header or header[index] not in _SPLIT_COLUMNS]
-    for wanted in [caseless(name)] if name else LABEL_COLUMNS:
+    names = [caseless(name)] if name else LABEL_COLUMNS
+    for wanted in names:
         if len(named := [index for index in others if header and header[index] == wanted]) == 1:
             return named[0]
     if len(others) == 1 and not name:
         if header:
             log.info("The labels are taken from the column %r of %s.", header[others[0]], table)
         return others[0]
+    for index, cell in enumerate(header):
+        if cell in names and index not in filled:
+            raise UserError(f"The column {cell!r} of {table} is empty. Give each image a label.")
     listed = ", ".join(repr(cell[:40]) for cell in header[:20] if cell) or "no header"
     raise UserError(
         f"{table} has no single column named {name or 'label'!r}; it has {listed}. Name the column "

@@ -97,6 +97,7 @@ def test_a_table_may_name_the_splits_and_leave_images_out(photos):
     [
         (CLEAN.replace("00.png", "gone.png"), "line 2: 'gone.png' is no image"),
         (CLEAN + "04.png,\n", "line 12: '04.png' has no label"),
+        ("file,Class\n" + lines("{0},"), "The column 'class' of .* is empty"),
         (CLEAN + "04.png,dog\n", "another label or split on line 6"),
         (
             "file,who,what\n" + lines("{0},me,{3}"),
