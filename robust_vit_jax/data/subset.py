@@ -10,17 +10,16 @@ import numpy as np
 from robust_vit_jax.data.dataset import Split
 from robust_vit_jax.data.labels import unicode_nfc
 from robust_vit_jax.data.loader import read_ahead
-from robust_vit_jax.errors import UserError, failure
+from robust_vit_jax.errors import UserError, explain_read_errors
 
 
 def read_subset(file: str) -> dict[int, str]:
     """Returns the file's entries by line number, without blank lines and # comments."""
-    try:
+    with explain_read_errors("eval.subset", "Check that path."):
         data = Path(file).expanduser().read_bytes()
+    try:
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        raise failure(f"Cannot read eval.subset ({error})", error, "Check that path.") from error
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8 text. Save it with that encoding.") from error
     lines = enumerate((line.strip() for line in text.splitlines()), start=1)
