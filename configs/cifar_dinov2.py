@@ -11,25 +11,24 @@ def get_config(variant: str = "") -> ConfigDict:
     config = rv.default_config()
     config.model.name = "dinov2_small"
     config.model.pretrained = "facebook/dinov2-small"
-    config.model.patch_size = 14
     config.data.name = "cifar10"
     config.data.holdout = 0
     config.mix.prob = 0.0
     config.optimizer.name = "adamw"
-    config.optimizer.lr = 8e-5
     config.optimizer.schedule = "cyclic"
-    config.optimizer.weight_decay = 0.05
     if variant:
         config.epochs = 2
         config.model.enlarged_size = 56
         config.data.crop_padding = 0
         config.attack.steps = 1
-        config.attack.step_size = 10 / 255
         config.eval.attacks = "autoattack_adaptive"
     else:
         config.epochs = 10
         config.model.enlarged_size = 112
         config.eval.attacks = "pgd20,autoattack"
-    config.optimizer.warmup_epochs = config.epochs / 8
-    config.warmup.epochs = config.warmup.eps_epochs = config.epochs / 4
+    # Each of these follows other keys. None stands for the key's default.
+    rv.derive(config, "warmup.eps_epochs", lambda c: 0 if c.method == "natural" else c.epochs / 4)
+    rv.derive(config, "optimizer.warmup_epochs", lambda c: c.epochs / 8)
+    rv.derive(config, "optimizer.lr", lambda c: {"adamw": 8e-5}.get(c.optimizer.name))
+    rv.derive(config, "optimizer.weight_decay", lambda c: {"adamw": 0.05}.get(c.optimizer.name))
     return config

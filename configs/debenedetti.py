@@ -20,17 +20,21 @@ def get_config() -> ConfigDict:
     config.data.color_jitter = 0.4
     config.mix.prob = 0.0
     config.attack.steps = 1
-    config.attack.step_size = 6 / 255
     config.warmup.epochs = 0  # Raise this to add ARD and PRM.
-    config.warmup.eps_epochs = 10
     config.optimizer.name = "adamw"
-    config.optimizer.lr = 5e-4
     config.optimizer.schedule = "cosine"
-    config.optimizer.warmup_epochs = 10
-    config.optimizer.final_lr = 1e-5
-    config.optimizer.weight_decay = 0.5
     config.optimizer.clip_norm = 0
     config.eval.attacks = "autoattack"
-    config.eval.step_size = 1 / 255
     config.eval.limit = 5000
+    # Each of these follows other keys. None stands for the key's default.
+    rv.derive(config, "attack.step_size", lambda c: {1: 1.5 * c.threat.eps}.get(c.attack.steps))
+    rv.derive(config, "warmup.eps_epochs", lambda c: 0 if c.method == "natural" else c.epochs / 11)
+    rv.derive(config, "optimizer.warmup_epochs", lambda c: c.epochs / 11)
+    rv.derive(config, "optimizer.lr", lambda c: {"adamw": 5e-4}.get(c.optimizer.name))
+    rv.derive(config, "optimizer.weight_decay", lambda c: {"adamw": 0.5}.get(c.optimizer.name))
+    rv.derive(
+        config,
+        "optimizer.final_lr",
+        lambda c: 0 if c.optimizer.schedule == "drops" else c.optimizer.lr / 50,
+    )
     return config

@@ -7,9 +7,9 @@ import robust_vit_jax as rv
 
 def get_config() -> ConfigDict:
     config = rv.default_config()
-    config.model.patch_size = 0
+    config.model.name = "auto"
     config.data.name = "imagenet2012"
-    config.data.image_size = 224
-    config.threat.eps = 4 / 255
+    config.data.image_size = 0
+    rv.derive(config, "threat.eps", lambda c: 4 / 255 if c.threat.norm == "linf" else None)
     config.eval.attacks = "pgd20,cw20,pgd100,autoattack"
     return config

@@ -16,22 +16,24 @@ def get_config(variant: str = "") -> ConfigDict:
     config.log_every = 10
     config.model.name = "dinov2_small"
     config.model.pretrained = "facebook/dinov2-small"
-    config.model.patch_size = 14
     config.data.name = "folder"
     config.data.dir = "photos"
     config.data.image_size = 56 if variant else 224
-    config.data.crop_padding = config.data.image_size // 8
     config.data.holdout = 0  # The learning rate ends at 0, so the last epoch is the one to keep.
     config.mix.prob = 0.0
-    config.threat.eps = 4 / 255
-    config.attack.name = "nfgsm"
-    config.attack.steps = 1
     config.warmup.epochs = 0
-    config.warmup.eps_epochs = 2
     config.optimizer.name = "adamw"
-    config.optimizer.lr = 1e-4
     config.optimizer.schedule = "cyclic"
-    config.optimizer.warmup_epochs = 1
-    config.optimizer.weight_decay = 0.05
-    config.eval.attacks = "autoattack_adaptive" if variant else "autoattack"
+    # Each of these follows other keys. None stands for the key's default.
+    rv.derive(config, "data.crop_padding", lambda c: c.data.image_size // 8)
+    rv.derive(config, "threat.eps", lambda c: 4 / 255 if c.threat.norm == "linf" else None)
+    rv.derive(
+        config,
+        "attack.name",
+        lambda c: "nfgsm" if c.method != "natural" and c.threat.norm == "linf" else None,
+    )
+    rv.derive(config, "warmup.eps_epochs", lambda c: 0 if c.method == "natural" else c.epochs * 0.4)
+    rv.derive(config, "optimizer.warmup_epochs", lambda c: c.epochs / 5)
+    rv.derive(config, "optimizer.weight_decay", lambda c: {"adamw": 0.05}.get(c.optimizer.name))
+    config.eval.attacks = "pgd20,autoattack_adaptive" if variant else "pgd20,autoattack"
     return config

@@ -10,14 +10,14 @@ def get_config() -> ConfigDict:
     config.epochs = 30
     config.log_every = 20
     config.model.name = "vit"
-    config.model.patch_size = 4
     config.data.image_size = 8
     config.data.crop_padding = 0
     config.data.flip = False
     config.mix.prob = 0.0
-    config.threat.eps = 0.1
-    config.attack.steps = 5
-    config.attack.step_size = 0.04
-    config.warmup.epochs = 5
-    config.optimizer.lr_drops = (24, 28)
+    # Each of these follows other keys. None stands for the key's default.
+    rv.derive(config, "threat.eps", lambda c: 0.1 if c.threat.norm == "linf" else None)
+    rv.derive(config, "attack.steps", lambda c: None if c.attack.name == "nfgsm" else 5)
+    rv.derive(config, "attack.step_size", lambda c: c.threat.eps * min(2 / c.attack.steps, 1.25))
+    rv.derive(config, "warmup.epochs", lambda c: c.epochs / 6)
+    rv.derive(config, "optimizer.lr_drops", lambda c: (c.epochs * 24 / 30, c.epochs * 28 / 30))
     return config

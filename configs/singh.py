@@ -30,18 +30,23 @@ def get_config(variants: str = "") -> ConfigDict:
     config.data.randaugment_magnitude = 27
     config.data.erase_prob = 0.25
     config.mix.prob = 1.0
-    config.attack.name = "apgd"
-    config.attack.steps = 2
     config.warmup.epochs = 0  # Raise this to add ARD and PRM.
     config.optimizer.name = "adamw"
-    config.optimizer.lr = 1e-3
     config.optimizer.schedule = "cosine"
-    config.optimizer.warmup_epochs = 10 if config.epochs == 50 else 20
-    config.optimizer.final_lr = 5e-6
     config.optimizer.beta2 = 0.95
-    config.optimizer.weight_decay = 0.05
     config.optimizer.clip_norm = 0
     config.eval.attacks = "autoattack"
-    config.eval.step_size = 1 / 255
     config.eval.limit = 5000
+    # Each of these follows other keys. None stands for the key's default.
+    rising, epochs = 10 if config.epochs == 50 else 20, config.epochs
+    rv.derive(config, "attack.name", lambda c: None if c.method == "natural" else "apgd")
+    rv.derive(config, "attack.steps", lambda c: None if c.attack.name == "nfgsm" else 2)
+    rv.derive(config, "optimizer.warmup_epochs", lambda c: c.epochs * rising / epochs)
+    rv.derive(config, "optimizer.lr", lambda c: {"adamw": 1e-3}.get(c.optimizer.name))
+    rv.derive(config, "optimizer.weight_decay", lambda c: {"adamw": 0.05}.get(c.optimizer.name))
+    rv.derive(
+        config,
+        "optimizer.final_lr",
+        lambda c: 0 if c.optimizer.schedule == "drops" else c.optimizer.lr / 200,
+    )
     return config

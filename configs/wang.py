@@ -26,11 +26,12 @@ def get_config() -> ConfigDict:
     config.data.extra_share = 0.7
     config.mix.prob = 0.0
     config.warmup.epochs = 0
-    config.optimizer.lr = 0.2
-    config.optimizer.nesterov = True
     config.optimizer.schedule = "cosine"
-    config.optimizer.warmup_epochs = 10
     config.optimizer.weight_decay = 5e-4
     config.optimizer.clip_norm = 0
     config.eval.attacks = "autoattack"
+    # Each of these follows other keys. None stands for the key's default.
+    rv.derive(config, "optimizer.warmup_epochs", lambda c: c.epochs / 40)
+    rv.derive(config, "optimizer.lr", lambda c: {"sgd": 0.2}.get(c.optimizer.name))
+    rv.derive(config, "optimizer.nesterov", lambda c: c.optimizer.name == "sgd")
     return config

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from robust_vit_jax import attacks as attacks
     from robust_vit_jax.attacks.pytorch import from_torch as from_torch
+    from robust_vit_jax.config.following import derive as derive
     from robust_vit_jax.config.paper import paper_config as paper_config
     from robust_vit_jax.config.resolve import default_config as default_config
     from robust_vit_jax.config.resolve import load_config as load_config
@@ -28,6 +29,7 @@ _MODULES = {
     "attacks": "attacks",
     "create_model": "experiment.build_model",
     "default_config": "config.resolve",
+    "derive": "config.following",
     "evaluate": "evaluation.interface",
     "export": "experiment.export",
     "from_torch": "attacks.pytorch",

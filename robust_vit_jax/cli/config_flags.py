@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable
 
 from robust_vit_jax.config.keys import KEYS, format_value
+from robust_vit_jax.config.parsers import boolean
 from robust_vit_jax.errors import UserError, unknown
 
 
@@ -33,7 +34,7 @@ def parse_overrides(arguments: list[str], flags: Iterable[str]) -> dict[str, str
         if not equals:
             if arguments and not arguments[0].startswith("--"):
                 value = arguments.pop(0)
-            elif name in KEYS and not isinstance(KEYS[name].default, bool):
+            elif name in KEYS and KEYS[name].parse is not boolean:
                 raise UserError(f"{flag} has no value. Write {flag}=VALUE.")
             else:
                 value = "true"

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from robust_vit_jax.cli.cluster import start_jax
 from robust_vit_jax.cli.process import split_cpu
 from robust_vit_jax.config.derived import configured_network
+from robust_vit_jax.config.keys import PERMISSIONS
 from robust_vit_jax.config.resolve import default_workdir, load_config, resolve
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.markdown import accuracy_table, describe_checkpoint
@@ -71,6 +72,8 @@ def _config_and_workdir(flags: argparse.Namespace) -> tuple[ConfigDict, str]:
     if flags.workdir:
         with open_workdir(flags.workdir) as folder:
             if (saved := folder.saved_config()) is not None:
+                if flags.overrides.get("data.dir", saved.data.dir) != saved.data.dir:
+                    saved.update_from_flattened_dict(dict.fromkeys(PERMISSIONS, False))
                 return saved, flags.workdir
     raise UserError(
         "There is no config to run. Give --config=configs/quickstart.py, or the --workdir of an "

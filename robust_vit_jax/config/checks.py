@@ -8,7 +8,7 @@ from robust_vit_jax.models.catalog import AUTO
 from robust_vit_jax.models.custom import CUSTOM
 from robust_vit_jax.models.network import Network
 from robust_vit_jax.models.parts import named_parts
-from robust_vit_jax.models.preprocessing import Colours
+from robust_vit_jax.text import format_length
 from robust_vit_jax.threat import NORMS, checked_threat
 from robust_vit_jax.training.attacks import TRAINING_ATTACKS
 
@@ -26,6 +26,11 @@ def check_config(config: ConfigDict) -> None:
             "model.name=auto takes the architecture from pretrained weights. Set model.pretrained, "
             "or name a model."
         )
+    if not (config.data.image_size or config.model.pretrained):
+        raise UserError(
+            "data.image_size=0 takes the size from pretrained weights. Set model.pretrained, or "
+            "give a size."
+        )
     derived.configured_network(config)
     _check_threat(config)
 
@@ -33,7 +38,9 @@ def check_config(config: ConfigDict) -> None:
 def check_training(config: ConfigDict) -> None:
     """Runs the checks that apply only to training."""
     if config.model.name != CUSTOM and (network := derived.configured_network(config)):
-        _check_warmup(config, network)  # A mistake here should not wait for a download.
+        _check_ard(config, network)  # A mistake here should not wait for a download.
+        if config.model.patch_size or not config.model.pretrained:
+            _check_prm(config, network)
     _check_attack(config)
     _check_optimizer(config)
     _check_weight_perturbation(config)
@@ -50,9 +57,27 @@ def check_training(config: ConfigDict) -> None:
 
 def check_trainable(config: ConfigDict, network: Network, steps_per_epoch: int) -> None:
     """Runs the checks that need the network as the data and any pretrained weights make it."""
-    _check_warmup(config, network)
+    _check_ard(config, network)
+    _check_prm(config, network)
     named_parts(network, config.optimizer.freeze)
     _check_countable(config, network, steps_per_epoch)
+
+
+def check_new_run(config: ConfigDict) -> None:
+    """Refuses settings that cannot do what they say. A run that has started keeps its own."""
+    if config.optimizer.freeze and not (config.model.pretrained or config.model.module):
+        raise UserError(
+            "optimizer.freeze would keep random weights as they are. Set model.pretrained, or "
+            "freeze nothing."
+        )
+    reach, eps = config.attack.steps * config.attack.step_size, config.threat.eps
+    steps_matter = TRAINING_ATTACKS[config.attack.name].takes_step_size
+    if config.method != "natural" and steps_matter and reach < eps * (1 - 1e-6):
+        raise UserError(
+            f"The training attack moves at most {format_length(reach)}, less than ε = "
+            f"{format_length(eps)}. Raise attack.steps or attack.step_size, or leave the step size "
+            "to follow ε."
+        )
 
 
 def check_divides(config: ConfigDict, devices: int) -> None:
@@ -92,10 +117,10 @@ def _check_data(config: ConfigDict) -> None:
         raise UserError("data.name=folder needs data.dir. Set it to your folder of images.")
     if data.name == "digits" and data.dir:
         raise UserError("data.dir is set, but digits are built in. Set data.name=folder to use it.")
-    if derived.configured_colours(config) != Colours() and data.name not in ("folder", "arrays"):
+    if 0 < data.resized_size < data.image_size:
         raise UserError(
-            f"data.background and data.bit_depth are for image folders and Pillow images, not for "
-            f"{data.name}. Leave them out."
+            f"data.resized_size={data.resized_size} is less than data.image_size="
+            f"{data.image_size}, which is cropped from it. Raise it, or leave it out."
         )
     if config.eval.checkpoint == "best" and not data.holdout:
         raise UserError(
@@ -106,9 +131,9 @@ def _check_data(config: ConfigDict) -> None:
 
 def _check_threat(config: ConfigDict) -> None:
     norm, eps = config.threat.norm, config.threat.eps
-    checked_threat(norm, eps, 3 * config.data.image_size**2, "threat.eps")
+    checked_threat(norm, eps, derived.image_values(config), "threat.eps")
     for radius in config.eval.curve:
-        checked_threat(norm, radius, 3 * config.data.image_size**2, "eval.curve")
+        checked_threat(norm, radius, derived.image_values(config), "eval.curve")
     if config.eval.curve and not config.eval.curve_attacks:
         raise UserError("eval.curve has no attack to run. Name one in eval.curve_attacks.")
     for section in ("attack", "eval"):
@@ -120,14 +145,12 @@ def _check_threat(config: ConfigDict) -> None:
             )
 
 
-def _check_warmup(config: ConfigDict, network: Network) -> None:
-    if config.warmup.epochs and config.method != "natural":
-        _check_ard(config, network)
-        _check_prm(config, network)
+def _warms_up(config: ConfigDict, technique: str) -> bool:
+    return bool(config.warmup[technique] and config.warmup.epochs and config.method != "natural")
 
 
 def _check_ard(config: ConfigDict, network: Network) -> None:
-    if network.num_blocks or not config.warmup.ard:
+    if network.num_blocks or not _warms_up(config, "ard"):
         return
     cure = "Set warmup.ard=false, or warmup.epochs=0 for no warm-up at all."
     if config.model.name == CUSTOM:
@@ -140,10 +163,10 @@ def _check_ard(config: ConfigDict, network: Network) -> None:
 
 
 def _check_prm(config: ConfigDict, network: Network) -> None:
-    if not config.warmup.prm:
+    if not _warms_up(config, "prm"):
         return
     size, patch = config.data.image_size, derived.mask_patch_size(config, network)
-    from_model = patch == config.model.patch_size == derived.own_patch_size(config, network)
+    from_model = patch == config.model.patch_size == derived.own_patch_size(network)
     from_model &= not config.warmup.patch_size
     key = "model.patch_size" if from_model else "warmup.patch_size"
     if size % patch:

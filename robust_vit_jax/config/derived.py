@@ -5,6 +5,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.rules import SMALL_PATCH
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.catalog import AUTO, NETWORKS, make_network
 from robust_vit_jax.models.custom import CUSTOM, Custom
@@ -23,14 +24,14 @@ def model_sizes(config: ConfigDict) -> dict[str, Any]:
         **{size: model[size] or None for size in (*numbers, "norm_eps", "enlarged_size")},
         **{word: None if model[word] == "auto" else model[word] for word in words},
         "patch_size": model.patch_size or None if has_patches else None,
-        "image_size": config.data.image_size,
+        "image_size": config.data.image_size or None,
     }
 
 
 def configured_network(config: ConfigDict) -> Network | None:
     """Returns the config's network, with defaults where data or pretrained weights would decide.
 
-    It is None for `model.name=auto`, of which nothing is known until the weights are read.
+    It is None if the weights decide the architecture or the image size.
     """
     if (config.model.name == CUSTOM) != bool(config.model.module):
         raise UserError(
@@ -39,9 +40,14 @@ def configured_network(config: ConfigDict) -> Network | None:
         )
     if config.model.module:
         return Custom(config.data.image_size)
-    if config.model.name == AUTO:
+    if config.model.name == AUTO or not config.data.image_size:
         return None
-    return make_network(config.model.name, **model_sizes(config))
+    sizes, named = model_sizes(config), NETWORKS[config.model.name]
+    if isinstance(named, Transformer) and config.model.pretrained and not sizes["patch_size"]:
+        side = config.model.enlarged_size or config.data.image_size
+        likely = [named.patch_size] if side >= 4 * named.patch_size else []
+        sizes["patch_size"] = next(p for p in (*likely, SMALL_PATCH, 1) if side % p == 0)
+    return make_network(config.model.name, **sizes)
 
 
 def loss_depends_on_micro_batches(config: ConfigDict, network: Network | None = None) -> bool:
@@ -70,6 +76,11 @@ def configured_colours(config: ConfigDict) -> Colours:
     return Colours(config.data.background, config.data.bit_depth)
 
 
+def image_values(config: ConfigDict, channels: int = 3) -> int:
+    """Returns the number of values in an image, or an upper bound while its size is unknown."""
+    return int(channels * (config.data.image_size or 2**16) ** 2)
+
+
 def held_out_count(config: ConfigDict, available: int) -> int:
     """Returns how many of the available training images are held out."""
     return max(1, round(config.data.holdout * available)) if config.data.holdout else 0
@@ -85,14 +96,14 @@ def mask_patch_size(config: ConfigDict, network: Network | None) -> int:
     """Returns the side, in the pixels of the user's images, of the patches that PRM masks."""
     # The paper masks 4 pixels at 32×32 and 16 at 224×224, in Swin too.
     usual = 16 if config.data.image_size > 64 else 4
-    return int(config.warmup.patch_size or own_patch_size(config, network) or usual)
+    return int(config.warmup.patch_size or own_patch_size(network) or usual)
 
 
-def own_patch_size(config: ConfigDict, network: Network | None) -> int:
+def own_patch_size(network: Network | None) -> int:
     """Returns the side of the model's patches before any enlarging, or 0 if PRM cannot use them."""
-    if not (network and network.masks_own_patches and config.model.patch_size):
+    if not (isinstance(network, Transformer) and network.masks_own_patches):
         return 0
-    side, remainder = divmod(config.model.patch_size * network.image_size, network.side)
+    side, remainder = divmod(network.patch_size * network.image_size, network.side)
     return 0 if remainder else int(side)
 
 

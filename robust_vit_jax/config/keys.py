@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config import rules
 from robust_vit_jax.config.derived import loss_depends_on_micro_batches
 from robust_vit_jax.config.parsers import (
     Parser,
@@ -21,8 +22,10 @@ from robust_vit_jax.config.parsers import (
     several,
     text,
 )
+from robust_vit_jax.config.rules import Derived, unless_known
 from robust_vit_jax.data.randaugment import MAX_MAGNITUDE
 from robust_vit_jax.data.transforms import CROPS
+from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.evaluation.attack_names import (
     DEFAULT_ATTACKS,
     DEFAULT_CURVE_ATTACKS,
@@ -66,6 +69,9 @@ _IF_SAME_LOSS = Change(
     lambda config: not loss_depends_on_micro_batches(config),
 )
 CHECKPOINT_CHOICES = ("auto", "best", "last")
+# What a run was allowed on its own images does not carry over to others.
+PERMISSIONS = ("data.skip_files", "eval.allow_training_images")
+_SPLITS = ("content", "position")
 _SIDE = 8192  # The longest side of an image, in pixels.
 
 
@@ -85,6 +91,8 @@ def _attacks(value: Any) -> str:
 
 def format_value(key: str, value: Any) -> str:
     """Formats a key's value as it is written on the command line."""
+    if isinstance(value, Derived):
+        return value.shown
     if key in ("threat.eps", "attack.step_size"):
         return exact_length(value)
     if isinstance(value, tuple):
@@ -92,6 +100,24 @@ def format_value(key: str, value: Any) -> str:
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def parse_value(name: str, value: Any) -> Any:
+    """Returns a value in its key's type, or raises a UserError that says what the key takes."""
+    if name not in KEYS:
+        # A key in the wrong section is a likelier mistake than a large misspelling.
+        leaf = name.rpartition(".")[2]
+        same_leaf = [key for key in KEYS if key.rpartition(".")[2] == leaf]
+        if len(same_leaf) == 1:
+            raise UserError(f"Unknown config key {name!r}. Did you mean {same_leaf[0]!r}?")
+        raise UserError(f"{unknown('config key', name, KEYS)} --keys lists them.")
+    parser = KEYS[name].parse
+    try:
+        return parser(value)
+    except UserError as error:
+        raise UserError(f"{name}: {error}") from error
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{name} is {value!r}, but must be {parser.__doc__}.") from error
 
 
 def changeable_keys(config: ConfigDict, *, training: bool) -> set[str]:
@@ -119,6 +145,8 @@ KEYS = {
         f"Training method: {', '.join(OBJECTIVES)}. at is standard adversarial training."),
     "beta": Key(6.0, number(), FIXED, "Weight β of the KL divergence in TRADES and MART."),
     "objective": Key("", text, FIXED, "Name of a loss function given in Python. rv.train sets it."),
+    "derived": Key((), several(_name), FREE,
+        "The keys whose values the program chose, which a resumed run keeps. The program sets it."),
     "label_smoothing": Key(0.0, number(0, 0.9), FIXED,
         "Fraction of each label that the training loss spreads over all classes."),
     "ema_decay": Key(0.0, number(0, 1), FIXED, "Decay of the weights' exponential moving average "
@@ -137,12 +165,13 @@ KEYS = {
     "model.name": Key("deit_tiny", one_of("model name", (*NETWORKS, AUTO, CUSTOM)), FIXED,
         f"Architecture: auto for that of model.pretrained, or {', '.join(NETWORKS)}."),
     "model.module": Key("", text, FIXED, "Describes a Flax module from Python. rv.train sets it."),
-    "model.patch_size": Key(4, integer(0, _SIDE), FIXED,
-        "Side of a transformer's patches, in pixels. 0 uses that of the pretrained weights."),
+    "model.patch_size": Key(Derived("4 or 0", rules.patch_size), integer(0, _SIDE), FIXED,
+        "Side of a transformer's patches, in pixels. 0 uses that of the pretrained weights, or of "
+        "model.name. The default is 4 only without such weights, for images of up to 64 pixels."),
     "model.pretrained": Key("", text, FIXED,
         "Pretrained weights: a Hugging Face Hub name, a folder, a file or a work directory."),
     "model.new_head": Key(False, boolean, FIXED,
-        "Replaces the pretrained weights' head even if it has the right number of classes."),
+        "Replaces the pretrained weights' head even for the classes that it has."),
     "model.enlarged_size": Key(0, integer(0, _SIDE), FIXED, "Side to which the model enlarges its "
         "input, so that ε stays on data.image_size's pixels. 0 uses the weights' own, or none."),
     "model.width": Key(0, integer(0, 2**16), FIXED,
@@ -174,22 +203,32 @@ KEYS = {
         "The folder of images, their CSV file or parquet files, or the data directory of TFDS."),
     "data.label_column": Key("", text, FREE,
         "Column of a CSV or parquet file that holds the labels. Empty finds it by a usual name."),
-    "data.image_size": Key(32, integer(1, _SIDE), FIXED, "Side of the model's input, in pixels."),
+    "data.classes": Key("", text, FREE, "Order of the pretrained weights' classes: sorted "
+        "(torchvision), natural (timm, and numbers), dataset, or a file with a name on each line."),
+    "data.skip_files": Key(unless_known(False, "false"), boolean, FREE,
+        "Goes on without files that have no label, and training images that cannot be read."),
+    "data.image_size": Key(32, integer(0, _SIDE), FIXED,
+        "Side of the model's input, in pixels. 0 uses that of the pretrained weights."),
     "data.resize": Key("auto", one_of("resize", ("auto", "square", "crop")), FIXED,
         "square resizes the whole image, and crop takes ImageNet's centre crop. auto follows "
         "pretrained weights that are used at their own size, and is square otherwise."),
+    "data.resized_size": Key(0, integer(0, 2 * _SIDE), FIXED, "Side to which an image is resized "
+        "before its centre crop. 0 follows data.resize, whose crop takes 224 of 256 pixels."),
     "data.interpolation": Key("auto", one_of("interpolation", ("auto", "bilinear", "bicubic")),
         FIXED, "Filter for resizing: bilinear, bicubic, or auto for that of data.resize."),
-    "data.background": Key("", colour, FIXED,
-        "Colour behind transparent pixels, such as white or #808080. Empty drops transparency."),
-    "data.bit_depth": Key(16, integer(1, 16), FIXED,
-        "Number of bits that the pixels of 16-bit greyscale files really use."),
+    "data.background": Key(unless_known("auto", "auto"), colour, TO_EVALUATE,
+        "Colour behind transparent pixels, such as #808080. auto is white, or black behind white "
+        "ink. none drops the transparency. A run that starts from another's weights inherits it."),
+    "data.bit_depth": Key(0, integer(0, 16), TO_EVALUATE, "Number of bits that the pixels of "
+        "16-bit files really use. 0 inherits it, or takes 16 and asks if an image is too dark."),
     "data.train_limit": Key(0, integer(), FIXED,
         "Uses a random sample of this many training images. 0 uses all."),
     "data.holdout": Key(0.1, number(0, 0.9), FIXED,
         "Fraction of the training images held out to choose the best checkpoint. 0 holds none."),
     "data.split_seed": Key(0, integer(), FIXED,
         "Seed of the data splits and subsets, so that they stay the same when seed changes."),
+    "data.split_by": Key(Derived("content", rules.split_by), one_of("split", _SPLITS), FIXED,
+        "What decides the side of an image in a split: its content, or for digits its position."),
     "data.mean": Key((), several(number(0, 1)), FIXED,
         "Mean of each channel, for normalisation. Empty uses the pretrained weights', or 0.5."),
     "data.std": Key((), several(number(0.001, 1)), FIXED,
@@ -223,15 +262,16 @@ KEYS = {
 
     "threat.norm": Key("linf", one_of("norm", NORMS), TO_EVALUATE,
         f"Norm that bounds the perturbation: {', '.join(NORMS)}."),
-    "threat.eps": Key(8 / 255, number(), TO_EVALUATE,
-        "Largest norm ε of a perturbation, for pixels in [0, 1]."),
+    "threat.eps": Key(Derived("8/255", rules.radius), number(), TO_EVALUATE,
+        "Largest norm ε of a perturbation, for pixels in [0, 1]. Only linf has a default."),
     "attack.name": Key("pgd", one_of("training attack", TRAINING_ATTACKS), FIXED,
         f"Attack that makes the training examples: {', '.join(TRAINING_ATTACKS)}."),
-    "attack.steps": Key(10, integer(1, 10_000), FIXED, "Number of steps of the training attack."),
-    "attack.step_size": Key(2 / 255, number(), FIXED,
-        "Step size α of PGD in training. APGD and N-FGSM derive their step sizes from ε."),
+    "attack.steps": Key(Derived("10", rules.attack_steps), integer(1, 10_000), FIXED,
+        "Number of steps of the training attack. The default is 1 for an attack of one step."),
+    "attack.step_size": Key(Derived("ε/4", rules.step_size), number(), FIXED, "Step size α of PGD "
+        "in training. With fewer than 10 steps, the default is 2.5ε/steps, and at most 1.25ε."),
 
-    "warmup.epochs": Key(10.0, number(), FIXED,
+    "warmup.epochs": Key(Derived("epochs/4", lambda config: config.epochs / 4), number(), FIXED,
         "Epochs over which the rate p of ARD and PRM falls from 1 to 0. 0 turns the warm-up off."),
     "warmup.ard": Key(True, boolean, FIXED,
         "Attention Random Dropping: the attack's gradient skips the attention of random blocks."),
@@ -250,14 +290,16 @@ KEYS = {
 
     "optimizer.name": Key("sgd", one_of("optimizer", ("sgd", "adamw")), FIXED,
         "Optimiser: sgd, with momentum, or adamw."),
-    "optimizer.lr": Key(0.1, number(), FIXED, "Peak learning rate."),
+    "optimizer.lr": Key(Derived("0.1", rules.learning_rate), number(), FIXED,
+        "Peak learning rate. For AdamW, the default is 0.001, or 0.0001 from pretrained weights."),
     "optimizer.schedule": Key("drops", one_of("schedule", ("drops", "cosine", "cyclic")), FIXED,
         "Learning-rate schedule: drops (step decay), cosine, or cyclic (one triangular cycle)."),
     "optimizer.warmup_epochs": Key(0.0, number(), FIXED,
         "Epochs over which the learning rate rises. 0 means none, or half of a cyclic run."),
     "optimizer.final_lr": Key(0.0, number(), FIXED,
         "Learning rate at the end of a cosine or cyclic schedule."),
-    "optimizer.lr_drops": Key((35, 38), several(integer(1)), FIXED,
+    "optimizer.lr_drops": Key(Derived("35/40 and 38/40 of epochs", rules.lr_drops),
+        several(number()), FIXED,
         "Epochs after each of which the drops schedule divides the learning rate by 10."),
     "optimizer.momentum": Key(0.9, number(0, 1), FIXED, "Momentum of SGD, or β₁ of AdamW."),
     "optimizer.nesterov": Key(False, boolean, FIXED, "Gives SGD Nesterov momentum."),
@@ -275,8 +317,8 @@ KEYS = {
         "Attacks on the test set, such as pgd20,autoattack. Empty measures natural accuracy only."),
     "eval.limit": Key(0, integer(), FREE,
         "Evaluates a random sample of this many test images. 0 evaluates all."),
-    "eval.whole_folder": Key(False, boolean, FREE,
-        "Tests every image of a folder that has no test split, unless it is the run's own."),
+    "eval.allow_training_images": Key(unless_known(False, "false"), boolean, FREE,
+        "Accepts a test set that holds images that the model was trained on, or may hold them."),
     "eval.subset": Key("", text, FREE, "A file that lists the test images, by name or by index."),
     "eval.curve": Key((), several(number()), FREE, "Values of ε at which accuracy is plotted."),
     "eval.curve_attacks": Key(",".join(DEFAULT_CURVE_ATTACKS), _attacks, FREE,

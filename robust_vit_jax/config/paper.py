@@ -1,20 +1,31 @@
 """The experiments of Mo et al. (2022), from which the shipped configs choose."""
 
+from operator import attrgetter
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.config.resolve import with_defaults
+from robust_vit_jax.config.rules import Derived
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.models.catalog import NETWORKS
 from robust_vit_jax.models.preprocessing import CIFAR10, IMAGENET
+
+
+def _while(key: str, setting: Any, value: Any) -> Derived:
+    """Returns a value that gives way to the default if `key` gets another setting."""
+    return Derived("", lambda config: value if attrgetter(key)(config) == setting else None)
+
+
+def _of_ten_epochs(*epochs: int) -> Derived:
+    return Derived("", lambda config: [config.epochs * epoch / 10 for epoch in epochs])
+
 
 _AT_224 = {
     "data.image_size": 224,
     "data.resize": "square",
     "data.mean": IMAGENET[0],
     "data.std": IMAGENET[1],
-    "model.patch_size": 16,
 }
 # Each entry holds what differs from the defaults, which are the recipe for CIFAR-10.
 _DATASETS: dict[str, dict[str, Any]] = {
@@ -26,10 +37,10 @@ _DATASETS: dict[str, dict[str, Any]] = {
         "data.name": "imagenet2012",
         "epochs": 10,
         "batch_size": 512,
-        "threat.eps": 4 / 255,
-        "attack.steps": 5,
-        "warmup.epochs": 2,
-        "optimizer.lr_drops": (5, 7),
+        "threat.eps": _while("threat.norm", "linf", 4 / 255),
+        "attack.steps": _while("attack.name", "pgd", 5),
+        "warmup.epochs": Derived("", lambda config: config.epochs / 5),
+        "optimizer.lr_drops": _of_ten_epochs(5, 7),
     },
 }
 _IMAGENET_1K = {
@@ -60,7 +71,10 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "mart": {"method": "mart"},
     "released": {"warmup.draws": "released"},
 }
-_RELEASED_IMAGENET = {"attack.step_size": 1 / 255, "optimizer.lr_drops": (5, 8)}
+_RELEASED_IMAGENET = {
+    "attack.step_size": Derived("", lambda config: config.threat.eps / 4),
+    "optimizer.lr_drops": _of_ten_epochs(5, 8),
+}
 
 
 def paper_config(dataset: str, model: str, variants: str = "") -> ConfigDict:
@@ -98,30 +112,37 @@ def paper_config(dataset: str, model: str, variants: str = "") -> ConfigDict:
         del offered["ard"], offered["prm"]
     values = {
         **_DATASETS[dataset],
-        **_for_family(family, dataset),
+        **_for_model(model, dataset),
         "model.name": model,
         "model.pretrained": _IMAGENET_1K[model],
         "data.holdout": 0,  # The paper trains on every image and reports the last epoch.
         "eval.attacks": "pgd20,cw20,pgd100,autoattack",
     }
     if dataset == "cifar10":
-        offered["l2"] = {"threat.norm": "l2", "threat.eps": 0.5, "attack.step_size": 0.125}
+        offered["l2"] = {"threat.norm": "l2", "threat.eps": _while("threat.norm", "l2", 0.5)}
     if dataset == "imagenet":
         values |= offered.get("in21k", {})
         offered["released"] = offered["released"] | _RELEASED_IMAGENET
-    return resolve(values | _combine(words, offered))
+    values |= _combine(words, offered)
+    if dataset != "imagenet":  # The paper keeps no row, although ImageNet has Imagenette's classes.
+        values["model.new_head"] = _while("model.pretrained", values["model.pretrained"], True)
+    return with_defaults(values)
 
 
-def _for_family(family: str, dataset: str) -> dict[str, Any]:
-    """Returns the keys that the recipe sets for a model family."""
-    small = dataset == "cifar10"
+def _for_model(model: str, dataset: str) -> dict[str, Any]:
+    """Returns the keys that the recipe sets for a model's family."""
+    family, small = NETWORKS[model].family, dataset == "cifar10"
     if family == "resnet":
         return {**_VARIANTS["vanilla"], "model.stem": "cifar" if small else "imagenet"}
-    if family == "swin":
-        # The paper has no Swin at 32×32. These sizes give stages of 16, 8, 4 and 2 tokens a side.
-        patch, window = (2, 4) if small else (4, 7)
-        return {"model.patch_size": patch, "model.window_size": window, "optimizer.momentum": 0.5}
-    return {}
+    if family != "swin":
+        return {"model.patch_size": _while("model.name", model, 4 if small else 16)}
+    # The paper has no Swin at 32×32. These sizes give stages of 16, 8, 4 and 2 tokens a side.
+    patch, window = (2, 4) if small else (4, 7)
+    return {
+        "model.patch_size": _while("model.name", model, patch),
+        "model.window_size": window,
+        "optimizer.momentum": _while("optimizer.name", "sgd", 0.5),
+    }
 
 
 def _combine(words: list[str], offered: dict[str, dict[str, Any]]) -> dict[str, Any]:

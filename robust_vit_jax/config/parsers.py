@@ -92,5 +92,8 @@ def one_of(kind: str, options: Collection[str]) -> Parser:
 
 
 def colour(value: Any) -> str:
-    """a colour, such as white or #808080"""
-    return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(value)) if text(value) else ""
+    """auto, none or a colour, such as white or #808080"""
+    word = text(value).lower()
+    if word in ("", "auto", "none"):
+        return word
+    return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(word))

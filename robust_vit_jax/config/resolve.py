@@ -1,5 +1,6 @@
 """Makes a complete and checked config, from the defaults, a config file and overrides."""
 
+import copy
 import inspect
 import os
 import runpy
@@ -9,22 +10,27 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from flax import traverse_util
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from robust_vit_jax.config.checks import check_config, check_training
-from robust_vit_jax.config.keys import KEYS
+from robust_vit_jax.config.following import Follower
+from robust_vit_jax.config.keys import KEYS, parse_value
+from robust_vit_jax.config.rules import Derived, no_radius
 from robust_vit_jax.errors import UserError, failure, first_line, unknown
 
 Config: TypeAlias = ConfigDict | Mapping[str, Any]
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+# In these keys, 0 stands for a value that follows from the weights or the network.
+_ZERO_IS_DERIVED = ("data.image_size", "data.bit_depth", "model.patch_size", "warmup.patch_size")
 
 
 def default_config() -> ConfigDict:
     """Returns a new config with the default of every key, to be changed as needed.
 
     The defaults are the paper's recipe for CIFAR-10, applied to DeiT-Ti and the built-in digits.
+    Some follow other keys until you assign them, as the step size follows ε.
 
     Returns:
         The config, as an `ml_collections.ConfigDict`. docs/keys.md lists its keys.
@@ -35,7 +41,7 @@ def default_config() -> ConfigDict:
         >>> config.method, config.attack.steps
         ('at', 10)
     """
-    return _nest({name: key.default for name, key in KEYS.items()})
+    return with_defaults({})
 
 
 def flatten(config: Config) -> dict[str, Any]:
@@ -51,39 +57,69 @@ def resolve(
 
     A program calls this once, and passes the result on. `training` adds the checks of the recipe.
     """
-    defaults = {name: key.default for name, key in KEYS.items()}
-    resolved = parse({**defaults, **flatten(config), **(overrides or {})})
+    fields = _fields(copy.deepcopy(config))
+    _check_radius(fields, overrides or {})
+    for name, value in (overrides or {}).items():
+        if isinstance(fields.get(name), FieldReference) and not isinstance(value, Derived):
+            fields[name].set(parse_value(name, value), type_safe=False)  # Others may refer to it.
+        else:
+            fields[name] = value
+    following = with_defaults(fields)
+    resolved = parse(flatten(following))
+    resolved.derived = tuple(
+        name
+        for name, field in _fields(following).items()
+        if (_follows(field) and name != "threat.eps")  # An evaluation may choose another threat.
+        or (name in _ZERO_IS_DERIVED and not resolved[name])
+    )
     check_config(resolved)
     if training:
         check_training(resolved)
     return resolved
 
 
+def with_defaults(values: Mapping[str, Any]) -> ConfigDict:
+    """Returns the config of those dotted keys and all others, in which derived values follow."""
+    fields = {name: key.default for name, key in KEYS.items()} | dict(values)
+    for name, field in fields.items():
+        if isinstance(field, Derived):
+            fields[name] = Follower(name, field.function, None)
+    config = _nest(fields)
+    for field in filter(_follows, fields.values()):
+        field.config = config
+    return config
+
+
+def _follows(field: Any) -> bool:
+    return isinstance(field, Follower) and field.function is not None
+
+
+def _fields(config: Config, prefix: str = "") -> dict[str, Any]:
+    """Returns a config's fields by dotted key, with references in place of their values."""
+    lazy = isinstance(config, ConfigDict)
+    fields: dict[str, Any] = {}
+    for name, field in config.items(**{"preserve_field_references": True} if lazy else {}):
+        is_section = isinstance(field, ConfigDict | Mapping)
+        fields |= _fields(field, f"{prefix}{name}.") if is_section else {f"{prefix}{name}": field}
+    return fields
+
+
+def _check_radius(fields: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """Refuses overrides that change the norm, and would leave it the radius of another."""
+    if "threat.norm" in overrides and "threat.eps" not in overrides:
+        old, new = fields.get("threat.norm", "linf"), overrides["threat.norm"]
+        if old != str(new).lower() and not _follows(fields.get("threat.eps")):
+            raise no_radius(parse_value("threat.norm", new))
+
+
 def parse(values: Mapping[str, Any]) -> ConfigDict:
     """Returns the config of those dotted keys, with each value in its key's type."""
-    return _nest({name: _parse(name, value) for name, value in values.items()})
+    return _nest({name: parse_value(name, value) for name, value in values.items()})
 
 
 def _nest(values: Mapping[str, Any]) -> ConfigDict:
     # Without type safety, "8/255" may stand for a float until `resolve` parses it.
     return ConfigDict(traverse_util.unflatten_dict(dict(values), sep="."), type_safe=False)
-
-
-def _parse(name: str, value: Any) -> Any:
-    if name not in KEYS:
-        # A key in the wrong section is a likelier mistake than a large misspelling.
-        leaf = name.rpartition(".")[2]
-        same_leaf = [key for key in KEYS if key.rpartition(".")[2] == leaf]
-        if len(same_leaf) == 1:
-            raise UserError(f"Unknown config key {name!r}. Did you mean {same_leaf[0]!r}?")
-        raise UserError(f"{unknown('config key', name, KEYS)} --keys lists them.")
-    parser = KEYS[name].parse
-    try:
-        return parser(value)
-    except UserError as error:
-        raise UserError(f"{name}: {error}") from error
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{name} is {value!r}, but must be {parser.__doc__}.") from error
 
 
 def load_config(path: str | os.PathLike[str]) -> ConfigDict:

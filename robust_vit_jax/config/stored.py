@@ -12,6 +12,15 @@ _BEFORE_THE_KEY_EXISTED = {
     "min_epoch_steps": 0,
     "checkpoint_minutes": 30.0,
     "objective": "",
+    # These were constants. The command that started such a run still resumes it with those.
+    "derived": (
+        *("attack.name", "attack.steps", "attack.step_size", "optimizer.lr", "optimizer.final_lr"),
+        *("optimizer.lr_drops", "optimizer.warmup_epochs", "optimizer.weight_decay"),
+        *("optimizer.momentum", "warmup.epochs", "warmup.eps_epochs", "warmup.patch_size"),
+        *("model.patch_size", "model.new_head", "data.image_size", "data.crop_padding"),
+        *("data.background", "data.bit_depth", "data.split_by", "data.skip_files"),
+        "eval.allow_training_images",
+    ),
     "label_smoothing": 0.0,
     "ema_decay": 0.0,
     "layout": "auto",
@@ -29,7 +38,11 @@ _BEFORE_THE_KEY_EXISTED = {
     "model.pooling": "auto",
     "model.norm_eps": 0.0,
     "data.label_column": "",
+    "data.classes": "",
+    "data.skip_files": True,
+    "data.split_by": "position",
     "data.resize": "auto",
+    "data.resized_size": 0,
     "data.interpolation": "auto",
     "data.background": "",
     "data.bit_depth": 16,
@@ -54,7 +67,7 @@ _BEFORE_THE_KEY_EXISTED = {
     "optimizer.layer_decay": 1.0,
     "optimizer.freeze": (),
     "optimizer.beta2": 0.999,
-    "eval.whole_folder": False,
+    "eval.allow_training_images": True,
     "eval.subset": "",
     "eval.curve": (),
     "eval.curve_attacks": "autoattack_fast",
@@ -72,6 +85,11 @@ def upgrade(stored: Mapping[str, Any]) -> dict[str, Any]:
     values = flatten(stored)
     if values.get("model.pretrained"):  # Before data.resize, the weights' own crop was not used.
         values.setdefault("data.resize", "square")
+    if "derived" not in values and not (
+        values.get("model.patch_size") or values.get("warmup.patch_size")
+    ):  # PRM then ignored the size of the weights' own patches.
+        values["warmup.patch_size"] = 16 if values.get("data.image_size", 0) > 64 else 4
+    values.pop("eval.whole_folder", None)
     values = _BEFORE_THE_KEY_EXISTED | values
     if missing := [name for name in KEYS if name not in values]:
         raise ValueError(f"it lacks the key {missing[0]}")

@@ -33,14 +33,14 @@ class Split:
         indices: the indices, within the source, of the examples of this split.
         name: returns the name of example i, if the source has names.
         labels: the label of each example of the source, if they are known without reading it.
-        loses_transparency: returns whether reading example i drops an alpha channel that matters.
+        digests: the `image_digest` of each example of the source, once the split has been read.
     """
 
     read: Callable[[int], Example]
     indices: np.ndarray
     name: Callable[[int], str] | None = None
     labels: np.ndarray | None = None
-    loses_transparency: Callable[[int], bool] | None = None
+    digests: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -72,12 +72,10 @@ class Dataset:
 
     Attributes:
         fingerprint: a string that changes with the training data, but not with its location.
-        sampled_test: whether the test set is a sample of the source. If so, adding or removing
-            images changes which of them are test images.
+        sampled_test: whether the test set is a sample of the source. A reader draws it by position.
         medium: where the images are stored: `memory`, `disk` or `bucket`.
         ignored: the files that are neither images nor known system or annotation files.
-        named_for_testing: whether the folder that the test set was sampled from has the name of a
-            test folder, such as `val`.
+        numbered: whether the source itself gives each class its number.
         by_extension: lists the folder again as some stored runs did; see `list_images`.
     """
 
@@ -89,11 +87,11 @@ class Dataset:
     sampled_test: bool = False
     medium: str = "disk"
     ignored: Sequence[str] = ()
-    named_for_testing: bool = False
+    numbered: bool = False
     by_extension: Callable[[], "Dataset"] | None = None
 
     def all_for_testing(self) -> "Dataset":
-        """Undoes the sampling of a test set, for a model that has seen none of these images."""
+        """Undoes the sampling of a test set."""
         every = np.union1d(self.train.indices, self.test.indices)
         return dataclasses.replace(self, test=self.test.only(every), sampled_test=False)
 

@@ -9,7 +9,8 @@ from PIL import ExifTags, Image
 
 from robust_vit_jax.data.dataset import UnreadableImage
 from robust_vit_jax.errors import first_line, is_outage, outage
-from robust_vit_jax.models.preprocessing import Colours
+from robust_vit_jax.models.preprocessing import Colours, UnknownDepth
+from robust_vit_jax.text import printable
 
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -30,13 +31,6 @@ def is_image(path: str) -> bool:
             raise
         return False
     return True
-
-
-def loses_transparency(path: str, colours: Colours) -> bool:
-    """Returns whether decoding drops transparency that matters. The file must be readable."""
-    with open(path, "rb") as file:
-        # A JPEG has no transparency, and Pillow refuses some JPEGs that simplejpeg reads.
-        return not file.peek(2).startswith(_JPEG_MAGIC) and colours.loses_transparency(_open(file))
 
 
 def read_image(path: str, colours: Colours = Colours()) -> np.ndarray:
@@ -67,6 +61,8 @@ def decode(
         raise UnreadableImage(name, "it is in no known format") from error
     except Image.DecompressionBombError as error:
         raise UnreadableImage(name, _TOO_LARGE) from error
+    except UnknownDepth as error:
+        raise UnknownDepth(f"{printable(name)}: {error}") from error
     except Exception as error:  # A damaged file can make Pillow raise nearly anything.
         raise UnreadableImage(name, first_line(error)) from error
     return pixels

@@ -8,6 +8,7 @@ import functools
 import struct
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ class Extra:
 
     split: Split
     fingerprint: str
+    ignored: Sequence[str] = ()
     in_memory: bool = False
     rows: int = 0
 
@@ -112,7 +114,7 @@ def _load_npz(file: Path, classes: int) -> Extra:
 
     fingerprint = f"{members['image'].CRC:08x}{members['label'].CRC:08x}"
     split = Split(read, np.arange(len(numbers)), labels=numbers)
-    return Extra(split, fingerprint, not isinstance(pixels, np.memmap))
+    return Extra(split, fingerprint, in_memory=not isinstance(pixels, np.memmap))
 
 
 @dataclasses.dataclass

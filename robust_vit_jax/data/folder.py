@@ -11,7 +11,6 @@ from robust_vit_jax.data.labels import match_names
 from robust_vit_jax.data.listing import as_split, fingerprint, list_images, subfolders
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
-from robust_vit_jax.runtime.console import log
 
 
 def load_folder(
@@ -71,18 +70,17 @@ def load_folder(
         fingerprint=fingerprint(listing, train),
         sampled_test=not test_root,
         ignored=ignored,
-        named_for_testing=train_root.absolute().name.lower() in TEST_FOLDERS,
         by_extension=functools.partial(load_folder, directory, seed, training, True, colours),
     )
 
 
-def load_classes(root: Path, class_names: tuple[str, ...], colours: Colours) -> tuple[Split, str]:
-    """Returns the images in folders that are named after known classes, and their fingerprint."""
+def load_classes(
+    root: Path, class_names: tuple[str, ...], colours: Colours
+) -> tuple[Split, str, list[str]]:
+    """Returns the images in folders of known classes, their fingerprint and the ignored files."""
     listing = list_images(root, _known_labels(root, class_names))
-    if listing.ignored:
-        log.warning("%d files are ignored, such as %r.", len(listing.ignored), listing.ignored[0])
     split = as_split(root, listing, colours)
-    return split, fingerprint(listing, split)
+    return split, fingerprint(listing, split), listing.ignored
 
 
 def _find_split_folders(root: Path, training: bool) -> tuple[Path, Path | None]:

@@ -27,7 +27,7 @@ class Arrays(NamedTuple):
 def load_arrays(arrays: Arrays, seed: int, colours: Colours = Colours()) -> Dataset:
     """Checks the arrays and returns their dataset. Without test images, `seed` samples some."""
     images, labels, test_images, test_labels, class_names = arrays
-    images, labels, transparent = _checked(images, labels, "", colours)
+    images, labels = _checked(images, labels, "", colours)
     names = _class_names(labels, class_names)
     channels = max(image.shape[-1] for image in images)
     numbers = _label_numbers(labels, names, "labels")
@@ -39,29 +39,28 @@ def load_arrays(arrays: Arrays, seed: int, colours: Colours = Colours()) -> Data
             f"No image has the label {empty[0]}. Number the classes from 0 without gaps, or give "
             "class_names if that class is meant to be empty."
         )
-    train = _split(images, numbers, channels, transparent)
+    train = _split(images, numbers, channels)
     sampled = test_images is None and test_labels is None
     if sampled:
         train, test = sample_test_set(train, seed)
     else:
-        test_images, test_labels, transparent = _checked(test_images, test_labels, "test_", colours)
+        test_images, test_labels = _checked(test_images, test_labels, "test_", colours)
         if max(image.shape[-1] for image in test_images) > channels:
             raise UserError("test_images are in colour but images are grey. Convert one of them.")
         test_numbers = _label_numbers(test_labels, names, "test_labels")
-        test = _split(test_images, test_numbers, channels, transparent)
+        test = _split(test_images, test_numbers, channels)
     digest = hashlib.sha256(repr((names, numbers[train.indices].tolist())).encode())
     for index in train.indices:
         digest.update(repr(images[index].shape).encode() + images[index].tobytes())
-    return Dataset(train, test, names, channels, digest.hexdigest(), sampled, medium="memory")
+    numbered = class_names is not None or labels.dtype.kind != "U"
+    facts = channels, digest.hexdigest(), sampled
+    return Dataset(train, test, names, *facts, medium="memory", numbered=numbered)
 
 
 def _checked(
     images: Any, labels: Any, prefix: str, colours: Colours
-) -> tuple[list[np.ndarray], np.ndarray, set[int]]:
-    """Checks images and labels, whose argument names start with `prefix`.
-
-    Returns the pixels, the labels, and the indices of the images that lost their transparency.
-    """
+) -> tuple[list[np.ndarray], np.ndarray]:
+    """Returns the pixels and the labels, whose arguments' names start with `prefix`."""
     if images is None or labels is None:
         raise UserError(f"Give both {prefix}images and {prefix}labels.")
     labels = np.asarray(labels)
@@ -81,8 +80,7 @@ def _checked(
             "label for each image."
         )
     pixels = [_pixels(image, f"{prefix}images[{i}]", colours) for i, image in enumerate(images)]
-    pillows = ((i, image) for i, image in enumerate(images) if isinstance(image, Image.Image))
-    return pixels, labels, {i for i, image in pillows if colours.loses_transparency(image)}
+    return pixels, labels
 
 
 def _pixels(image: Any, name: str, colours: Colours) -> np.ndarray:
@@ -133,12 +131,9 @@ def _label_numbers(labels: np.ndarray, names: tuple[str, ...], argument: str) ->
         ) from error
 
 
-def _split(
-    images: list[np.ndarray], labels: np.ndarray, channels: int, transparent: set[int]
-) -> Split:
+def _split(images: list[np.ndarray], labels: np.ndarray, channels: int) -> Split:
     def read(index: int) -> Example:
         image = images[index]
         return image if image.shape[-1] == channels else image.repeat(3, -1), int(labels[index])
 
-    indices = np.arange(len(labels))
-    return Split(read, indices, labels=labels, loses_transparency=transparent.__contains__)
+    return Split(read, np.arange(len(labels)), labels=labels)

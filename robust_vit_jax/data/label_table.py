@@ -65,7 +65,7 @@ def load_table(
     The result does not depend on the order of the rows.
     """
     images = _Images(table.parent)
-    rows = _labelled_rows(table, images, label_column)
+    rows, doubtful = _labelled_rows(table, images, label_column)
     # Of the spellings that differ only in case, the commonest names the class.
     counts = collections.Counter(row.label for row in rows)
     spelling = {caseless(label): label for label in sorted(counts, key=lambda k: (counts[k], k))}
@@ -102,13 +102,15 @@ def load_table(
         channels=3,
         fingerprint=hashlib.sha256(ascii(facts).encode()).hexdigest(),
         sampled_test=not test_name,
-        ignored=[str(table.parent / name) for name in unlisted],
-        named_for_testing=table.stem.lower() in TEST_FOLDERS,
+        ignored=[str(table.parent / name) for name in unlisted] + doubtful,
     )
 
 
-def _labelled_rows(table: Path, images: _Images, label_column: str) -> list[_Row]:
-    """Returns one row for each image that the table lists, or raises at the first faulty line."""
+def _labelled_rows(table: Path, images: _Images, label_column: str) -> tuple[list[_Row], list[str]]:
+    """Returns a row for each listed image, and the lines that may be rows or comments.
+
+    It raises at the first faulty line.
+    """
     lines, files = _read_lines(table, images)
     # Above the first image there may be a title, and then a header.
     column = [cells[files] for _, cells in lines]
@@ -148,14 +150,7 @@ def _labelled_rows(table: Path, images: _Images, label_column: str) -> list[_Row
         line, earlier = rows.setdefault(row.file, (number, row))
         if (caseless(earlier.label), earlier.split) != (caseless(row.label), split):
             raise UserError(f"{where} has another label or split on line {line}. Keep one of them.")
-    if doubtful:
-        log.warning(
-            "%s is no image, and its line starts with #, so it is skipped as a comment (%d in all)."
-            " If it is not one, correct the name or restore the file.",
-            doubtful[0],
-            len(doubtful),
-        )
-    return [row for _, row in rows.values()]
+    return [row for _, row in rows.values()], doubtful
 
 
 def _read_lines(table: Path, images: _Images) -> tuple[list[_Line], int]:

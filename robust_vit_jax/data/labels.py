@@ -1,27 +1,23 @@
 """Matches a dataset's class names to a model's labels."""
 
+import codecs
 import collections
 import importlib.util
+import re
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.errors import UserError, explain_read_errors
 
 LABEL_COLUMNS = ("label", "labels", "class", "category", "target")
-_USUAL_ORDER = "the model's 1,000 classes are taken to be ImageNet-1K's, in the usual order"
-_BY_NUMBER = "each class folder's name is taken to be the number of the model's logit for it"
+ORDERS = ("sorted", "natural", "dataset")
 
 
 def unicode_nfc(name: str) -> str:
     """Returns a name with composed accents, since macOS decomposes them in file names."""
     return unicodedata.normalize("NFC", name)
-
-
-class Match(NamedTuple):
-    """The model's label, or None, for each name, and any assumption that the match rests on."""
-
-    labels: list[int | None]
-    guess: str | None = None
 
 
 def match_names(names: Sequence[str], known: Sequence[str]) -> list[int | None]:
@@ -45,30 +41,72 @@ def caseless(name: str) -> str:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
-def find_classes(names: Sequence[str], model_names: Sequence[str], *, named: bool) -> Match:
-    """Returns the model's label for each of a dataset's class names.
+def in_order(names: Sequence[str], order: str) -> list[str]:
+    """Returns class names as torchvision numbers them (`sorted`), as timm does, or as they are."""
 
-    The names are tried as the model's class names, then as ImageNet-1K wnids if the model has those
-    1,000 classes, and then as label numbers if there is one for every class. If `named` is false,
-    the model has no class names, and `model_names` only numbers its logits.
+    def natural(name: str) -> list[int | str]:
+        parts = re.split(r"(\d+)", name.lower())
+        return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+    if order == "dataset":
+        return list(names)
+    return sorted(names, key=natural if order == "natural" else None)
+
+
+def read_class_names(file: str, count: int) -> tuple[str, ...]:
+    """Reads the file of `data.classes`, which has a line for each of `count` logits."""
+    cure = f"Set data.classes to {', '.join(ORDERS)}, or a file with one name on each line."
+    with explain_read_errors("data.classes", cure):
+        text = read_text(file)
+    names = tuple(filter(None, map(str.strip, text.splitlines())))
+    if len(names) != count:
+        raise UserError(
+            f"{file} names {len(names)} classes, and the weights have {count}. Give one name on "
+            "each line, in the order of the logits."
+        )
+    return names
+
+
+def read_text(file: str) -> str:
+    """Returns the text of a list that a user wrote. PowerShell saves one as UTF-16."""
+    data = Path(file).expanduser().read_bytes()
+    try:
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeError as error:
+        raise UserError(f"{file} is not UTF-8 text. Save it with that encoding.") from error
+
+
+def find_classes(
+    dataset: Dataset, model_names: Sequence[str], named: bool, order: str = ""
+) -> list[int | None] | None:
+    """Returns the model's label for each of a dataset's classes, or None for one that it lacks.
+
+    `order` is `data.classes`. If `named` is false, `model_names` only numbers the logits, and the
+    result is None if the usual ways to number these classes disagree.
     """
-    names, model_names = list(names), list(model_names)
-    if named and names == model_names:  # This allows duplicates, such as ImageNet's "crane".
-        return Match(list(range(len(names))))
-    numbers = [str(label) for label in range(len(model_names))]
-    candidates: list[tuple[list[str], str | None]] = [(model_names, None)] if named else []
-    # Sorted names come from class folders, so they need not be in ImageNet's order.
-    if len(numbers) == 1000 and (model_names == numbers or model_names != sorted(model_names)):
+    names, count = list(dataset.class_names), len(model_names)
+    if order and order not in ORDERS:
+        return match_names(names, read_class_names(order, count))
+    if order:
+        if len(names) != count:
+            raise UserError(
+                f"data.classes={order} orders the dataset's {len(names)} classes, and the weights "
+                f"have {count}. Set it to a file that names all of theirs, one on each line."
+            )
+        return match_names(names, in_order(names, order))
+    if named and names == list(model_names):  # This allows duplicates, such as ImageNet's "crane".
+        return list(range(count))
+    found = match_names(names, model_names if named else ())
+    if count == 1000 and found.count(None) == len(found):
         first, last = caseless(model_names[0]), caseless(model_names[-1])
-        certain = first.startswith("tench") and last.startswith("toilet")
-        candidates.append((imagenet_wnids(), None if certain else _USUAL_ORDER))
-    if len(names) == len(numbers):  # Otherwise the digit 3 might be taken for ImageNet's class 3.
-        candidates.append((numbers, _BY_NUMBER))
-    for known, guess in candidates:
-        found = match_names(names, known)
-        if found.count(None) < len(found):
-            return Match(found, guess)
-    return Match([None] * len(names))
+        if not named or (first.startswith("tench") and last.startswith("toilet")):
+            found = match_names(names, imagenet_wnids())
+    if named or len(names) != count or found.count(None) < len(found):
+        return found
+    if dataset.numbered or names == in_order(names, "sorted") == in_order(names, "natural"):
+        return list(range(count))
+    return None
 
 
 def imagenet_wnids() -> list[str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from robust_vit_jax.data.dataset import Example, Split
-from robust_vit_jax.data.decode import SUFFIXES, is_image, loses_transparency, read_image
+from robust_vit_jax.data.decode import SUFFIXES, is_image, read_image
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
 
@@ -137,7 +137,4 @@ def as_split(root: Path, listing: Listing, colours: Colours) -> Split:
     def read(index: int) -> Example:
         return read_image(prefix + names[index], colours), int(labels[index])
 
-    def transparent(index: int) -> bool:
-        return loses_transparency(prefix + names[index], colours)
-
-    return Split(read, np.arange(len(labels)), names.__getitem__, labels, transparent)
+    return Split(read, np.arange(len(labels)), names.__getitem__, labels)

@@ -49,7 +49,7 @@ def load_dataset(
             return _load_files(directory, seed, training, colours, label_column)
         from robust_vit_jax.data.tfds import load_tfds  # TFDS is slow to import.
 
-        return load_tfds(name, directory, seed, training)
+        return load_tfds(name, directory, seed, training, colours)
 
 
 def _load_files(
@@ -114,4 +114,4 @@ def load_digits(seed: int) -> Dataset:
     with np.load(Path(__file__).with_name("digits.npz")) as digits:
         pixels = np.round(digits["images"] / 16 * 255).astype(np.uint8)
         dataset = load_arrays(Arrays(pixels, digits["labels"]), seed)
-    return dataclasses.replace(dataset, fingerprint="digits")
+    return dataclasses.replace(dataset, fingerprint="digits", sampled_test=False)

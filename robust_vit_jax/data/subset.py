@@ -1,14 +1,12 @@
 """Selects test images with a file that lists their names or indices."""
 
-import codecs
 import collections
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from robust_vit_jax.data.dataset import Split
-from robust_vit_jax.data.labels import unicode_nfc
+from robust_vit_jax.data.labels import read_text, unicode_nfc
 from robust_vit_jax.data.loader import read_ahead
 from robust_vit_jax.errors import UserError, explain_read_errors
 
@@ -16,12 +14,7 @@ from robust_vit_jax.errors import UserError, explain_read_errors
 def read_subset(file: str) -> dict[int, str]:
     """Returns the file's entries by line number, without blank lines and # comments."""
     with explain_read_errors("eval.subset", "Check that path."):
-        data = Path(file).expanduser().read_bytes()
-    try:
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeError as error:
-        raise UserError(f"{file} is not UTF-8 text. Save it with that encoding.") from error
+        text = read_text(file)
     lines = enumerate((line.strip() for line in text.splitlines()), start=1)
     entries = {number: line for number, line in lines if line and not line.startswith("#")}
     if not entries:

@@ -1,4 +1,4 @@
-"""Reads every image of a split, to find unreadable, duplicated and wrongly decoded images."""
+"""Reads every image of a split, to find unreadable, duplicated and black images."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,8 @@ from robust_vit_jax.models.provenance import image_digest
 from robust_vit_jax.runtime.console import Progress
 
 _GROUP_SIZE = 32
-_NEARLY_BLACK = 16  # This is the brightest that 12-bit data can be when it is read as 16-bit.
-_ROW = np.dtype(
-    [("index", "i8"), ("label", "i4"), ("digests", "u8", 2), ("transparent", "?"), ("dark", "?")]
-)
+_NEARLY_BLACK = 16
+_ROW = np.dtype([("index", "i8"), ("label", "i4"), ("digests", "u8", 2), ("dark", "?")])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,14 +37,9 @@ class Survey:
         return self.rows["digests"]
 
     @property
-    def transparent(self) -> np.ndarray:
-        """The indices of the images whose transparency was dropped."""
-        return self.indices[self.rows["transparent"]]
-
-    @property
     def dark(self) -> np.ndarray:
-        """The indices of the images that are nearly black, other than the transparent ones."""
-        return self.indices[self.rows["dark"] & ~self.rows["transparent"]]
+        """The indices of the images that are nearly black."""
+        return self.indices[self.rows["dark"]]
 
     @staticmethod
     def joined(parts: "Sequence[Survey]") -> "Survey":
@@ -74,8 +67,7 @@ def survey(
                 continue
             digest, resized = image_digest(pixels), preprocess(pixels) if preprocess else pixels
             digests = digest, digest if resized is pixels else image_digest(resized)
-            transparent = bool(split.loses_transparency and split.loses_transparency(index))
-            rows.append((index, label, digests, transparent, pixels.max() <= _NEARLY_BLACK))
+            rows.append((index, label, digests, pixels.max() <= _NEARLY_BLACK))
         return Survey(np.array(rows, _ROW), failures)
 
     groups = [split.indices[i : i + _GROUP_SIZE] for i in range(0, len(split), _GROUP_SIZE)]
@@ -94,26 +86,3 @@ def shared_images(first: Survey, second: Survey) -> list[tuple[int, int]]:
     known = dict(zip(first.digests[:, 0].tolist(), first.indices.tolist(), strict=True))
     pairs = zip(second.digests[:, 0].tolist(), second.indices.tolist(), strict=True)
     return [(index, known[digest]) for digest, index in pairs if digest in known]
-
-
-def decoding_warnings(found: Survey, split: Split, title: str) -> list[str]:
-    """Returns warnings about images that the model probably sees differently from a viewer."""
-
-    def describe(indices: np.ndarray) -> str:
-        return f"{len(indices):,} of the {title} images, such as {split.display_name(indices[0])},"
-
-    warnings = []
-    if len(found.transparent):
-        warnings.append(
-            f"{describe(found.transparent)} are partly transparent. The model sees the colour "
-            "that is stored under the transparency, which is often black. Set "
-            "data.background=white, or another colour, in a new run."
-        )
-    # A large set may have a few photos that were taken at night.
-    if len(found.dark) > len(found.rows) / 1000:
-        warnings.append(
-            f"{describe(found.dark)} are nearly black. If they are 16-bit grey files that hold "
-            "fewer bits, set data.bit_depth=12, or their own depth, in a new run. Otherwise scale "
-            "their values to the whole range."
-        )
-    return warnings

@@ -21,23 +21,26 @@ from robust_vit_jax.data.decode import decode
 from robust_vit_jax.data.tfds_prepare import feature_keys, prepared_builder
 from robust_vit_jax.data.tfrecord import DamagedRecord, TfRecords
 from robust_vit_jax.errors import UserError, first_line, is_outage, outage
+from robust_vit_jax.models.preprocessing import Colours
 from robust_vit_jax.storage import buckets
 
 # Validation comes first: in a dataset with both, such as ImageNet, test has no public labels.
 _TEST_SPLITS = ("validation", "valid", "val", "test")
 
 
-def load_tfds(name: str, directory: str, seed: int, training: bool = True) -> Dataset:
+def load_tfds(
+    name: str, directory: str, seed: int, training: bool = True, colours: Colours = Colours()
+) -> Dataset:
     """Loads a TFDS dataset, after downloading and preparing it if that has not been done."""
     data_dir = os.path.expanduser(directory or tfds.core.constants.DATA_DIR)
     if buckets.in_bucket(data_dir):
         buckets.use_buckets()
     with buckets.explain_bucket_errors(data_dir):
         builder = prepared_builder(name, data_dir, training)
-        return _dataset(name, builder, seed, training)
+        return _dataset(name, builder, seed, training, colours)
 
 
-def _dataset(name: str, builder: Any, seed: int, training: bool) -> Dataset:
+def _dataset(name: str, builder: Any, seed: int, training: bool, colours: Colours) -> Dataset:
     info = builder.info
     image, label = feature_keys(name, info)
     channels = 1 if info.features[image].shape[2:] in ((), (1,)) else 3
@@ -48,7 +51,7 @@ def _dataset(name: str, builder: Any, seed: int, training: bool) -> Dataset:
             "For --mode=eval, a validation or test split is enough."
         )
     sampled = not test_name
-    open_split = functools.partial(_split, builder, image, label, channels)
+    open_split = functools.partial(_split, builder, image, label, channels, colours)
     if not test_name:
         train, test = sample_test_set(open_split("train"), seed)
         count = len(train)
@@ -61,10 +64,12 @@ def _dataset(name: str, builder: Any, seed: int, training: bool) -> Dataset:
         test[0]  # A split without labels should fail before training, not after it.
     classes, fingerprint = tuple(info.features[label].names), f"{info.full_name}:{count}"
     medium = "bucket" if buckets.in_bucket(builder.data_dir) else "disk"
-    return Dataset(train, test, classes, channels, fingerprint, sampled, medium)
+    return Dataset(train, test, classes, channels, fingerprint, sampled, medium, numbered=True)
 
 
-def _split(builder: Any, image: str, label: str, channels: int, split: str) -> Split:
+def _split(
+    builder: Any, image: str, label: str, channels: int, colours: Colours, split: str
+) -> Split:
     features, records = builder.info.features, _records(builder, split)
     name_key = next((key for key in ("file_name", "id") if key in features), None)
     title, classes = f"{builder.info.full_name}, {split} split", features[label].num_classes
@@ -87,7 +92,8 @@ def _split(builder: Any, image: str, label: str, channels: int, split: str) -> S
             return np.atleast_3d(unpack.deserialize_example_np(record)[image])[..., :3], number
         # TFDS and torchvision ignore EXIF, and so do the published figures on these datasets.
         data = fields[image].bytes_list.value[0]
-        return decode(data, f"number {index} of {title}", grey=channels == 1, rotate=False), number
+        name = f"number {index} of {title}"
+        return decode(data, name, grey=channels == 1, rotate=False, colours=colours), number
 
     def name_of(index: int) -> str:
         field = parse(index)[1][name_key]

@@ -13,20 +13,23 @@ from robust_vit_jax.config.derived import (
     configured_colours,
     extra_rows,
     held_out_count,
+    image_values,
     steps_per_epoch,
 )
 from robust_vit_jax.config.resolve import flatten
-from robust_vit_jax.data.dataset import Dataset, Split
+from robust_vit_jax.data.dataset import ARRAYS, Dataset, Split
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.data.loader import Batches, UnreadableLog, count_workers, training_batches
 from robust_vit_jax.data.sources import load_dataset
+from robust_vit_jax.data.splitting import hold_out_by_content, split_by_content
 from robust_vit_jax.data.subset import read_subset, select
 from robust_vit_jax.data.transforms import Augmentation
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runtime.devices import from_local_rows, local_rows, make_mesh
 from robust_vit_jax.runtime.hosts import gather, together
+from robust_vit_jax.text import printable
 from robust_vit_jax.threat import checked_threat
 
 
@@ -44,6 +47,12 @@ class RunData:
     @functools.cached_property
     def test(self) -> Split:
         return self.test_subset(self.dataset.test)
+
+    @property
+    def shaping(self) -> dict[str, Split]:
+        """The images that shape the model. Held-out images do, by choosing the checkpoint."""
+        extra = {"extra": self.extra.split} if self.extra else {}
+        return {"train": self.train, "held out": self.holdout, **extra}
 
     @property
     def in_bucket(self) -> bool:
@@ -92,17 +101,26 @@ def build_data(
         colours=colours,
         label_column=data.label_column,
     )
-    dimensions = dataset.channels * data.image_size**2
+    dimensions = image_values(config, dataset.channels)
     checked_threat(config.threat.norm, config.threat.eps, dimensions, "threat.eps")
     extra = None
     if data.extra_images and training:
         extra = load_extra(data.extra_images, dataset, data.dir, extra_rows(config), colours)
+    ignored = [*dataset.ignored, *(extra.ignored if extra else ())]
+    if ignored and not data.skip_files:
+        raise UserError(
+            f"Some files have no label, or are in a format that is not read: {len(ignored):,}, "
+            f"such as {', '.join(map(printable, ignored[:3]))}. Label, convert or remove them, or "
+            "set data.skip_files=true to go on without them."
+        )
+    if training:  # It reads every image, which an evaluation may not need.
+        dataset = _with_own_split(config, dataset)
 
     def test_subset(test: Split) -> Split:
         test = select(test, listed, config.eval.subset) if listed else test
         return test.limit(config.eval.limit, seed)
 
-    train, holdout = _hold_out(dataset, config)
+    train, holdout = _hold_out(dataset, config, training)
     return RunData(dataset, train, holdout, extra, steps_per_epoch(config, len(train)), test_subset)
 
 
@@ -111,15 +129,23 @@ def data_as_trained(config: ConfigDict, data: RunData, fingerprint: str) -> RunD
 
     Some stored runs listed their folder by file extension, so that listing is tried too.
     """
-    dataset = data.dataset
-    if dataset.fingerprint == fingerprint:
+    if data.dataset.fingerprint == fingerprint:
         return data
-    with contextlib.suppress(UserError):
-        if dataset.by_extension and (earlier := dataset.by_extension()).fingerprint == fingerprint:
-            train, holdout = _hold_out(earlier, config)
-            steps = steps_per_epoch(config, len(train))
-            return RunData(earlier, train, holdout, data.extra, steps, data.test_subset)
+    listings = [lambda: _with_own_split(config, data.dataset), data.dataset.by_extension]
+    for listing in filter(None, listings):
+        with contextlib.suppress(UserError):
+            if (dataset := listing()).fingerprint == fingerprint:
+                train, holdout = _hold_out(dataset, config, False)
+                steps = steps_per_epoch(config, len(train))
+                return RunData(dataset, train, holdout, data.extra, steps, data.test_subset)
     return None
+
+
+def _with_own_split(config: ConfigDict, dataset: Dataset) -> Dataset:
+    """Returns the dataset with the test set that a run draws from it, if it has none."""
+    if dataset.sampled_test and config.data.split_by == "content" and dataset.test.digests is None:
+        return split_by_content(dataset, config.data.split_seed)
+    return dataset
 
 
 def build_augmentation(config: ConfigDict, model: Classifier) -> Augmentation:
@@ -165,8 +191,13 @@ def build_batches(
     )
 
 
-def _hold_out(dataset: Dataset, config: ConfigDict) -> tuple[Split, Split]:
+def _hold_out(dataset: Dataset, config: ConfigDict, training: bool) -> tuple[Split, Split]:
     """Returns the images to train on, and the held-out images that choose the best checkpoint."""
     data = config.data
     available = dataset.train.limit(data.train_limit, data.split_seed)
-    return available.divide(held_out_count(config, len(available)), data.split_seed)[::-1]
+    count = held_out_count(config, len(available))
+    # A published training set is not read for this: it may have a million images.
+    users_own = data.name in ("folder", ARRAYS) or dataset.sampled_test
+    if training and count and users_own and data.split_by == "content":
+        return hold_out_by_content(available, count, data.split_seed)
+    return available.divide(count, data.split_seed)[::-1]

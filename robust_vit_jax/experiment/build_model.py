@@ -1,14 +1,19 @@
 """Builds a model, new or pretrained, from its name or from a config."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.checks import check_config
 from robust_vit_jax.config.derived import configured_colours, model_sizes
+from robust_vit_jax.config.rules import SMALL_PATCH
 from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.data.labels import ORDERS, find_classes, read_class_names
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.models.catalog import AUTO, make_network
@@ -18,8 +23,9 @@ from robust_vit_jax.models.classifier import (
     make_classifier,
 )
 from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
-from robust_vit_jax.models.family import Pretrained
-from robust_vit_jax.models.preprocessing import Preprocessing
+from robust_vit_jax.models.family import Pretrained, Untold
+from robust_vit_jax.models.network import Transformer
+from robust_vit_jax.models.preprocessing import Preprocessing, stated_colours
 from robust_vit_jax.models.provenance import Provenance, remember
 from robust_vit_jax.runs.workdir import is_workdir
 from robust_vit_jax.runtime.console import warn
@@ -123,6 +129,8 @@ def create_model(
     request = Request(name, sizes, mean, std, new_head)
     model, provenance, _ = _requested_model(request, pretrained, key)
     warn(provenance.departures)
+    colours = stated_colours(model.preprocessing.background, model.preprocessing.bit_depth)
+    model = model.replace(preprocessing=model.preprocessing.with_colours(colours))
     return remember(model, provenance).with_precision(precision)
 
 
@@ -154,23 +162,63 @@ def _read_weights(source: str) -> Pretrained:
 
 
 def configured_model(
-    config: ConfigDict, channels: int | None = None, num_classes: int | None = None
+    config: ConfigDict, dataset: Dataset | None = None, *, training: bool = False, **sizes: Any
 ) -> tuple[Classifier, Provenance, Changes]:
     """Returns the config's model, its origin, and how any pretrained weights were fitted to it.
 
-    If `channels` or `num_classes` is left out, it comes from the pretrained weights.
+    For `training`, it has a head for the dataset's classes. Otherwise it has the weights' own.
     """
-    name, pretrained = config.model.name, config.model.pretrained
-    sizes = {**model_sizes(config), "channels": channels, "num_classes": num_classes}
+    name, pretrained, order = config.model.name, config.model.pretrained, config.data.classes
+    if dataset:
+        sizes = {"channels": dataset.channels}
+        sizes |= {"num_classes": len(dataset.class_names)} if training else {}
     mean, std = config.data.mean or None, config.data.std or None
-    request = Request(name, sizes, mean, std, config.model.new_head)
+    request = Request(
+        name,
+        model_sizes(config) | sizes,
+        mean,
+        std,
+        config.model.new_head and (training or "model.new_head" not in config.derived),
+        head_rows=functools.partial(_head_rows, dataset, order, training) if dataset else None,
+        ask_image_size=True,
+        small_patch_size=SMALL_PATCH,
+        resize_given=config.data.resize != "auto" or config.data.resized_size > 0,
+    )
     model, provenance, changes = _requested_model(request, pretrained, _weights_key(config))
-    configured, side = _with_preprocessing(model, config), config.data.image_size
-    original, used = (m.preprocessing.describe(side) for m in (model, configured))
-    if pretrained and model.preprocessing != Preprocessing() and original != used:
+    if not training and order and order not in ORDERS:
+        model = model.replace(class_names=read_class_names(order, model.num_classes))
+        provenance = provenance._replace(names_classes=True)
+    configured, colours = _with_preprocessing(model, config), configured_colours(config)
+    own, side = model.preprocessing.with_colours(colours), model.network.image_size
+    original, used = own.describe(side), configured.preprocessing.describe(side)
+    if pretrained and own != Preprocessing().with_colours(colours) and original != used:
         departure = f"The weights' own preprocessing is a {original}, and this one a {used}."
         provenance = provenance._replace(departures=(*provenance.departures, departure))
     return configured, provenance, changes
+
+
+def _head_rows(
+    dataset: Dataset, order: str, training: bool, names: Sequence[str], named: bool
+) -> Sequence[int | None] | Untold:
+    """Returns the row of a pretrained head for each of the dataset's classes, or what to ask."""
+    rows = find_classes(dataset, names, named, order)
+    file = f"a file with the dataset's name for each of their {len(names):,} logits"
+    if len(names) == len(dataset.class_names):
+        file = f"sorted (torchvision's order), natural (timm's, and that of numbers), or {file}"
+    if rows is None:
+        cure = "; or set model.new_head=true" if training else ""
+        return Untold("in which order it has these classes", file + cure)
+    if None in rows and not training:
+        return Untold(f"which of its logits is for {dataset.class_names[rows.index(None)]!r}", file)
+    return rows
+
+
+def settle_sizes(config: ConfigDict, model: Classifier) -> None:
+    """Puts the sizes that pretrained weights have decided into the config, to be stored."""
+    config.data.image_size = model.network.image_size
+    if isinstance(model.network, Transformer):
+        config.model.patch_size = model.network.patch_size
+    check_config(config)
 
 
 def initial_model(
@@ -179,7 +227,7 @@ def initial_model(
     """Returns the model that training starts from, with a head for the dataset's classes."""
     sizes = dataset.channels, len(dataset.class_names)
     if user_code.module is None:
-        model, provenance, _ = configured_model(config, *sizes)
+        model, provenance, _ = configured_model(config, dataset, training=True)
     else:
         network = custom_network(user_code.module, config.data.image_size, *sizes)
         if user_code.variables is None:
@@ -197,14 +245,15 @@ def _with_preprocessing(model: Classifier, config: ConfigDict) -> Classifier:
     """Returns the model with the config's resizing, interpolation and handling of colours."""
     data, preprocessing = config.data, model.preprocessing
     if data.resize == "square":
-        preprocessing = Preprocessing()
-    elif data.resize == "crop":
-        side = int(data.image_size / _CROP_FRACTION)
+        preprocessing = Preprocessing(resized_size=data.resized_size)
+    elif data.resize == "crop" or (data.resized_size and not preprocessing.resized_size):
+        side = data.resized_size or int(model.network.image_size / _CROP_FRACTION)
         preprocessing = Preprocessing("shorter_side", resized_size=side)
+    elif data.resized_size:
+        preprocessing = dataclasses.replace(preprocessing, resized_size=data.resized_size)
     if data.interpolation != "auto":
         preprocessing = dataclasses.replace(preprocessing, interpolation=data.interpolation)
-    colours = dataclasses.asdict(configured_colours(config))
-    return model.replace(preprocessing=dataclasses.replace(preprocessing, **colours))
+    return model.replace(preprocessing=preprocessing.with_colours(configured_colours(config)))
 
 
 def _weights_key(config: ConfigDict) -> jax.Array:

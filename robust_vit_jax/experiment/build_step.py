@@ -139,7 +139,7 @@ def _schedule(config: ConfigDict, steps_per_epoch: int) -> optax.Schedule:
     lr, final_lr, end = settings.lr, settings.final_lr, config.epochs * steps_per_epoch
     falling = max(end - rising, 1)
     if settings.schedule == "drops":
-        drops = [epoch * steps_per_epoch for epoch in settings.lr_drops]
+        drops = [round(epoch * steps_per_epoch) for epoch in settings.lr_drops]
         schedule = optax.piecewise_constant_schedule(lr, {s: 0.1 ** drops.count(s) for s in drops})
     elif settings.schedule == "cosine":
         schedule = optax.warmup_cosine_decay_schedule(lr, lr, rising, rising + falling, final_lr)

@@ -8,20 +8,21 @@ import numpy as np
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from robust_vit_jax.data.loader import UNREADABLE_SHARE, too_many_unreadable, training_batches
-from robust_vit_jax.data.survey import decoding_warnings, shared_images, survey
+from robust_vit_jax.data.loader import training_batches
+from robust_vit_jax.data.survey import Survey, shared_images
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.figures import draw_batch
 from robust_vit_jax.experiment.build_data import RunData, build_augmentation, open_data
-from robust_vit_jax.experiment.describe import config_warnings, describe_run
+from robust_vit_jax.experiment.describe import describe_run
 from robust_vit_jax.experiment.out_of_memory import explain_training_oom
-from robust_vit_jax.experiment.start import Start, find_start
+from robust_vit_jax.experiment.overlap import check_images, survey_split, survey_training_images
+from robust_vit_jax.experiment.start import find_start
 from robust_vit_jax.experiment.user_code import NO_USER_CODE
 from robust_vit_jax.models.classifier import Classifier
-from robust_vit_jax.runs.run import Run, open_run
+from robust_vit_jax.runs.run import open_run
 from robust_vit_jax.runs.workdir import BATCH_FIGURE, Workdir
-from robust_vit_jax.runtime.console import show, warn
-from robust_vit_jax.runtime.hosts import on_leader
+from robust_vit_jax.runtime.console import show
+from robust_vit_jax.runtime.hosts import is_leader, on_leader
 from robust_vit_jax.text import printable
 
 _CLASSES_SHOWN = 30
@@ -31,32 +32,27 @@ def check_run(config: ConfigDict, workdir: str | os.PathLike[str]) -> str:
     """Runs all the checks of `train`, reads every image, and returns a description of the run."""
     NO_USER_CODE.check_given(config)
     with open_run(config, workdir, "check") as run, explain_training_oom(config):
+        config = run.config
         start = find_start(run, open_data(config, training=True))
-        description = describe_run(run, start, "scratch")
-        warn(config_warnings(config, start.data, start.model))
-        return on_leader(lambda: _inspect(run, start, description))
+        data, model = start.data, start.model
+        surveys = survey_training_images(model, data)
+        test = survey_split(model, data, data.test, "test")
+        images = _describe_images(data, surveys | {"test": test})
+        description = f"{describe_run(run, start, 'scratch')}\n\n{images}"
+        try:
+            check_images(config, start, surveys, test)
+        except UserError:
+            if is_leader():
+                show(description, sys.stdout)
+            raise
+        on_leader(lambda: _save_batch_figure(config, data, model, run.folder))
+        return f"{description}\n\nThe first batch: {run.folder}/{BATCH_FIGURE}"
 
 
-def _inspect(run: Run, start: Start, description: str) -> str:
-    images, problem = _inspect_data(start.data)
-    if problem:
-        show(f"{description}\n\n{images}", sys.stdout)
-        raise problem
-    _save_batch_figure(run.config, start.data, start.model, run.folder)
-    return f"{description}\n\n{images}\n\nThe first batch: {run.folder}/{BATCH_FIGURE}"
-
-
-def _inspect_data(data: RunData) -> tuple[str, UserError | None]:
-    """Reads every image. Returns a description, and the error that would stop the run, if any."""
-    dataset = data.dataset
-    splits = {"train": data.train, "held out": data.holdout, "test": data.test}
-    if data.extra:
-        splits["extra"] = data.extra.split
-    surveys = {
-        name: survey(split, f"the {name} images", data.in_bucket)
-        for name, split in splits.items()
-        if len(split)
-    }
+def _describe_images(data: RunData, surveys: dict[str, Survey]) -> str:
+    """Returns the size of each class, and lists of the images that the user should look at."""
+    dataset, splits = data.dataset, data.shaping | {"test": data.test}
+    surveys = {name: found for name, found in surveys.items() if len(splits[name])}
     counts = {
         name: np.bincount(found.labels, minlength=len(dataset.class_names))
         for name, found in surveys.items()
@@ -83,26 +79,9 @@ def _inspect_data(data: RunData) -> tuple[str, UserError | None]:
     if "extra" in surveys and "held out" in surveys:
         twice = duplicates("extra", "held out")
         sections.insert(-1, _listed("Held-out images that are extra images too", twice))
-    for title, kind in (("Transparent", "transparent"), ("Nearly black", "dark")):
-        if names := [name_of(s, i) for s in surveys for i in getattr(surveys[s], kind).tolist()]:
-            sections.append(_listed(f"{title} images", names, limit=20))
-    sections += [
-        f"Warning: {warning}"
-        for name, found in surveys.items()
-        for warning in decoding_warnings(found, splits[name], name)
-    ]
-    evaluated = [surveys[name] for name in ("held out", "test") if name in surveys]
-    fatal = [reason for found in evaluated for reason in found.unreadable]
-    sizes = [(len(surveys[name].unreadable), len(splits[name])) for name in training_splits]
-    problem = None
-    if fatal:
-        problem = UserError(f"{fatal[0]} An evaluation needs every one of its images.")
-    elif any(too_many_unreadable(count, total) for count, total in sizes):
-        problem = UserError(
-            f"More than {UNREADABLE_SHARE:.0%} of the training images are unreadable. Repair or "
-            "remove them."
-        )
-    return "\n\n".join(sections), problem
+    if dark := [name_of(split, i) for split in surveys for i in surveys[split].dark.tolist()]:
+        sections.append(_listed("Nearly black images", dark, limit=20))
+    return "\n\n".join(sections)
 
 
 def _save_batch_figure(

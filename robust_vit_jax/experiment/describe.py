@@ -1,13 +1,10 @@
-"""Describes a run before it starts, and warns of doubtful settings."""
+"""Describes a run before it starts."""
 
 import jax
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.derived import rising_epochs
-from robust_vit_jax.data.dataset import Dataset
-from robust_vit_jax.evaluation.diagnostics import required_reach, weak_attack_warnings
 from robust_vit_jax.experiment.build_data import RunData, build_augmentation, data_workers
-from robust_vit_jax.experiment.build_evaluator import build_evaluator
 from robust_vit_jax.experiment.build_step import chosen_layout, chosen_precision
 from robust_vit_jax.experiment.start import Start
 from robust_vit_jax.models.classifier import Classifier, describe_preprocessing, parameter_count
@@ -15,7 +12,6 @@ from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.runs.run import Run
 from robust_vit_jax.runtime.devices import make_mesh
 from robust_vit_jax.text import format_length
-from robust_vit_jax.threat import Threat
 from robust_vit_jax.training.attacks import TRAINING_ATTACKS
 
 
@@ -30,7 +26,8 @@ def describe_run(run: Run, start: Start, origin: str) -> str:
     lines = {
         "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
         "Data": f"{config.data.name}, {model.num_classes} classes: {len(data.train):,} to "
-        f"train on{more}, {len(data.holdout):,} held out, {len(data.test):,} to test",
+        f"train on{more}, {len(data.holdout):,} held out, {len(data.test):,} to test"
+        + (f", {len(data.dataset.ignored):,} files skipped" if data.dataset.ignored else ""),
         "Images": describe_preprocessing(model),
         "Augment": build_augmentation(config, model).describe(),
         "Method": _describe_method(config, data),
@@ -62,17 +59,23 @@ def _describe_method(config: ConfigDict, data: RunData) -> str:
         attack += f" and step {format_length(config.attack.step_size)}"
     techniques = " and ".join(name.upper() for name in ("ard", "prm") if warmup[name])
     duration = f"{warmup.epochs:g} epochs ({round(warmup.epochs * data.steps_per_epoch):,} steps)"
+    duration += _beyond(config, warmup.epochs)
+    growing = f"ε growing for {warmup.eps_epochs:g} epochs{_beyond(config, warmup.eps_epochs)}"
     phrases = {
         config.method: True,
         f"the objective {config.objective}": config.objective,
         attack: attacks,
         f"{techniques} for {duration}": attacks and techniques and warmup.epochs,
-        f"ε growing for {warmup.eps_epochs:g} epochs": warmup.eps_epochs,
+        growing: warmup.eps_epochs,
         f"AWP with γ = {config.awp.gamma:g}": config.awp.gamma,
         f"label smoothing {config.label_smoothing:g}": config.label_smoothing,
         f"a moving average of decay {config.ema_decay:g}": config.ema_decay,
     }
     return ", ".join(phrase for phrase, applies in phrases.items() if applies)
+
+
+def _beyond(config: ConfigDict, epochs: float) -> str:
+    return ", which is longer than the run" if epochs > config.epochs else ""
 
 
 def _describe_devices(config: ConfigDict, data: RunData, model: Classifier) -> str:
@@ -94,7 +97,7 @@ def _describe_schedule(config: ConfigDict, data: RunData) -> str:
     optimizer, epochs = config.optimizer, config.epochs
     phrases, rising = [f"{optimizer.lr:g}"], rising_epochs(config)
     if rising:
-        phrases = [f"rising to {optimizer.lr:g} over {rising:g} epochs"]
+        phrases = [f"rising to {optimizer.lr:g} over {rising:g} epochs{_beyond(config, rising)}"]
     if optimizer.name == "adamw":
         phrases[0] = f"AdamW, {phrases[0]}"
     if optimizer.schedule != "drops":
@@ -102,7 +105,7 @@ def _describe_schedule(config: ConfigDict, data: RunData) -> str:
         return f"{phrases[0]}, then down to {optimizer.final_lr:g} along {shape}"
     for drop in sorted({drop for drop in optimizer.lr_drops if drop < epochs}):
         lr = optimizer.lr * 0.1 ** sum(other <= drop for other in optimizer.lr_drops)
-        phrases.append(f"{lr:g} after epoch {drop} (step {drop * data.steps_per_epoch:,})")
+        phrases.append(f"{lr:g} after epoch {drop:g} (step {round(drop * data.steps_per_epoch):,})")
     return ", then ".join(phrases)
 
 
@@ -114,59 +117,3 @@ def _describe_fine_tuning(config: ConfigDict) -> str:
         f"frozen: {', '.join(optimizer.freeze)}": optimizer.freeze,
     }
     return "".join(f"; {phrase}" for phrase, applies in phrases.items() if applies)
-
-
-def ignored_files_warnings(dataset: Dataset) -> list[str]:
-    """Returns a list with one warning if the dataset ignores any files, or else an empty one."""
-    if not dataset.ignored:
-        return []
-    return [
-        f"Files that have no label, or are in a format that is not read, are ignored: "
-        f"{len(dataset.ignored):,} here. --mode=check lists them."
-    ]
-
-
-def config_warnings(config: ConfigDict, data: RunData, model: Classifier) -> list[str]:
-    """Returns warnings about settings that are valid, but probably not what the user meant."""
-    warnings = weak_attack_warnings(build_evaluator(config)) + ignored_files_warnings(data.dataset)
-    network = model.network
-    # A tiny image has few patches even if they are small, which deserves no warning.
-    if isinstance(network, Transformer) and network.grid < 4 and network.patch_size > 4:
-        warnings.append(
-            f"Patches of {network.patch_size} pixels cut an image into only {network.grid**2} "
-            "tokens, too few to learn well. Lower model.patch_size, or raise data.image_size."
-        )
-    if config.optimizer.name == "adamw" and config.optimizer.lr > 0.01:
-        warnings.append(
-            f"optimizer.lr={config.optimizer.lr:g} suits SGD, and is large for AdamW. Try 0.001."
-        )
-    if config.optimizer.freeze and not (config.model.pretrained or config.model.module):
-        warnings.append("optimizer.freeze keeps random weights as they are. Set model.pretrained.")
-    if config.model.module and set(config.optimizer.freeze) & set(
-        model.batch_stats.get("module", ())
-    ):
-        warnings.append(
-            "optimizer.freeze keeps a module's parameters, but not its batch statistics. To keep "
-            "those too, give the frozen BatchNorm layers use_running_average=True."
-        )
-    if config.optimizer.warmup_epochs > config.epochs:
-        warnings.append(
-            "The run ends before the learning rate's peak. Lower optimizer.warmup_epochs."
-        )
-    if config.method == "natural":
-        return warnings
-    if config.warmup.eps_epochs > config.epochs:
-        warnings.append("The run ends before ε has grown to its size. Lower warmup.eps_epochs.")
-    if (config.warmup.ard or config.warmup.prm) and config.warmup.epochs > config.epochs:
-        warnings.append(
-            f"The run ends after {config.epochs} of the warm-up's {config.warmup.epochs:g} epochs, "
-            "before the attack is at full strength. Lower warmup.epochs."
-        )
-    reach = config.attack.steps * config.attack.step_size
-    needed = required_reach(reach, Threat(config.threat.norm, config.threat.eps))
-    if needed and TRAINING_ATTACKS[config.attack.name].takes_step_size:
-        warnings.append(
-            f"The training attack moves at most {format_length(reach)}, less than {needed}. Raise "
-            "attack.steps or attack.step_size."
-        )
-    return warnings

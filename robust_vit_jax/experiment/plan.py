@@ -112,7 +112,7 @@ def abstract_model(config: ConfigDict, **fields: Any) -> Classifier:
     """Returns the config's model with shapes in place of weights. `fields` go to the network."""
     name, network = config.model.name, configured_network(config)
     if network is None:
-        model, _, _ = configured_model(config, fields.get("channels"), fields.get("num_classes"))
+        model, _, _ = configured_model(config, **fields)
         name, network = model.name, model.network
     network = network.clone(**fields)
     facts: Any = {"name": name, "mean": (0.5,), "std": (0.5,), "class_names": ()}
@@ -213,6 +213,7 @@ def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
     config = resolve(config, dict.fromkeys(automatic, "bfloat16"))
     mesh, data = compile_only_mesh(gpu, devices), _workload(config)
     model = abstract_model(config, num_classes=data.classes, channels=data.channels)
+    config.data.image_size = model.network.image_size
     check_trainable(config, model.network, steps_per_epoch(config, data.train))
     log.info("Compiling for the %s. A large model takes a few minutes.", gpu.title)
     step = step_cost(config, model, mesh)
@@ -228,8 +229,8 @@ def plan_run(
     """Returns a description of the plan. It writes only the step's program to the directory."""
     given = {**flatten(base), **overrides}
     if given.get("data.name") == "folder" and not given.get("data.dir"):
-        given["data.dir"] = "a folder that is yet to come"
-    config = resolve(given, training=True)
+        overrides = {**overrides, "data.dir": "a folder that is yet to come"}
+    config = resolve(base, overrides, training=True)
     NO_USER_CODE.check_given(config)
     check_divides(config, devices)
     with open_workdir(workdir) as folder:

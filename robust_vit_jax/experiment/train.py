@@ -13,7 +13,7 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.experiment.build_data import RunData, open_data
-from robust_vit_jax.experiment.describe import config_warnings, describe_run
+from robust_vit_jax.experiment.describe import describe_run
 from robust_vit_jax.experiment.evaluate import evaluate_selected_model
 from robust_vit_jax.experiment.loop import fit
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom, explain_training_oom
@@ -22,7 +22,7 @@ from robust_vit_jax.experiment.start import find_start
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.runs.metrics import OnMetrics
 from robust_vit_jax.runs.run import Run, open_run
-from robust_vit_jax.runtime.console import log, warn
+from robust_vit_jax.runtime.console import log
 
 
 def train(
@@ -88,7 +88,7 @@ def train_run(
     """Does the work of `train`, with a config that has been resolved for training."""
     user_code.check_given(config)
     with open_run(config, workdir, "train") as run, explain_training_oom(config):
-        data = open_data(config, training=True, arrays=arrays)
+        data = open_data(run.config, training=True, arrays=arrays)
         data = _train_to_the_end(run, data, user_code, on_metrics)
         with explain_evaluation_oom(config):
             return evaluate_selected_model(run, data, user_code.module)
@@ -106,8 +106,7 @@ def _train_to_the_end(
     run.check_no_evaluation_is_unfinished()
     origin = "scratch" if user_code.variables is None else "those variables"
     log.info("%s", describe_run(run, start, origin))
-    warn(config_warnings(run.config, start.data, start.model))
-    warn(record_training_images(run, start))
+    record_training_images(run, start)
     run.save_config()
     fit(run, start, user_code.objective, on_metrics)
     return start.data

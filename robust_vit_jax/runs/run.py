@@ -4,6 +4,7 @@ Every process of a cluster calls the same methods in the same order, and only th
 """
 
 import contextlib
+import copy
 import dataclasses
 import os
 import shlex
@@ -14,12 +15,13 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.keys import changeable_keys
+from robust_vit_jax.config.keys import PERMISSIONS, changeable_keys, format_value
 from robust_vit_jax.config.resolve import flatten, parse
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.journal import check_none_unfinished
 from robust_vit_jax.runs.checkpoint_paths import check_can_save
 from robust_vit_jax.runs.checkpoints import Checkpoint, CheckpointWriter, Restored, restore
+from robust_vit_jax.runs.inheritance import inherited_colours
 from robust_vit_jax.runs.metrics import Curves, MetricsWriter, OnMetrics, read_local_curves
 from robust_vit_jax.runs.workdir import EXPORT, Workdir, claim_workdir, open_workdir
 from robust_vit_jax.runtime import signals
@@ -127,11 +129,35 @@ def open_run(config: ConfigDict, path: str | os.PathLike[str], mode: str) -> Ite
         if training:
             check_can_save(folder.checkpoint_folder)
         saved = on_leader(lambda: None if folder.never_started() else folder.saved_config())
+        config = _continued(config, saved) if saved else _started(config)
         on_leader(lambda: _check_same_experiment(saved, config, str(folder), training))
         if mode != "export":
             warn_of_cpu_fallback()
             enable_compilation_cache()
         yield Run(config, folder, saved)
+
+
+def _started(config: ConfigDict) -> ConfigDict:
+    """Returns the config of a new run, which reads images as its pretrained weights did."""
+    config, source = copy.deepcopy(config), config.model.pretrained
+    if source:
+        colours = on_leader(lambda: inherited_colours(source))
+        for name, value in dataclasses.asdict(colours).items():
+            if f"data.{name}" in config.derived:
+                config.data[name] = value
+    return config
+
+
+def _continued(config: ConfigDict, saved: ConfigDict) -> ConfigDict:
+    """Returns the config with the stored value of each key that was derived, then and now."""
+    values, stored = flatten(config), flatten(saved)
+    same_images = config.data.dir == saved.data.dir
+    for key in config.derived:
+        if key in saved.derived and (same_images or key not in PERMISSIONS):
+            if values[key] and values[key] != stored[key]:
+                log.info("The run keeps its %s=%s.", key, format_value(key, stored[key]))
+            values[key] = stored[key]
+    return parse(values | {"derived": saved.derived})
 
 
 def _check_same_experiment(

@@ -1,0 +1,63 @@
+"""The defaults that follow from other keys. Each function takes the config."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from robust_vit_jax.errors import UserError
+from robust_vit_jax.training.attacks import TRAINING_ATTACKS
+
+SMALL_PATCH = 4  # The paper's patches at 32×32.
+
+
+class Derived(NamedTuple):
+    """A default that is computed, and how the table of keys shows it."""
+
+    shown: str
+    function: Callable[[Any], Any]
+
+
+def unless_known(value: Any, shown: str) -> Derived:
+    """Returns a default that gives way to what a stored run or pretrained weights state."""
+    return Derived(shown, lambda config: value)
+
+
+def radius(config: Any) -> float:
+    if config.threat.norm != "linf":
+        raise no_radius(config.threat.norm)
+    return 8 / 255
+
+
+def no_radius(norm: str) -> UserError:
+    return UserError(
+        f"threat.norm={norm} needs a radius of its own. Set threat.eps. The usual ones for 32×32 "
+        "images are 8/255 under linf, 0.5 under l2 and 12 under l1."
+    )
+
+
+def attack_steps(config: Any) -> int:
+    return 1 if TRAINING_ATTACKS[config.attack.name].single_step else 10
+
+
+def step_size(config: Any) -> float:
+    """Returns the paper's step, and for a single step that of Wong et al. (arXiv 2001.03994)."""
+    return float(config.threat.eps * min(max(2.5 / config.attack.steps, 1 / 4), 1.25))
+
+
+def lr_drops(config: Any) -> tuple[float, float]:
+    return config.epochs * 35 / 40, config.epochs * 38 / 40
+
+
+def learning_rate(config: Any) -> float:
+    if config.optimizer.name == "sgd":
+        return 0.1
+    return 1e-4 if config.model.pretrained else 1e-3
+
+
+def patch_size(config: Any) -> int:
+    side = config.model.enlarged_size or config.data.image_size
+    return SMALL_PATCH if side <= 64 and not config.model.pretrained else 0
+
+
+def split_by(config: Any) -> str:
+    """The built-in digits never change, and keep the split of the published figures."""
+    return "position" if config.data.name == "digits" else "content"
