@@ -112,6 +112,24 @@ def save(module, folder):
     return folder
 
 
+def save_in_shards(folder, pickled):
+    """Saves transformers' counterpart of the small ViT in several files, and returns its function."""
+    sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "num_labels": 5}
+    config = transformers.ViTConfig(intermediate_size=32, image_size=8, patch_size=2, **sizes)
+    torch.manual_seed(0)
+    module = shaken(transformers.ViTForImageClassification(config))
+    if pickled:  # transformers 5 still reads these, and the Hub's library writes them.
+        from huggingface_hub import save_torch_state_dict
+
+        config.save_pretrained(folder)
+        save_torch_state_dict(
+            module.state_dict(), folder, max_shard_size="10KB", safe_serialization=False
+        )
+    else:
+        module.save_pretrained(folder, max_shard_size="10KB")
+    return lambda x: module(x).logits
+
+
 def imported(module, folder, kind="vit", **changes):
     """The timm model as ours. Neither normalises."""
     return create(kind, save(module, folder), **changes)

@@ -45,6 +45,12 @@ def index_families(records: Iterable[Family]) -> tuple[dict[str, Family], dict[s
 FAMILIES, NETWORKS = index_families(_RECORDS)
 
 
+def family_with(tensors: Mapping[str, Any]) -> Family | None:
+    """Returns the family whose markers are among tensors in timm's layout, if any."""
+    matches = [family for family in FAMILIES.values() if tensors.keys() >= set(family.markers)]
+    return max(matches, key=lambda family: len(family.markers), default=None)
+
+
 def all_choices(field: str) -> tuple[str, ...]:
     """Returns the words that any family takes for a field such as `stem`."""
     words = (word for family in FAMILIES.values() for word in family.choices.get(field, ()))

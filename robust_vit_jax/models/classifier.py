@@ -292,12 +292,23 @@ def make_classifier(
     """Returns a classifier with numbers for class names. `mean` and `std` default to 0.5."""
     mean = per_channel("mean", HALVES[0] if mean is None else mean, network.channels)
     std = per_channel("std", HALVES[1] if std is None else std, network.channels)
+    if is_for_bytes(mean, std):
+        raise UserError(
+            f"mean={mean} and std={std} are for pixels from 0 to 255, but the model takes pixels "
+            "from 0 to 1. Divide both by 255."
+        )
     if min(std) <= 0:
         raise UserError(f"std={std} must be positive in every channel.")
     names = tuple(str(index) for index in range(network.num_classes))
     return Classifier(
         network=network, name=name, mean=mean, std=std, class_names=names, **variables
     )
+
+
+def is_for_bytes(mean: Sequence[float], std: Sequence[float]) -> bool:
+    """Returns whether a normalisation is on the scale of pixels from 0 to 255."""
+    # A std a little above 1 is a choice of contrast, which suits either scale.
+    return max(mean) > 1 or max(std) > 10
 
 
 def per_channel(name: str, values: Sequence[float], channels: int) -> tuple[float, ...]:

@@ -15,7 +15,6 @@ from robust_vit_jax.models.convolution import convolve_depthwise, convolve_patch
 from robust_vit_jax.models.family import Family, Pretrained, Rules, Sizes
 from robust_vit_jax.models.layers import Conv, LayerNorm, Mlp, head, layer_scale, small_normal
 from robust_vit_jax.models.network import Network, staged_body
-from robust_vit_jax.models.preprocessing import IMAGENET
 
 _NORM_EPS = 1e-6
 _DEPTHWISE = "stages.0.blocks.0.conv_dw.weight"
@@ -173,5 +172,4 @@ FAMILY = Family(
     timm_lacks=_timm_lacks,
     choices={"stem": ("patch", "conv")},
     adopted_fields=("deep_stem", "final_norm_eps"),
-    usual_normalization=lambda _, network: None if network.stem == "conv" else IMAGENET,
 )

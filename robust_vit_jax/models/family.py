@@ -14,7 +14,7 @@ import numpy as np
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.network import Network
-from robust_vit_jax.models.preprocessing import IMAGENET, Normalization
+from robust_vit_jax.models.preprocessing import Normalization
 
 Tensors = dict[str, np.ndarray]
 Sizes = dict[str, Any]
@@ -51,29 +51,47 @@ class Pretrained:
     Attributes:
         source: the path or Hub name that the user gave.
         config: the contents of config.json, and any settings that are saved with the tensors.
-        preprocessor: the contents of transformers' preprocessor_config.json.
-        origin: who wrote the file: `authors` (Mo et al.), this package's `export`, or empty.
-        guesses: a sentence for each assumption that was made in reading it.
+        preprocessor: the settings of transformers' image processor.
         training_images: see `Provenance`.
         layout: whose names the tensors had in the file; see `weights/foreign.py`.
         normalization: that of a normalising layer among the file's tensors.
+        undecided: the question of which tensors are the model. Until then, `tensors` stand in.
     """
 
     source: str
     tensors: Tensors
     config: dict[str, Any]
     preprocessor: dict[str, Any]
-    origin: str
-    guesses: tuple[str, ...] = ()
     training_images: np.ndarray | None = None
     layout: str = "timm"
     normalization: Normalization | None = None
+    undecided: Untold | None = None
 
     @property
     def title(self) -> str:
         """The source, and the architecture if the checkpoint names one, for messages."""
         named = self.config.get("architecture") or self.config.get("model_type")
         return f"{self.source}, a {named}," if named else self.source
+
+    @property
+    def resizes_positions(self) -> bool:
+        """Whether these are a DINOv2's, whose own library resizes the positions to any image."""
+        in_transformers = self.layout == "transformers" and "blocks.0.ls1.gamma" in self.tensors
+        return self.layout == "dinov2" or in_transformers
+
+    @property
+    def stated_sides(self) -> tuple[int, ...]:
+        """The height and width of the network's images, or one side, if the settings state any."""
+        config, processed = self.config, self.preprocessor.get("size")
+        if self.preprocessor.get("do_center_crop"):
+            processed = self.preprocessor.get("crop_size")
+        stated = (
+            (config.get("model_args") or {}).get("img_size")
+            or config.get("image_size")
+            or (config.get("pretrained_cfg") or config).get("input_size")
+            or (isinstance(processed, dict) and [processed.get(s) for s in ("height", "width")])
+        )
+        return tuple(int(side) for side in np.ravel(stated)[-2:] if side)
 
     def count_numbered(self, prefix: str) -> int:
         """Counts the distinct numbers that follow the pattern `prefix` in the tensors' names."""
@@ -82,7 +100,9 @@ class Pretrained:
 
     def patch_embedding_sizes(self) -> Sizes:
         """Returns the network's fields that the patch embedding's kernel shows."""
-        width, channels, patch_size, _ = self.tensors["patch_embed.proj.weight"].shape
+        width, channels, patch_size, other = self.tensors["patch_embed.proj.weight"].shape
+        if other != patch_size:
+            raise unsupported(f"{self.title} has oblong patches, of {patch_size}×{other} pixels")
         return {"width": width, "channels": channels, "patch_size": patch_size}
 
     def mlp_ratio(self, block: str) -> float:
@@ -95,7 +115,9 @@ class Pretrained:
     def image_size(self, patch_size: int, extra_tokens: int) -> int:
         """Returns the side of the images that the position embeddings are for."""
         patches = self.tensors["pos_embed"].shape[1] - extra_tokens
-        if not is_square(patches):
+        # The count alone cannot tell: a grid of 2×8 has as many patches as one of 4×4.
+        oblong = len({side // patch_size for side in self.stated_sides}) > 1
+        if not is_square(patches) or (oblong and not self.resizes_positions):
             raise unsupported(f"{self.title} has no square grid of position embeddings")
         return patch_size * math.isqrt(patches)
 
@@ -129,11 +151,9 @@ class Family:
         choices: for each field that is a word, such as `stem`, the values that the network takes.
         adopted_fields: fields that are taken from a checkpoint, unless the user gives them. Other
             sizes must match the model's, unless the weights can be resized.
-        usual_normalization: from the model's name and its network, returns the normalisation of
-            its published weights, or None if they differ among themselves.
-        check_import: takes the checkpoint, the model's name, its network, the checkpoint's sizes
-            and the user's. It raises a UserError if the import would compute another function, and
-            returns a sentence for each guess.
+        check_import: takes the checkpoint, the network, the checkpoint's sizes and the user's, and
+            whether the head is kept whole. It raises a UserError if the import would compute
+            another function, and logs any default that it relies on.
         with_timm_constants: from the network and its parameters, returns an equivalent pair that
             timm's arguments can describe.
     """
@@ -151,6 +171,5 @@ class Family:
     timm_lacks: Callable[[Any], str] = lambda _: ""
     choices: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     adopted_fields: tuple[str, ...] = ()
-    usual_normalization: Callable[[str, Any], Normalization | None] = lambda *_: IMAGENET
-    check_import: Callable[[Pretrained, str, Any, Sizes, Sizes], list[str]] = lambda *_: []
+    check_import: Callable[[Pretrained, Any, Sizes, Sizes, bool], None] = lambda *_: None
     with_timm_constants: Callable[[Any, Any], tuple[Network, Any]] = lambda *pair: pair

@@ -130,10 +130,6 @@ class PreActResNet(Network):
 
 
 def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
-    if weights.origin == "export":
-        raise UserError(
-            f"{weights.source} lacks the config.json that says how it pads. Restore it."
-        )
     tensors, stages = weights.tensors, range(1, weights.count_numbered("layer") + 1)
     stem_width, channels, _, _ = tensors["conv1.weight"].shape
     activation = Untold(
@@ -197,5 +193,4 @@ FAMILY = Family(
     timm_lacks=lambda network: "architecture",
     choices={"activation": ("relu", "swish"), "shortcut": ("raw", "activated")},
     adopted_fields=("activation", "shortcut", "final_norm"),
-    usual_normalization=lambda *_: None,
 )

@@ -14,35 +14,49 @@ from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.naming import digest
 
 TRAINING_IMAGES = "training_images.npy"
+_WITHHELD = (
+    "The import of the first weights had warnings, which are left out as they may name files."
+)
 
 
 class Provenance(NamedTuple):
     """The facts about a model's origin that a report must mention. A run or an export stores them.
 
     Attributes:
-        guesses: what the import of the weights had to assume, in sentences for the report.
-        departures: how the model was told to differ from its checkpoint. Training clears these.
+        departures: how the model differs from the one that its weights were trained to be, in
+            sentences that name no file. Training clears these.
         names_classes: False if the class names are only the indices of the logits.
         training_images: the sorted `image_digest` of every image that is known to have been used to
             train or select the model.
+        private_warnings: stored sentences that may name the user's files, so no export has them.
     """
 
-    guesses: tuple[str, ...] = ()
     departures: tuple[str, ...] = ()
     names_classes: bool = True
     training_images: np.ndarray | None = None
+    private_warnings: tuple[str, ...] = ()
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any], training_images: np.ndarray | None) -> "Provenance":
-        return cls(tuple(stored["guesses"]), (), stored["names_classes"], training_images)
+        departures, private = tuple(stored["departures"]), tuple(stored["private_warnings"])
+        return cls(departures, stored["names_classes"], training_images, private)
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.guesses, *self.departures]
+        return [*self.private_warnings, *self.departures]
+
+    def published(self) -> "Provenance":
+        """Returns the facts that an export may hold: those that tell nothing about any file."""
+        withheld = (_WITHHELD,) if self.private_warnings else ()
+        return Provenance((*withheld, *self.departures), self.names_classes)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint or an export stores. Training images get a separate file."""
-        return {"guesses": self.warnings, "names_classes": self.names_classes}
+        return {
+            "departures": list(self.departures),
+            "names_classes": self.names_classes,
+            "private_warnings": list(self.private_warnings),
+        }
 
     def trained_on(self, digests: Iterable[int]) -> np.ndarray:
         """Returns, for each image digest, whether it is among the training images."""

@@ -15,9 +15,7 @@ from robust_vit_jax.models.family import Family, Pretrained, Sizes, Untold
 from robust_vit_jax.models.layers import batch_norm, he_normal, head
 from robust_vit_jax.models.network import Network, separate_body
 from robust_vit_jax.models.parts import is_frozen
-from robust_vit_jax.models.preprocessing import IMAGENET
 from robust_vit_jax.runtime.devices import with_gathered_kernel
-from robust_vit_jax.text import verbatim
 
 # Each stem gives the size and the stride of the first convolution, and whether max pooling follows.
 STEMS = {"imagenet": (7, 2, True), "cifar": (3, 1, True), "cifar_no_pool": (3, 1, False)}
@@ -138,18 +136,8 @@ def _small_stem(weights: Pretrained) -> Sizes:
     """Returns the fields of a ResNet that starts with a 3×3 convolution."""
     if weights.layout == "cifar_resnet":
         return {"stem": "cifar_no_pool", "image_size": 32}
-    if weights.origin == "export":
-        return {"stem": "cifar"}
     answers = "cifar if it does, as in the paper, or cifar_no_pool, as in most CIFAR ResNets"
     return {"stem": Untold("whether max pooling follows its 3×3 convolution", answers)}
-
-
-def _check_stem(
-    weights: Pretrained, name: str, network: ResNet, found: Sizes, given: Sizes
-) -> list[str]:
-    if {found.get("stem"), network.stem} != {"cifar", "cifar_no_pool"}:
-        return []
-    return [f"{verbatim(weights.source)} has stem={found['stem']}, and gets stem={network.stem}."]
 
 
 def _timm_model(name: str, network: ResNet) -> tuple[str, Sizes]:
@@ -201,6 +189,4 @@ FAMILY = Family(
     timm_model=_timm_model,
     timm_lacks=lambda network: "3×3 first convolution" if network.stem != "imagenet" else "",
     choices={"stem": tuple(STEMS)},
-    usual_normalization=lambda _, network: None if network.stem == "cifar_no_pool" else IMAGENET,
-    check_import=_check_stem,
 )

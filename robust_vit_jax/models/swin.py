@@ -16,10 +16,16 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.ard import call_with_ard
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention import Attention
-from robust_vit_jax.models.family import TRANSFORMER_SETTINGS, Family, Pretrained, Sizes
+from robust_vit_jax.models.family import (
+    TRANSFORMER_SETTINGS,
+    Family,
+    Pretrained,
+    Sizes,
+    unsupported,
+)
 from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, small_normal
 from robust_vit_jax.models.network import Transformer, optional, staged_body
-from robust_vit_jax.text import verbatim
+from robust_vit_jax.runtime.console import log
 
 _TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
 
@@ -177,6 +183,8 @@ class Swin(Transformer):
 
 def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
     tensors = weights.tensors
+    if len(set(np.ravel(settings.get("window_size", 0)))) > 1:
+        raise unsupported(f"{weights.title} has oblong windows")
     stages = range(weights.count_numbered(r"layers\."))
     return {
         "stages": tuple(weights.count_numbered(rf"layers\.{i}\.blocks\.") for i in stages),
@@ -188,36 +196,30 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
 
 
 def _check_import(
-    weights: Pretrained, name: str, swin: Swin, found: Sizes, given: Sizes
-) -> list[str]:
-    guesses = _check_padding(weights, swin, found)
-    if name == "auto" and not (weights.config or weights.origin or "norm_eps" in given):
-        guesses.append(
-            f"{verbatim(weights.source)} does not state LayerNorm's ε, so it gets Swin's usual "
-            f"{swin.norm_eps:g}. Set norm_eps to be sure: the Swins of MIMIR have 1e-06."
-        )
-    return guesses
+    weights: Pretrained, swin: Swin, found: Sizes, given: Sizes, keeps_head: bool
+) -> None:
+    """Checks that the weights do not depend on how the windows are padded.
 
-
-def _check_padding(weights: Pretrained, swin: Swin, found: Sizes) -> list[str]:
-    """Checks that weights from transformers do not depend on where the windows are padded.
-
-    transformers pads the tokens before it shifts them, whereas timm and this network pad
-    afterwards.
+    transformers and torchvision pad the tokens before they shift them, whereas timm and this
+    network pad afterwards. torchvision also pads a small grid, for which we shrink the window.
     """
-    if not (weights.layout == "transformers" and swin.pads_shifted_windows):
-        return []
-    cause = (
-        f"At {swin.side} pixels a side, windows of {swin.window_size} need padding, "
-        "which transformers places differently from our Swin"
-    )
-    trained = [found[size] for size in ("image_size", "patch_size", "window_size")]
-    if trained == [swin.side, swin.patch_size, swin.window_size]:
+    if weights.layout == "timm" and not (weights.config or "norm_eps" in given):
+        log.info("LayerNorm's ε: %g, as is usual in a Swin. norm_eps sets another.", swin.norm_eps)
+    last_side = -(-swin.grid // 2 ** (len(swin.stages) - 1))
+    shrinks = weights.layout == "torchvision" and last_side < swin.window_size
+    if weights.layout == "timm" or not (swin.pads_shifted_windows or shrinks):
+        return
+    # At sizes other than their own, the weights are adapted in any case.
+    own_side = found["image_size"] or (swin.side if keeps_head else None)
+    trained = own_side, found["patch_size"], found["window_size"]
+    if trained == (swin.side, swin.patch_size, swin.window_size):
+        tile = swin.patch_size * swin.window_size * 2 ** (len(swin.stages) - 1)
         raise UserError(
-            f"{cause}, so {weights.source} would compute another function. Choose other weights, "
-            "or fine-tune these at an image size that whole windows tile."
+            f"At {swin.side} pixels a side, windows of {swin.window_size} need padding, which "
+            f"{weights.layout} places differently from our Swin, so {weights.source} would compute "
+            f"another function. Choose an image size that whole windows tile, such as {tile}, or "
+            "evaluate the model through rv.from_torch."
         )
-    return [] if found["image_size"] else [f"{cause}. The weights are taken to be of another size."]
 
 
 def _timm_model(name: str, swin: Swin) -> tuple[str, Sizes]:

@@ -18,9 +18,8 @@ from robust_vit_jax.models.family import (
     is_square,
     unsupported,
 )
-from robust_vit_jax.models.preprocessing import CLIP, HALVES, IMAGENET, Normalization
 from robust_vit_jax.models.vit import ViT
-from robust_vit_jax.text import verbatim
+from robust_vit_jax.runtime.console import log
 
 _TIMM_HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16}
 _SIZES: dict[str, Any] = {
@@ -56,11 +55,33 @@ def _read_sizes(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
         found |= {"patch_size": 2**layers, "stem": "conv"}
     else:
         found |= weights.patch_embedding_sizes()
-    patches_only = settings.get("no_embed_class", is_square(tensors["pos_embed"].shape[1]))
+    patches_only = _only_patches_have_positions(weights, settings, found)
     extra_tokens = 0 if patches_only else 1 + found["distilled"] + found["registers"]
     found["token_positions"] = not patches_only
     found["image_size"] = weights.image_size(found["patch_size"], extra_tokens)
     return found | _read_pooling(weights, settings) | _read_constants(weights, settings, found)
+
+
+def _only_patches_have_positions(
+    weights: Pretrained, settings: dict[str, Any], shown: Sizes
+) -> bool:
+    """Returns whether the tokens before the patches go without position embeddings.
+
+    A square count does not prove it: a class token and a grid of 3×5 make 16 too.
+    """
+    if weights.layout != "timm":
+        return bool(shown["registers"])
+    if "no_embed_class" in settings:
+        return bool(settings["no_embed_class"])
+    count = weights.tensors["pos_embed"].shape[1]
+    if not is_square(count):
+        return False
+    if set(weights.stated_sides) == {math.isqrt(count) * shown["patch_size"]}:
+        return True
+    # Of timm's models, these are DeiT III and the DINOv2 with registers.
+    if name := settings.get("timm_name", ""):
+        return name.startswith("deit3") or bool(shown["registers"])
+    return bool(shown["layer_scale"] or shown["registers"])
 
 
 def _read_pooling(weights: Pretrained, settings: dict[str, Any]) -> Sizes:
@@ -96,8 +117,8 @@ def _read_constants(weights: Pretrained, settings: dict[str, Any], shown: Sizes)
         found |= {"norm_eps": float(eps), "attention_scale": None}
     elif shown["pre_norm"]:
         found["norm_eps"] = 1e-6 if "_patch" in timm_name and "_clip" not in timm_name else 1e-5
-    elif weights.origin == "export":  # Even without its config.json, it has timm's constants.
-        found |= {"norm_eps": 1e-6, "attention_scale": None}
+    elif weights.layout == "transformers":
+        found["norm_eps"] = 1e-6 if shown["layer_scale"] else 1e-12
 
     if activation := settings.get("hidden_act", settings.get("act_layer")):
         found["activation"] = activation
@@ -111,32 +132,15 @@ def _read_constants(weights: Pretrained, settings: dict[str, Any], shown: Sizes)
     return found
 
 
-def _check_import(
-    weights: Pretrained, name: str, vit: ViT, found: Sizes, given: Sizes
-) -> list[str]:
+def _check_import(weights: Pretrained, vit: ViT, found: Sizes, given: Sizes, _: bool) -> None:
     if found.get("stem") == "conv" and (vit.stem, vit.patch_size) != ("conv", found["patch_size"]):
         raise UserError(
             f"{weights.source} has a convolutional stem for patches of {found['patch_size']}, "
             f"which fits no other model. Set stem=conv and patch_size={found['patch_size']}."
         )
-    guesses, source = [], verbatim(weights.source)
-    if (name in ("vit", "auto") or "width" in given) and "heads" not in {**found, **given}:
-        guesses.append(
-            f"{source} does not say how many heads it has, so it gets {vit.heads}. Set heads to "
-            "be sure."
-        )
     notes = str((weights.config.get("pretrained_cfg") or {}).get("notes"))
     if "QuickGELU" in notes and vit.activation == "gelu" and "activation" not in given:
-        guesses.append(
-            f"{source} runs with GELU, as in timm, but notes that it was trained with QuickGELU. "
-            "For that, set activation=quick_gelu."
-        )
-    return guesses
-
-
-def _usual_normalization(name: str, vit: ViT) -> Normalization:
-    from_google = name.startswith("vit") and name != "vit_small_legacy"
-    return CLIP if vit.pre_norm else HALVES if from_google else IMAGENET
+        log.info("Activation: gelu, as in timm. For that of their pre-training, set quick_gelu.")
 
 
 def _name_rules(vit: ViT) -> Rules:
@@ -238,7 +242,7 @@ FAMILY = Family(
     markers=("cls_token",),
     read_sizes=_read_sizes,
     timm_names=r"(vit|deit3?)(_[a-z]+)?(_distilled)?(_patch\d+((_reg4)?_dinov2|(_clip(_quickgelu)?)?"
-    r"_\d+)?)?(_in2[12]k|_in21ft1k|_dino|_sam)?|visiontransformer(distilled)?",
+    r"_\d+)?)?(_in2[12]k|_in21ft1k|_dino|_sam)?|visiontransformer(distilled)?|vit_[blh]_\d+",
     supported_settings={
         **TRANSFORMER_SETTINGS,
         "model_type": "vit|deit|vit_msn|dinov2(_with_registers)?|clip(_vision_model)?",
@@ -267,7 +271,6 @@ FAMILY = Family(
         *("norm_eps", "attention_scale", "activation"),
         *("distilled", "registers", "token_positions", "pooling", "final_norm"),
     ),
-    usual_normalization=_usual_normalization,
     check_import=_check_import,
     with_timm_constants=_with_timm_constants,
 )

@@ -6,9 +6,9 @@ from typing import Any
 from robust_vit_jax.config import stored as stored_config
 from robust_vit_jax.config.resolve import flatten
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.provenance import Provenance
+from robust_vit_jax.weights.read import upgrade_provenance
 
-CHECKPOINT_VERSION = 3
+CHECKPOINT_VERSION = 4
 
 
 def upgrade(stored: Mapping[str, Any], step: int, name: str) -> dict[str, Any]:
@@ -31,9 +31,9 @@ def upgrade(stored: Mapping[str, Any], step: int, name: str) -> dict[str, Any]:
         "skipped_steps": 0,
         "extra_fingerprint": None,
         "precisions": ["not recorded"],
-        "provenance": Provenance().to_dict(),
         "training_images": None,
         "steps_per_epoch": step / max(stored["epoch"], 1),  # This is exact at the end of an epoch.
         **stored,
         "config": config,
+        "provenance": upgrade_provenance(stored.get("provenance", {})),
     }

@@ -1,6 +1,5 @@
 """Opens a model that this package saved, as a model or as pretrained weights."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ from robust_vit_jax.models.provenance import Provenance, remember
 from robust_vit_jax.runs.checkpoints import restore
 from robust_vit_jax.runs.workdir import open_workdir
 from robust_vit_jax.runtime.console import log
-from robust_vit_jax.text import verbatim
 from robust_vit_jax.weights.fit import fit_weights
 from robust_vit_jax.weights.read import EXPORT_SECTION, as_pretrained, is_export, read_pretrained
 
@@ -79,9 +77,8 @@ def read_workdir_weights(source: str) -> Pretrained:
         if not (config and (restored := restore(workdir, config.eval.checkpoint))):
             raise UserError(f"{source} has no checkpoint. {cure}")
     log.info("Checkpoint: the %s of %s, step %d.", restored.kind, source, restored.checkpoint.step)
-    weights = as_pretrained(restored.model, restored.provenance, source)
-    done = restored.found[-1].metadata["epoch"]
-    if done >= config.epochs:
-        return weights
-    unfinished = f"The run {verbatim(source)} had completed {done} of its {config.epochs} epochs."
-    return dataclasses.replace(weights, guesses=(unfinished,))
+    provenance, done = restored.provenance, restored.found[-1].metadata["epoch"]
+    if done < config.epochs:
+        unfinished = f"The weights' run had completed {done} of its {config.epochs} epochs."
+        provenance = provenance._replace(departures=(*provenance.departures, unfinished))
+    return as_pretrained(restored.model, provenance, source)

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.catalog import FAMILIES, all_fields, network_from_fields
+from robust_vit_jax.models.catalog import FAMILIES, all_fields, family_with, network_from_fields
 from robust_vit_jax.models.family import Family, Pretrained, Sizes, unsupported
-from robust_vit_jax.text import verbatim
+from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
 # Every family supports just these values of these settings. See `Family.supported_settings`.
@@ -26,20 +26,20 @@ _WITHOUT_EFFECT = (
 )
 # These mark the names of architectures that have the tensors of a family, but another function.
 _VARIANT = (
-    r"resnet(aa|blur|rs|v2|\d+[a-z])|resne[sx]t|[a-z]resnet|deit3|flexivit|swinv2|_s3_|"
+    r"resnet(aa|blur|rs|v2|\d+[a-z])|resne[sx]t|[a-z]resnet|deit3|flexivit|swin_?v2|_s3_|"
     r"convnext(v2|_xx)|_(rms|ols|hnf)(_|$)|"
     r"_(clip|siglip|gap|rope|s?relpos|rpn|xp|dinov\d|reg\d|gn|pe)(_|$)"
 )
 
 
-def checked_settings(pretrained: Pretrained, family: Family) -> tuple[dict[str, Any], list[str]]:
-    """Returns a checkpoint's settings, and a sentence for each that could not be verified.
+def checked_settings(pretrained: Pretrained, family: Family) -> dict[str, Any]:
+    """Returns a checkpoint's settings.
 
     It raises a UserError for a setting that the family's network does not compute.
     """
     arguments = pretrained.config.get("model_args") or {}
     settings = {k: v for k, v in {**pretrained.config, **arguments}.items() if v is not None}
-    supported, guesses = {**_ANY, **family.supported_settings}, []
+    supported = {**_ANY, **family.supported_settings}
 
     def refusal(setting: str) -> UserError:
         return unsupported(
@@ -61,57 +61,38 @@ def checked_settings(pretrained: Pretrained, family: Family) -> tuple[dict[str, 
         elif re.search(_VARIANT, name):
             raise refusal("architecture")
         else:
-            guesses.append(
-                f"The weights name their architecture {verbatim(name)}, which is taken to be a "
-                f"plain {family.title}."
-            )
-    if settings.get("problem_type", "single_label_classification") != "single_label_classification":
-        guesses.append(
-            f"The weights were trained for {verbatim(str(settings['problem_type']))}, and their "
-            "largest output is taken for their class."
-        )
-    return settings, guesses
+            log.info("The name %r is unknown, and the tensors are a %s's.", name, family.title)
+    if settings.get("problem_type") == "multi_label_classification":
+        log.info("The weights allow several labels an image. The largest logit is its class.")
+    return settings
 
 
 def family_of(pretrained: Pretrained) -> Family:
     """Returns the family whose marker tensors the checkpoint has, or raises a UserError."""
-    tensors, families = pretrained.tensors, list(FAMILIES.values())
-    if matches := [family for family in families if tensors.keys() >= set(family.markers)]:
-        return max(matches, key=lambda family: len(family.markers))
-    markers = [marker for family in families for marker in family.markers]
-    for name in tensors:
-        if ends := [marker for marker in markers if name.endswith(f".{marker}")]:
-            prefix = name.removesuffix(ends[0])
-            others = [other for other in tensors if not other.startswith(prefix)]
-            raise UserError(
-                f"{pretrained.source} has a network under {prefix!r}, and beside it tensors such "
-                f"as {min(others, default=name)}, which may be part of the model. Save the "
-                "network's own state_dict(), and give any normalisation as mean and std."
-            )
+    if family := family_with(pretrained.tensors):
+        return family
     raise unsupported(
         f"{pretrained.title} has an architecture that is none of ours: "
-        f"{', '.join(family.title for family in families)} (its first tensor is "
-        f"{min(tensors, default='missing')})"
+        f"{', '.join(family.title for family in FAMILIES.values())} (its first tensor is "
+        f"{min(pretrained.tensors, default='missing')})"
     )
 
 
-def trained_fields(pretrained: Pretrained) -> tuple[Sizes, list[str]]:
-    """Returns the network's fields as far as the checkpoint shows them, and what was guessed.
+def trained_fields(pretrained: Pretrained) -> Sizes:
+    """Returns the network's fields as far as the checkpoint shows them.
 
-    `num_classes` is among them only if there is a head.
+    `num_classes` is among them only if there is a head that can be kept.
     """
     family, tensors, config = family_of(pretrained), pretrained.tensors, pretrained.config
     if EXPORT_SECTION in config:
         stored = config[EXPORT_SECTION]["model"]
-        return all_fields(network_from_fields(stored["family"], stored["network"])), []
-    settings, guesses = checked_settings(pretrained, family)
-    if pretrained.origin == "export":
-        guesses.append(
-            f"{verbatim(pretrained.source)} is an export without its config.json, so any option "
-            "that the tensors do not show, such as the pooling, gets its default. Restore the file."
-        )
-    found = family.read_sizes(pretrained, settings)
-    # A head behind a pre-logits layer is of no use without it.
-    if f"{family.head}.bias" in tensors and not any("pre_logits" in name for name in tensors):
-        found["num_classes"] = len(tensors[f"{family.head}.bias"])
-    return found, guesses
+        return all_fields(network_from_fields(stored["family"], stored["network"]))
+    found = family.read_sizes(pretrained, checked_settings(pretrained, family))
+    if f"{family.head}.bias" not in tensors or config.get("problem_type") == "regression":
+        return found
+    # A head is of no use without a pre-logits layer, or the four blocks that one of DINOv2's reads.
+    classes, features = tensors[f"{family.head}.weight"].shape[:2]
+    reads_blocks = "cls_token" in tensors and features > 2 * found["width"]
+    if not (reads_blocks or any("pre_logits" in name for name in tensors)):
+        found["num_classes"] = classes
+    return found

@@ -7,12 +7,14 @@ import collections
 import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import traverse_util
 
+from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.conv_stem import CONV_STEM
 from robust_vit_jax.models.family import Pretrained, Tensors, is_square, unsupported
@@ -27,7 +29,7 @@ _UNUSED = {
     r"^mask_token$": "the mask token, which only pre-training uses",
     r"^(text_model|(text|visual)_projection|logit_scale)\b": "what CLIP needs only for text",
     r"^unread_norm\.": "the last LayerNorm, which this classifier does not read",
-    r"^(sub_block1|model_preact_hl\d|attacker)\.": "layers that the network holds but never calls",
+    r"^(sub_block1|model_preact_hl\d)\.": "layers that the network holds but never calls",
 }
 _PATCH_KERNEL = "patch_embed.proj.weight"
 
@@ -45,22 +47,31 @@ class Changes:
 
 
 def fit_weights(
-    pretrained: Pretrained, network: Network, *, keep_head: bool, key: jax.Array
+    pretrained: Pretrained,
+    network: Network,
+    *,
+    keep_head: bool,
+    key: jax.Array,
+    rows: Sequence[int | None] | None = None,
 ) -> tuple[dict[str, Any], Changes]:
     """Returns the network's variables from a checkpoint, and what had to change in them.
 
-    `key` initialises a new head or stem.
+    `key` initialises a new head or stem. In place of `keep_head`, `rows` may give for each
+    class the row of the old head to copy, or None for a new row.
     """
     tensors, links, changes = dict(pretrained.tensors), names.links(network), Changes()
     shapes = {name: names.timm_shape(parts) for name, parts in links.items()}
     notes = _drop_unused(tensors)
 
-    if not keep_head:
-        head = FAMILIES[network.family].head
-        heads = [name for name in shapes if name.startswith((f"{head}.", "head_"))]
-        changes.new[f"Head: new, for {network.num_classes} classes"] = heads
-    elif "head_dist.bias" in shapes and "head_dist.bias" not in tensors:
+    head = FAMILIES[network.family].head
+    heads = [name for name in shapes if name.startswith((f"{head}.", "head_"))]
+    copied = {new: old for new, old in enumerate(rows or ()) if old is not None}
+    if (keep_head or copied) and "head_dist.bias" in shapes and "head_dist.bias" not in tensors:
         notes |= _spread_over_two_heads(tensors)
+    if copied:
+        tensors |= _with_rows(tensors, network, {name: links[name] for name in heads}, copied, key)
+    elif not keep_head:
+        changes.new[f"Head: new, for {network.num_classes} classes"] = heads
     stem = "conv1.weight"
     if stem in shapes and stem in tensors and tensors[stem].shape[2:] != shapes[stem][2:]:
         size = shapes[stem][2]
@@ -73,6 +84,10 @@ def fit_weights(
             changes.new["Stem: a new one replaces that of another kind"] = ours
     new = {name: links[name] for group in changes.new.values() for name in group}
     tensors |= _initial_tensors(network, new, key)
+    if copied:
+        fresh = network.num_classes - len(copied)
+        reason = f"Head: kept the rows of {len(copied)} classes, with new rows for {fresh}"
+        (changes.new if fresh else notes)[reason] = heads
 
     for name, shape in shapes.items():
         if name not in tensors:
@@ -121,6 +136,22 @@ def _spread_over_two_heads(tensors: Tensors) -> dict[str, list[str]]:
     return {reason: [name for name in tensors if name.startswith("head")]}
 
 
+def _with_rows(
+    tensors: Tensors,
+    network: Network,
+    links: dict[str, list[names.Link]],
+    copied: dict[int, int],
+    key: jax.Array,
+) -> Tensors:
+    """Returns new heads, in which each row that `copied` lists is a row of the old ones."""
+    heads = _initial_tensors(network, links, key)
+    for name, head in heads.items():
+        if name not in tensors or tensors[name].shape[1:] != head.shape[1:]:
+            raise UserError(f"The weights' {name} does not fit the model. Set model.new_head=true.")
+        head[list(copied)] = tensors[name][list(copied.values())]
+    return heads
+
+
 def _initial_tensors(
     network: Network, links: dict[str, list[names.Link]], key: jax.Array
 ) -> Tensors:
@@ -150,11 +181,12 @@ def _adapt(
         assert isinstance(network, Transformer)
         kept, method = shape[1] - network.grid**2, resizing.position_filter(pretrained)
         tensor = resizing.fit_positions(tensor, network.grid, kept, method)
-        reason = f"Positions: resized from {old[1] - kept} to {network.grid**2} patches, {method}"
+        before, after = (f"{side}×{side}" for side in (math.isqrt(old[1] - kept), network.grid))
+        reason = f"Positions: resized from {before} to {after} patches, {method}"
     elif name.endswith("position_bias_table") and is_square(old[0]):
         tensor = resizing.fit_position_table(tensor, math.isqrt(shape[0]))
-        before, after = ((math.isqrt(rows) + 1) // 2 for rows in (old[0], shape[0]))
-        reason = f"Relative-position tables: resized from a window of {before} to one of {after}"
+        was, now = ((math.isqrt(rows) + 1) // 2 for rows in (old[0], shape[0]))
+        reason = f"Relative-position tables: resized from a window of {was} to one of {now}"
     else:
         return tensor
     changes.adapted.setdefault(reason, []).append(name)

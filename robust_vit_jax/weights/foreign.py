@@ -3,18 +3,16 @@
 A family that timm lacks has one layout of its own choice instead.
 """
 
-import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.family import Rules, Tensors
 from robust_vit_jax.models.preprocessing import Normalization
 from robust_vit_jax.weights.names import rename
 
-# DataParallel, torch.compile, wrappers and Google's optimiser put these before every name.
-_PREFIXES: Rules = ((r"^(module\.|_orig_mod\.|(base_)?model\.|opt/target/|params/)+", ""),)
 # These are the names of a normalising layer's mean, each with that of its standard deviation.
 _NORMALIZERS = {"mean": "std", "mu": "sigma", "new_mean": "new_std"}
 _GOOGLE_QUERY = "Transformer/encoderblock_0/MultiHeadDotProductAttention_1/query/kernel"
@@ -23,6 +21,11 @@ _GOOGLE_QUERY = "Transformer/encoderblock_0/MultiHeadDotProductAttention_1/query
 def _plus_one(template: str) -> Callable[[re.Match[str]], str]:
     """Returns a replacement that fills the template with the matched number plus one."""
     return lambda match: template.format(int(match[1]) + 1)
+
+
+def _halved(template: str) -> Callable[[re.Match[str]], str]:
+    """Returns a replacement that fills the template with half the matched number, rounded down."""
+    return lambda match: template.format(int(match[1]) // 2)
 
 
 # Files from transformers have its version 4 names; a state dict of version 5 has q_proj and so on.
@@ -108,7 +111,44 @@ _DEEPMIND: Rules = (
     (r"^logits", "linear"),
 )
 _CIFAR_RESNET: Rules = ((r"shortcut", "downsample"), (r"^linear", "fc"))
+_TORCHVISION_MLP: Rules = ((r"mlp\.(0|linear_1)", "mlp.fc1"), (r"mlp\.(3|linear_2)", "mlp.fc2"))
+_TORCHVISION_VIT: Rules = (
+    (r"^class_token", "cls_token"),
+    (r"^conv_proj", "patch_embed.proj"),
+    (r"^encoder\.pos_embedding", "pos_embed"),
+    (r"^encoder\.layers\.encoder_layer_", "blocks."),
+    (r"^encoder\.ln", "norm"),
+    (r"\.ln_", ".norm"),
+    (r"self_attention\.in_proj_", "attn.qkv."),
+    (r"self_attention\.out_proj", "attn.proj"),
+    (r"^heads\.pre_logits", "pre_logits"),
+    (r"^heads(\.head|\.0)?", "head"),
+    *_TORCHVISION_MLP,
+)
+# In torchvision's `features`, the stem is followed by stages and their downsampling in turn.
+_TORCHVISION_SWIN: Rules = (
+    (r"^features\.0\.0", "patch_embed.proj"),
+    (r"^features\.0\.2", "patch_embed.norm"),
+    (r"^features\.([1357])\.", _halved("layers.{}.blocks.")),
+    (r"^features\.([246])\.", _halved("layers.{}.downsample.")),
+    *_TORCHVISION_MLP,
+)
+_TORCHVISION_CONVNEXT: Rules = (
+    (r"^features\.0", "stem"),
+    (r"^features\.([1357])\.", _halved("stages.{}.blocks.")),
+    (r"^features\.([246])\.", _halved("stages.{}.downsample.")),
+    (r"block\.0", "conv_dw"),
+    (r"block\.2", "norm"),
+    (r"block\.3", "mlp.fc1"),
+    (r"block\.5", "mlp.fc2"),
+    (r"layer_scale", "gamma"),
+    (r"^classifier\.0", "head.norm"),
+    (r"^classifier\.2", "head.fc"),
+)
+# DINOv2's training groups the blocks into chunks, within which they keep their numbers.
+_DINOV2: Rules = ((r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."),)
 _GOOGLE: Rules = (
+    (r"^(opt/target/|params/)+", ""),
     (r"^cls$", "cls_token"),
     (r"^embedding/", "patch_embed.proj/"),
     (r"^Transformer/posembed_input/pos_embedding", "pos_embed"),
@@ -136,8 +176,29 @@ _LAYOUTS: tuple[tuple[str, str, Rules], ...] = (
     ("layer.0.block.0.batchnorm_0.weight", "dm_wide_resnet", _DEEPMIND),
     ("layer_0.0.conv_2d_1.weight", "dm_preact_resnet", _DEEPMIND),
     ("layer2.0.shortcut.1.running_mean", "cifar_resnet", _CIFAR_RESNET),
+    ("encoder.pos_embedding", "torchvision", _TORCHVISION_VIT),
+    ("features.1.0.attn.relative_position_bias_table", "torchvision", _TORCHVISION_SWIN),
+    ("features.1.0.layer_scale", "torchvision", _TORCHVISION_CONVNEXT),
+    ("blocks.0.0.attn.qkv.weight", "dinov2", _DINOV2),
+    ("register_tokens", "dinov2", ()),
     ("blocks.0.gamma_1", "timm", ((r"gamma_(\d)", r"ls\1.gamma"),)),  # DeiT III's authors use it.
 )
+
+
+# A classifier of transformers keeps its body in one of these, and its head beside that.
+_BODY = r"(vit|deit|swin|dinov2|dinov2_with_registers|resnet|convnext|vision_model)\."
+
+
+def network_scopes(names: Iterable[str]) -> list[str]:
+    """Returns what comes before the names of each network that is among the tensors."""
+    telling = [
+        (f"({_BODY})?" if layout.startswith("transformers") else "") + re.escape(end)
+        for end, layout, _ in _LAYOUTS
+    ]
+    telling += [re.escape(marker) for family in FAMILIES.values() for marker in family.markers]
+    # In transformers, `embeddings` holds tokens that other layouts have at their top.
+    pattern = re.compile(rf"(|.*?\.)(?<!embeddings\.)({'|'.join(telling)})")
+    return list(dict.fromkeys(match[1] for name in names if (match := pattern.fullmatch(name))))
 
 
 def in_timm_layout(tensors: Tensors) -> tuple[Tensors, str]:
@@ -145,9 +206,10 @@ def in_timm_layout(tensors: Tensors) -> tuple[Tensors, str]:
 
     None is lost: a tensor that no rule matches keeps its name, so that the import can refuse it.
     """
-    tensors = _unwrapped(_renamed(tensors, _PREFIXES))
     known = (entry for entry in _LAYOUTS if any(name.endswith(entry[0]) for name in tensors))
     _, layout, rules = next(known, ("", "timm", ()))
+    if layout == "timm" and np.ndim(tensors.get("mask_token", 0)) == 2:  # MAE's has three axes.
+        layout = "dinov2"
     if layout == "google":
         tensors = {name: _transposed(name, tensor) for name, tensor in tensors.items()}
     tensors = _renamed(tensors, rules)
@@ -160,6 +222,8 @@ def in_timm_layout(tensors: Tensors) -> tuple[Tensors, str]:
             tensors[name] = tensor.reshape((1, 1, *tensor.shape)[-max(3, tensor.ndim) :])
         elif ".mlp.fc" in name and tensor.shape[2:] == (1, 1):  # Small ConvNeXts convolve here.
             tensors[name] = tensor[:, :, 0, 0]
+        elif name.endswith(".gamma"):
+            tensors[name] = tensor.reshape(-1)
     if layout == "transformers_clip" and "head.weight" in tensors:
         tensors = _renamed(tensors, ((r"^norm\.", "unread_norm."),))
     return _with_timms_registers(_with_fused_qkv(tensors)), layout
@@ -181,13 +245,6 @@ def without_normalizer(tensors: Tensors) -> tuple[Tensors, Normalization | None]
         return tensors, None
     rest = {name: tensor for name, tensor in tensors.items() if not any(name in p for p in found)}
     return rest, next(iter(found.values()))
-
-
-def _unwrapped(tensors: Tensors) -> Tensors:
-    """Removes any prefix, such as `net.`, that a wrapper module has added to every name."""
-    scopes = zip(*(name.split(".")[:-1] for name in tensors), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, scopes)))
-    return {name.split(".", shared)[-1]: tensor for name, tensor in tensors.items()}
 
 
 def google_heads(tensors: Tensors) -> int | None:

@@ -1,11 +1,11 @@
 """Reads the tensors of a safetensors, NumPy or PyTorch file. It runs no code from any of them."""
 
-import argparse
 import importlib.util
 import pickletools
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,42 +15,59 @@ import safetensors
 
 from robust_vit_jax.errors import UserError, failure, first_line
 from robust_vit_jax.models.family import Tensors
-from robust_vit_jax.runtime.console import log
-from robust_vit_jax.text import verbatim
+from robust_vit_jax.storage.files import read_json
+from robust_vit_jax.weights.flags import saved_settings
+from robust_vit_jax.weights.pickles import STAND_INS
 
 # This has only one entry, because safetensors writes several in a random order.
 EXPORT_METADATA = {"robust_vit_jax": "export"}
-# timm looks for the weights under the first five of these keys, and RobustBench under `last`.
-_STATE_DICTS = (
-    *("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model"),
-    *("last", "net"),
-)
+INDEX = ".index.json"  # This ends the name of the file that lists a model's shards.
+_DEEPEST = 4  # Lightning keeps an average at callbacks.NAME.average_model_state.
 
 
 class Contents(NamedTuple):
     """What one weights file holds.
 
     Attributes:
-        origin: `authors` if it is laid out as the scripts of Mo et al. save theirs, `export` if
-            this package wrote it, and otherwise empty.
+        entries: each group of tensors by its dotted path in the file, which is empty at the top.
         config: what a training script saved beside the tensors, in the form of timm's config.json.
-        guesses: a sentence for each assumption that was made in reading it.
+        is_export: whether this package wrote it.
     """
 
-    tensors: Tensors
-    origin: str = ""
+    entries: dict[str, Tensors]
     config: Mapping[str, Any] = {}
-    guesses: tuple[str, ...] = ()
+    is_export: bool = False
 
 
 def read_tensors(file: Path) -> Contents:
-    """Reads a file's tensors as float32. Its first bytes tell the format, as its name may not."""
+    """Reads the tensors of a file, or of all the shards that it lists, as float32."""
+    if not file.name.endswith(INDEX):
+        return _read_file(file)
+    tensors: Tensors = {}
+    for name in shard_names(file):
+        if not file.with_name(name).exists():
+            raise UserError(f"{file} lists the shard {name}, which is missing. Download it too.")
+        tensors |= _read_file(file.with_name(name)).entries.get("", {})
+    return Contents({"": tensors})
+
+
+def shard_names(index: Path) -> list[str]:
+    """Returns the names of the files that an index lists. They must lie beside it."""
+    places = read_json(index).get("weight_map")
+    names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+    if not names or not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        raise UserError(f"{index} does not list files of its own folder. Download it again.")
+    return names
+
+
+def _read_file(file: Path) -> Contents:
+    """Reads one file. Its first bytes tell the format, as its name may not."""
     with file.open("rb") as opened:
         start = opened.read(9)
     if start[8:] == b"{":
         return _read_safetensors(file)
     if start.startswith(b"PK") and file.suffix.lower() == ".npz":
-        return Contents(_read_npz(file))
+        return Contents({"": _read_npz(file)})
     if start.startswith((b"PK", b"\x80")):
         return _read_torch(file)
     raise UserError(
@@ -69,7 +86,7 @@ def _read_safetensors(file: Path) -> Contents:
         with safetensors.safe_open(file, framework="numpy") as opened:
             names = opened.keys()
             tensors = {n: opened.get_tensor(n).astype(np.float32, copy=False) for n in names}
-            return Contents(tensors, "export" if opened.metadata() == EXPORT_METADATA else "")
+            return Contents({"": tensors}, is_export=opened.metadata() == EXPORT_METADATA)
     except (AttributeError, TypeError) as error:
         raise UserError(
             f"{file} holds numbers that NumPy cannot read ({first_line(error)}). Choose weights in "
@@ -102,8 +119,7 @@ def _read_torch(file: Path) -> Contents:
     if torch.__version__ < "2.6":  # CVE-2025-32434: weights_only could be made to run code.
         raise UserError(f"PyTorch {torch.__version__} cannot read {file} safely. {cure}")
     try:
-        # timm's training script saves its flags beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]), file.open("rb") as opened:
+        with torch.serialization.safe_globals(STAND_INS), file.open("rb") as opened:
             saved = torch.load(opened, map_location="cpu", weights_only=True)
     except Exception as error:  # A truncated file fails in many ways.
         # A file that ends in the middle of a name fails like one that names a forbidden class.
@@ -111,16 +127,24 @@ def _read_torch(file: Path) -> Contents:
             raise _holds_objects(file) from error
         raise _damaged(file, "PyTorch", error) from error
 
-    state, guesses = _state_dict(saved)
-    if not (isinstance(state, Mapping) and state and all(map(torch.is_tensor, state.values()))):
-        raise UserError(
-            f"{file} holds no state dict, by itself or under state_dict or model. Save "
-            "model.state_dict()."
-        )
-    tensors = {str(name): tensor.detach().float().numpy() for name, tensor in state.items()}
-    tensors.pop("n_averaged", None)  # This is the counter of PyTorch's AveragedModel.
-    origin = "authors" if set(saved) == {"state_dict", "epoch", "opt"} else ""
-    return Contents(tensors, origin, {} if state is saved else _training_config(saved), guesses)
+    entries: dict[str, Tensors] = {}
+    for path, name, value in _leaves(saved):
+        if torch.is_tensor(value):
+            entries.setdefault(".".join(path), {})[name] = value.detach().float().numpy()
+    if not entries:
+        raise UserError(f"{file} holds no state dict. Save model.state_dict().")
+    return Contents(entries, saved_settings(saved))
+
+
+def _leaves(saved: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], str, Any]]:
+    """Yields each value of nested mappings after its path and its name.
+
+    That leaves out an optimiser's state, which is numbered.
+    """
+    for name, value in saved.items() if isinstance(saved, Mapping) else ():
+        if isinstance(name, str) and len(path) <= _DEEPEST:
+            yield path, name, value
+            yield from _leaves(value, (*path, name))
 
 
 def _is_truncated_pickle(file: Path) -> bool:
@@ -134,47 +158,6 @@ def _is_truncated_pickle(file: Path) -> bool:
         except ValueError:
             return True
     return False
-
-
-def _state_dict(saved: Any) -> tuple[Any, tuple[str, ...]]:
-    """Returns the saved weights, and a warning if the file holds others that might be meant."""
-    entries = saved if isinstance(saved, Mapping) else {}
-    dicts = {name: entry for name, entry in entries.items() if isinstance(entry, Mapping) and entry}
-    weights = [name for name in dicts if all(hasattr(x, "shape") for x in dicts[name].values())]
-    key = next((key for key in _STATE_DICTS if key in weights), None)
-    if key is None:
-        return saved, ()
-    if others := [str(other) for other in entries if other != key]:
-        log.info("Dropped %s: the model is under %s.", ", ".join(others), key)
-    averages = [name for name in dicts if "ema" in str(name).split("_")]
-    rivals = [verbatim(str(name)) for name in dict.fromkeys(weights + averages) if name != key]
-    guess = f"The file holds weights under {key}, which are taken, and under {', '.join(rivals)}."
-    return dicts[key], (guess,) if rivals else ()
-
-
-def _training_config(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Builds a config.json from the flags that scripts like timm's save beside the weights."""
-    flags = saved.get("args")
-    flags = vars(flags) if isinstance(flags, argparse.Namespace) else flags
-    flags = {
-        key: value.tolist() if hasattr(value, "tolist") else value
-        for key, value in (flags.items() if isinstance(flags, Mapping) else ())
-    }
-    size = flags.get("input_size") or flags.get("img_size")
-    size = size[1:] if isinstance(size, list | tuple) else size and [size, size]
-    input_flags = ("mean", "std", "crop_pct", "interpolation")
-    inputs = {key: flags[key] for key in input_flags if flags.get(key)}
-    if size:
-        inputs["input_size"] = [3, *size]
-    names = (saved.get("arch"), flags.get("model"), flags.get("arch"))
-    config = {
-        "architecture": next((name for name in names if isinstance(name, str)), None),
-        "global_pool": flags.get("gp"),
-        "bn_eps": flags.get("bn_eps"),
-        "model_args": flags.get("model_kwargs"),
-        "pretrained_cfg": inputs,
-    }
-    return {key: value for key, value in config.items() if value}
 
 
 def _holds_objects(file: Path) -> UserError:

@@ -1,5 +1,6 @@
 """Downloads a model from the Hugging Face Hub, or finds it in the local cache."""
 
+import contextlib
 import errno
 from pathlib import Path
 
@@ -9,10 +10,13 @@ from huggingface_hub import errors as hub_errors
 from robust_vit_jax.errors import Outage, UserError, first_line, is_outage_status, outage
 from robust_vit_jax.models.provenance import TRAINING_IMAGES
 from robust_vit_jax.runtime.console import log
+from robust_vit_jax.weights.formats import INDEX, shard_names
 
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_WHOLE = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_FILES = (*_WHOLE, *(name + INDEX for name in _WHOLE))
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 
@@ -22,11 +26,16 @@ def download(name: str) -> Path:
     weights = config and next(filter(None, (_fetch(name, file) for file in WEIGHT_FILES)), None)
     if not (config and weights):
         raise UserError(
-            f"{name} lacks {CONFIG}, or both {' and '.join(WEIGHT_FILES)}. Download its weights "
+            f"{name} lacks {CONFIG}, or both {' and '.join(_WHOLE)}. Download its weights "
             "yourself, and give the file."
         )
+    for shard in shard_names(weights) if weights.name.endswith(INDEX) else ():
+        _fetch(name, shard)
     if b'"pretrained_cfg"' not in config.read_bytes():  # timm keeps its preprocessing there.
-        _fetch(name, PREPROCESSOR)
+        # A cache that has the older file serves offline, though it never asked for the newer.
+        has_older = _fetch(name, PREPROCESSOR)
+        with contextlib.suppress(UserError) if has_older else contextlib.nullcontext():
+            _fetch(name, PROCESSOR)
     if b'"robust_vit_jax"' in config.read_bytes():
         try:
             _fetch(name, TRAINING_IMAGES)

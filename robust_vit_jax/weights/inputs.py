@@ -8,10 +8,11 @@ import numpy as np
 from PIL import Image
 
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.models.classifier import model_from_description
-from robust_vit_jax.models.family import Pretrained
+from robust_vit_jax.models.classifier import is_for_bytes, model_from_description
+from robust_vit_jax.models.family import Pretrained, Untold
 from robust_vit_jax.models.preprocessing import CLIP, Normalization, Preprocessing
 from robust_vit_jax.models.provenance import Provenance
+from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
 # In transformers, these image processors have other defaults than the ViT's processor.
@@ -21,6 +22,7 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "ConvNext": {"resample": 3, "crop_pct": 0.875},
     "DeiT": {"resample": 3, "do_center_crop": True, "crop_size": 224},
 }
+_RAW: Normalization = (0.0,), (1.0,)
 _UNKNOWN_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top", "do_color_quantize")
 
 
@@ -28,33 +30,39 @@ _UNKNOWN_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top", "do_
 class Inputs:
     """The input and the classes that a checkpoint states. What it omits is None or empty.
 
-    `preprocessing` produces images of `image_size`. `guesses` and `names_classes` are as in
-    `Provenance`.
+    Attributes:
+        preprocessing: what produces images of `image_size`.
+        normalization: an `Untold` if what the checkpoint states can be read in two ways.
+        obstacle: why a stated preprocessing cannot be done, as a clause about it.
+        provenance: that of an export. Of other weights it says only whether they name classes.
     """
 
     image_size: int | None = None
     preprocessing: Preprocessing | None = None
-    normalization: Normalization | None = None
-    guesses: tuple[str, ...] = ()
+    normalization: Normalization | Untold | None = None
+    obstacle: str = ""
     class_names: tuple[str, ...] = ()
-    names_classes: bool = True
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
 
 
-def trained_inputs(pretrained: Pretrained) -> Inputs:
-    """Returns the `Inputs` that the JSON files of an export, timm or transformers state."""
+def trained_inputs(pretrained: Pretrained, shown_size: int | None) -> Inputs:
+    """Returns the `Inputs` that the JSON files of an export, timm or transformers state.
+
+    `shown_size` is the image size that the tensors show, if any.
+    """
     config = pretrained.config
     if EXPORT_SECTION in config:
         model = model_from_description(config[EXPORT_SECTION])
-        normalization = model.mean, model.std
+        own = model.mean, model.std
         timms = config.get("pretrained_cfg")
-        if timms and _from_timm(timms).normalization != normalization:
+        if timms and _timms_normalization(timms) != own:
             raise UserError(
                 f"The config.json of {pretrained.source} states two different normalisations, one "
                 "for timm and one for us. Undo the edit, or export the model again."
             )
-        provenance = Provenance.from_dict(config[EXPORT_SECTION]["provenance"], None)
-        facts = provenance.guesses, model.class_names, provenance.names_classes
-        return Inputs(model.input_shape[0], model.preprocessing, normalization, *facts)
+        stored = config[EXPORT_SECTION]["provenance"]
+        facts = model.class_names, Provenance.from_dict(stored, pretrained.training_images)
+        return Inputs(model.input_shape[0], model.preprocessing, own, "", *facts)
     for step in _UNKNOWN_STEPS:
         if pretrained.preprocessor.get(step):
             raise UserError(
@@ -63,53 +71,72 @@ def trained_inputs(pretrained: Pretrained) -> Inputs:
             )
     # Older versions of timm keep these settings at the top level.
     timm = config.get("pretrained_cfg") or (config if {"mean", "input_size"} & set(config) else {})
-    inputs = _from_timm(timm) if timm else _from_transformers(pretrained.preprocessor)
-    inputs = _with_own_layer(inputs, pretrained.normalization)
+    inputs = _from_timm(timm, shown_size) if timm else _from_transformers(pretrained.preprocessor)
+    normalization = _settled(inputs.normalization, pretrained.normalization)
     names = config.get("id2label") or config.get("label_names") or ()
     if isinstance(names, dict):
         names = [names[index] for index in sorted(names, key=int)]
     named = bool(names) and list(names) != [f"LABEL_{index}" for index in range(len(names))]
-    stated = config.get("image_size") or (config.get("model_args") or {}).get("img_size")
-    size = inputs.image_size or _side(stated)
-    names = tuple(map(str, names))
-    return dataclasses.replace(inputs, image_size=size, class_names=names, names_classes=named)
+    # The size of a DINOv2 is only that of its positions, and not that of its images.
+    stated = None if pretrained.resizes_positions else _side(pretrained.stated_sides)
+    facts = tuple(map(str, names)), Provenance(names_classes=named)
+    size = inputs.image_size or stated
+    return Inputs(size, inputs.preprocessing, normalization, inputs.obstacle, *facts)
 
 
-def _with_own_layer(inputs: Inputs, layer: Normalization | None) -> Inputs:
-    """Returns the inputs with the normalisation of a layer within the checkpoint, if it has one."""
-    if layer is None:
-        return inputs
-    guesses = []
-    if max(layer[0]) > 1:
+def _settled(
+    stated: Normalization | Untold | None, layer: Normalization | None
+) -> Normalization | Untold | None:
+    """Returns the normalisation, given the settings' and that of a layer within the checkpoint."""
+    if layer and is_for_bytes(*layer):
+        log.info("The weights' normalising layer takes pixels up to 255, so it is divided by that.")
         layer = _normalization(*(np.divide(part, 255) for part in layer))
-        guesses.append("The weights' normalising layer is taken to be for pixels from 0 to 255.")
-    pairs = zip(inputs.normalization or layer, layer, strict=True)
-    if not all(np.allclose(stated, own, atol=1e-3) for stated, own in pairs):
-        guesses.append(
-            "The weights have a normalising layer, which is used, and their settings state another "
-            "normalisation, which is not."
+    if stated is None or isinstance(stated, Untold):
+        return stated or layer
+    if layer:
+        scales = (1, 255) if is_for_bytes(*stated) else (1,)
+        harmless = [_RAW, *([np.multiply(part, scale) for part in layer] for scale in scales)]
+        if any(_agree(stated, other) for other in harmless):
+            return layer
+        return Untold(
+            f"whether images get its settings' normalisation {stated}, its layer's {layer} or both",
+            "all that is applied to pixels from 0 to 1",
         )
-    return dataclasses.replace(inputs, normalization=layer, guesses=(*inputs.guesses, *guesses))
+    if is_for_bytes(*stated):
+        mean, std = (",".join(f"{value / 255:.4g}" for value in part) for part in stated)
+        return Untold(
+            f"why its mean {stated[0]} and std {stated[1]} suit pixels up to 255, when its "
+            "settings are for pixels up to 1",
+            f"{mean} and {std} if it was trained on pixels up to 255",
+        )
+    return stated
 
 
-def _from_timm(config: dict[str, Any]) -> Inputs:
+def _agree(first: Any, second: Any) -> bool:
+    return all(np.allclose(a, b, 1e-3, 1e-3) for a, b in zip(first, second, strict=True))
+
+
+def _timms_normalization(config: dict[str, Any]) -> Normalization | None:
     stated = "mean" in config and "std" in config
-    normalization = _normalization(config["mean"], config["std"]) if stated else None
-    if "input_size" not in config:
-        unused = "The weights state a crop_pct but no image size, so images are not cropped."
-        return Inputs(
-            normalization=normalization, guesses=(unused,) if "crop_pct" in config else ()
-        )
-    size, mode = _side(config["input_size"][1:]), config.get("crop_mode", "center")
-    resize = {"center": "shorter_side", "squash": "square"}.get(mode, "")
+    return _normalization(config["mean"], config["std"]) if stated else None
+
+
+def _from_timm(config: dict[str, Any], shown_size: int | None) -> Inputs:
+    normalization = _timms_normalization(config)
+    if "input_size" in config:
+        size = _side(config["input_size"][1:])
+    elif "crop_pct" in config and shown_size:
+        size = shown_size
+    else:
+        obstacle = "crops to a size that is not stated" if "crop_pct" in config else ""
+        return Inputs(normalization=normalization, obstacle=obstacle)
+    resize = {"center": "shorter_side", "squash": "square"}.get(config.get("crop_mode", "center"))
     resized = math.floor(size / config.get("crop_pct", 0.875)) if size else 0
     name = config.get("interpolation", "bicubic").replace("random", "bilinear")
     interpolation = Image.Resampling[name.upper()].name.lower()
-    found = _inputs(size, Preprocessing(resize, interpolation, resized, "even"), normalization)
-    if not (missing := [key for key in ("crop_pct", "interpolation") if key not in config]):
-        return found
-    guess = f"The weights state no {' or '.join(missing)}, so timm's default is taken."
-    return dataclasses.replace(found, guesses=(*found.guesses, guess))
+    if missing := [key for key in ("crop_pct", "interpolation") if key not in config]:
+        log.info("The weights state no %s, so timm's default is taken.", " or ".join(missing))
+    return _inputs(size, Preprocessing(resize or "", interpolation, resized, "even"), normalization)
 
 
 def _from_transformers(config: dict[str, Any]) -> Inputs:
@@ -120,16 +147,22 @@ def _from_transformers(config: dict[str, Any]) -> Inputs:
     config = {**defaults, **{key: value for key, value in config.items() if value is not None}}
     normalization: Normalization | None = None
     if config.get("do_normalize") is False:
-        normalization = (0.0,), (1.0,)
+        normalization = _RAW
     elif "image_mean" in config:
         normalization = _normalization(config["image_mean"], config["image_std"])
     factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
-    if normalization and not math.isclose(factor, 1 / 255):
-        normalization = _normalization(*(np.divide(part, 255 * factor) for part in normalization))
+    stated: Normalization | Untold | None = normalization
+    if normalization and factor == 1 and any(normalization[0]) and not is_for_bytes(*normalization):
+        stated = Untold(
+            "whether its image processor, which does not rescale, was given pixels up to 1 or 255",
+            f"its own {normalization[0]} and {normalization[1]}, divided by 255 in the second case",
+        )
+    elif normalization and not math.isclose(factor, 1 / 255):
+        stated = _normalization(*(np.divide(part, 255 * factor) for part in normalization))
     elif not math.isclose(factor, 1 / 255):
         raise ValueError("its image processor scales the pixels, and names no mean")
     if "size" not in config or config.get("do_resize") is False:
-        return Inputs(normalization=normalization)
+        return Inputs(normalization=stated)
 
     size = resized = _side(config["size"])
     if isinstance(config["size"], dict):
@@ -143,7 +176,7 @@ def _from_transformers(config: dict[str, Any]) -> Inputs:
     elif config.get("do_center_crop"):
         size = _side(config["crop_size"])
     interpolation = Image.Resampling(config.get("resample", 2)).name.lower()
-    return _inputs(size, Preprocessing(resize, interpolation, resized or 0, "down"), normalization)
+    return _inputs(size, Preprocessing(resize, interpolation, resized or 0, "down"), stated)
 
 
 def _normalization(mean: Any, std: Any) -> Normalization:
@@ -156,12 +189,10 @@ def _side(size: Any) -> int | None:
     return int(sides.pop()) if len(sides) == 1 else None
 
 
-def _inputs(size: int | None, stated: Preprocessing, normalization: Normalization | None) -> Inputs:
-    """Returns `Inputs` with the stated preprocessing, or with a warning if it is not supported."""
+def _inputs(
+    size: int | None, stated: Preprocessing, normalization: Normalization | Untold | None
+) -> Inputs:
+    """Returns `Inputs` with the stated preprocessing, or else with its obstacle."""
     if stated.resize and stated.resized_size and size and stated.resized_size >= size:
         return Inputs(size, stated, normalization)
-    guess = (
-        "The weights' own preprocessing pads images or makes them oblong, which ours cannot. "
-        "They are resized to a square."
-    )
-    return Inputs(size, None, normalization, (guess,))
+    return Inputs(size, None, normalization, "pads images or makes them oblong")

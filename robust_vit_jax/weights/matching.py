@@ -9,6 +9,7 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.catalog import AUTO, FAMILIES, NETWORKS, all_fields, with_sizes
 from robust_vit_jax.models.family import Family, Pretrained, Sizes, Untold, unsupported
 from robust_vit_jax.models.network import Network, Transformer
+from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.architecture import family_of
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
@@ -17,6 +18,8 @@ FITTED = (
     *("num_classes", "image_size", "enlarged_size"),
     *("patch_size", "channels", "window_size", "stem"),
 )
+# Narrower ViTs of one size come with different heads: MoCo's ViT-S has 12, and DeiT's 6.
+_SETTLED_WIDTH = 768
 
 
 def matching_network(
@@ -26,17 +29,27 @@ def matching_network(
 
     `given` holds the user's fields, and `found` the checkpoint's.
     """
-    if name != AUTO:
-        return name, _reconciled(name, NETWORKS[name], given, weights, found), {}
-    name, network = _identify(weights, found)
-    untold = {}
-    if not isinstance(network, Transformer):  # A config always has a patch size.
+    is_auto = name == AUTO
+    name, network = _identify(weights, found) if is_auto else (name, NETWORKS[name])
+    untold: dict[str, Untold] = {}
+    if is_auto and not isinstance(network, Transformer):  # A config may have a patch size.
         given = {field: value for field, value in given.items() if field != "patch_size"}
-    elif not (name or "heads" in found):
-        untold["heads"] = Untold("how many attention heads it has", "their number")
-        network = network.clone(heads=1)  # This stands in until the user gives the number.
+    name_tells = not (is_auto or name == "vit" or "width" in given)
+    lacks_heads = isinstance(network, Transformer) and "heads" not in {**found, **given}
+    if lacks_heads and not name_tells:
+        network, untold = _with_heads(network, name if is_auto and name != "vit" else "", weights)
     name = name or network.generic_name
     return name, _reconciled(name, network, given, weights, found), untold
+
+
+def _with_heads(network: Any, name: str, weights: Pretrained) -> tuple[Network, dict[str, Untold]]:
+    """Returns the network with the heads of the published `name`, or else a question for them."""
+    if name and (network.width >= _SETTLED_WIDTH or weights.layout == "dinov2"):
+        log.info("Heads: %d, as in every published %s.", network.heads, name)
+        return network, {}
+    usual = f", which is {network.heads} in a published {name}" if name else ""
+    question = Untold("how many attention heads it has", f"their number{usual}")
+    return network.clone(heads=1), {"heads": question}  # One head stands in until the answer.
 
 
 def _differences(network: Network, found: Sizes) -> list[str]:

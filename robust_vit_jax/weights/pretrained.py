@@ -1,7 +1,7 @@
 """Makes a classifier from pretrained weights, of the network that was asked for or of their own."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,87 +11,121 @@ from robust_vit_jax.models.catalog import AUTO, FAMILIES
 from robust_vit_jax.models.classifier import Classifier, make_classifier, per_channel
 from robust_vit_jax.models.family import Pretrained, Sizes, Untold, unsupported
 from robust_vit_jax.models.network import Network, Transformer
-from robust_vit_jax.models.preprocessing import CIFAR10, HALVES, IMAGENET, Normalization
+from robust_vit_jax.models.preprocessing import HALVES, IMAGENET, Normalization, Preprocessing
 from robust_vit_jax.models.provenance import Provenance
-from robust_vit_jax.runtime.console import log, warn
-from robust_vit_jax.text import verbatim
+from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.architecture import family_of, trained_fields
 from robust_vit_jax.weights.fit import Changes, fit_weights
 from robust_vit_jax.weights.inputs import Inputs, trained_inputs
 from robust_vit_jax.weights.matching import matching_network
-from robust_vit_jax.weights.resizing import library_resizes_positions
+from robust_vit_jax.weights.questions import NORMALIZATION, questions
 
-_NORMALIZATION = Untold(
-    "how to normalise images", "those that it was trained with, or to 0 and 1 for raw pixels"
+_Rows = Sequence[int | None]
+_FEWEST_PATCHES = 4  # Along one side.
+_HOW_TO_NORMALIZE = Untold(
+    "how to normalise images",
+    "those that it was trained with: 0 and 1 for raw pixels, or {} and {} for ImageNet's".format(
+        *(",".join(map(str, values)) for values in IMAGENET)
+    ),
 )
 
 
 class Request(NamedTuple):
-    """The model that a user asks for. `sizes` holds the network's fields that they gave."""
+    """The model that a user asks for.
+
+    Attributes:
+        sizes: the network's fields that they gave.
+        head_rows: takes the class names of a head that can be kept, and whether they are real names
+            and not numbers. It returns the row to copy for each requested class, with None for a
+            new row, or else a question for `data.classes`. Without it, or without `num_classes`, a
+            head is kept whole if it has the right size.
+        ask_image_size: whether to ask for an image size that neither they nor the weights give.
+        small_patch_size: unless 0, a named model's patch size where the weights' own does not suit
+            the image. Under `auto`, patches that do not divide the image are then asked for.
+        resize_given: whether the caller decides how images are resized. If not, a preprocessing
+            that cannot be done is a question for `data.resize`.
+    """
 
     name: str
     sizes: Sizes
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     new_head: bool = False
+    head_rows: Callable[[Sequence[str], bool], _Rows | Untold] | None = None
+    ask_image_size: bool = False
+    small_patch_size: int = 0
+    resize_given: bool = True
+
+
+class _Known(NamedTuple):
+    """What a checkpoint shows. `trained_size` is the side of its images, if it tells that."""
+
+    fields: Sizes
+    untold: dict[str, Untold]
+    inputs: Inputs
+    trained_size: int | None
+
+
+class _Fitted(NamedTuple):
+    """A network with its weights. `rows` has, for each class, the old head's row or None."""
+
+    name: str
+    network: Network
+    variables: dict[str, Any]
+    changes: Changes
+    rows: _Rows
 
 
 def pretrained_model(
     request: Request, weights: Pretrained, key: jax.Array
 ) -> tuple[Classifier, Provenance, Changes]:
     """Returns the requested model, its origin, and how the weights had to be changed."""
-    found, untold, inputs, guesses = _examine(weights)
-    name, network, also_untold = matching_network(request.name, request.sizes, weights, found)
-    family = FAMILIES[network.family]
-    guesses += family.check_import(weights, request.name, network, found, request.sizes)
-    same_head = all(found.get(f) == getattr(network, f, None) for f in ("num_classes", "pooling"))
-    keep_head = same_head and not request.new_head
-    # This comes first, so that nobody answers questions about weights that cannot be loaded.
-    variables, changes = fit_weights(weights, network, keep_head=keep_head, key=key)
+    asked = {"pretrained": weights.undecided} if weights.undecided else {}
+    # The fit comes first, so that nobody answers questions about weights that cannot be loaded.
+    try:
+        known = _examine(weights)
+        name, network, variables, changes, rows = _fit(request, weights, known, asked, key)
+    except UserError as error:
+        if weights.undecided:  # Another of the file's networks may fit.
+            raise questions(weights.source, {"pretrained": weights.undecided}) from error
+        raise
+    inputs, copied = known.inputs, [row for row in rows if row is not None]
+    normalization = _normalization(request, weights, inputs, bool(copied), asked)
+    obstacle = _obstacle(known, network)
+    if obstacle and not request.resize_given:
+        question = f"how to get square images, since its preprocessing {obstacle}"
+        asked["data.resize"] = Untold(question, "square or crop, whichever is nearer")
+    if asked:
+        raise questions(weights.source, asked)
 
-    asked = {k: v for k, v in (untold | also_untold).items() if k not in request.sizes}
-    normalization = inputs.normalization
-    if normalization is None and (request.mean is None or request.std is None):
-        if usual := _usual_normalization(weights, request.name, network, found):
-            normalization = usual[0]
-            guesses.append(usual[1])
-        else:
-            asked["mean and std"] = _NORMALIZATION
-    _ask(weights, asked)
-    if "num_classes" not in {**found, **request.sizes}:
-        raise UserError(
-            f"{weights.source} has no classification head that can be kept. Train first to get a "
-            "new head, or in Python give num_classes."
-        )
     if request.name == AUTO:
-        words = "".join(f", {field}={getattr(network, field)}" for field in family.choices)
+        choices = FAMILIES[network.family].choices
+        words = "".join(f", {field}={getattr(network, field)}" for field in choices)
         log.info("Architecture: %s%s.", name, words)
     log.info("%s", "\n".join(changes.account))
-    _note_image_size(changes, weights, network, found)
+    if "pos_embed" in weights.tensors and not (inputs.image_size or weights.resizes_positions):
+        log.info("Positions: taken as a square grid, for %d pixels a side.", known.trained_size)
+    _note_image_size(changes, weights, network, known)
 
-    mean, std = normalization or HALVES
-    chosen = (
-        (mean if request.mean is None else request.mean),
-        (std if request.std is None else request.std),
-    )
-    model = make_classifier(name, network, variables, *chosen)
-    # A crop that suits large photos would spoil the 32×32 images that such weights get fitted to.
-    if inputs.preprocessing and inputs.image_size == network.image_size:
-        model = model.replace(preprocessing=inputs.preprocessing)
-    if keeps_names := keep_head and len(inputs.class_names) == network.num_classes:
-        model = model.replace(class_names=inputs.class_names)
-    warn(guesses)
-    named = inputs.names_classes and keeps_names
-    departures = _departures(model, inputs, found)
-    provenance = Provenance(tuple(guesses), departures, named, weights.training_images)
-    return model, provenance, changes
+    model = make_classifier(name, network, variables, request.mean, request.std)
+    for field, values in zip(("mean", "std"), normalization, strict=True):
+        if getattr(request, field) is None:
+            model = model.replace(**{field: per_channel(field, values, network.channels)})
+    model = model.replace(preprocessing=_preprocessing(inputs, network))
+    has_names = len(inputs.class_names) == known.fields.get("num_classes")
+    if keeps_names := has_names and len(copied) == len(rows):
+        model = model.replace(class_names=tuple(inputs.class_names[row] for row in copied))
+    departures = *inputs.provenance.departures, *_departures(model, known, changes, obstacle)
+    named = inputs.provenance.names_classes and keeps_names
+    return model, inputs.provenance._replace(departures=departures, names_classes=named), changes
 
 
-def _examine(weights: Pretrained) -> tuple[Sizes, dict[str, Untold], Inputs, list[str]]:
-    """Returns a checkpoint's fields, those that it does not show, its inputs and any guesses."""
+def _examine(weights: Pretrained) -> _Known:
     family = family_of(weights)
     try:
-        (fields, guesses), inputs = trained_fields(weights), trained_inputs(weights)
+        fields = trained_fields(weights)
+        shown = None if weights.resizes_positions else fields.get("image_size")
+        inputs = trained_inputs(weights, shown)
     except UserError:
         raise
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
@@ -100,77 +134,146 @@ def _examine(weights: Pretrained) -> tuple[Sizes, dict[str, Untold], Inputs, lis
             f"({type(error).__name__}: {first_line(error)})"
         ) from error
     untold = {field: value for field, value in fields.items() if isinstance(value, Untold)}
-    found = {"image_size": inputs.image_size} | {f: fields[f] for f in fields if f not in untold}
-    if library_resizes_positions(weights) and inputs.image_size:
-        found["image_size"] = inputs.image_size
-    return found, untold, inputs, [*weights.guesses, *guesses, *inputs.guesses]
+    found = {field: value for field, value in fields.items() if field not in untold}
+    trained_size = shown or inputs.image_size
+    found["image_size"] = trained_size or found.get("image_size")
+    return _Known(found, untold, inputs, trained_size)
 
 
-def _ask(weights: Pretrained, asked: dict[str, Untold]) -> None:
-    """Raises one error that names every key that the user must give, if there is any."""
-    if not asked:
-        return
-    keys = {field: f"model.{field}" for field in asked} | {"mean and std": "data.mean and data.std"}
-    questions = ", nor ".join(untold.question for untold in asked.values())
-    cures = " ".join(f"Set {keys[field]} to {untold.answers}." for field, untold in asked.items())
-    raise UserError(
-        f"{weights.source} does not say {questions}. {cures} In create_model, give "
-        f"{' and '.join(asked)}."
+def _fit(
+    request: Request, weights: Pretrained, known: _Known, asked: dict[str, Untold], key: jax.Array
+) -> _Fitted:
+    """Fits the weights to the requested network, and adds to `asked` what that leaves open."""
+    found, given = known.fields, _with_patch_size(request, known, asked)
+    name, network, untold = matching_network(request.name, given, weights, found)
+    asked |= {field: q for field, q in (known.untold | untold).items() if field not in given}
+    if request.ask_image_size and not (known.trained_size or "image_size" in given):
+        asked["image_size"] = Untold("how large its images are", "their side in pixels")
+    rows = _head_rows(request, known, network, asked)
+    whole = list(rows) == list(range(found.get("num_classes", 0)))
+    if not asked.keys() & {"image_size", "patch_size"}:  # Until then, the sizes only stand in.
+        FAMILIES[network.family].check_import(weights, network, found, given, whole)
+    fitted = fit_weights(weights, network, keep_head=whole, key=key, rows=None if whole else rows)
+    if "num_classes" not in {**found, **given}:
+        raise UserError(
+            f"{weights.source} has no classification head that can be kept. Train first to get a "
+            "new head, or in Python give num_classes."
+        )
+    return _Fitted(name, network, *fitted, rows)
+
+
+def _with_patch_size(request: Request, known: _Known, asked: dict[str, Untold]) -> Sizes:
+    """Returns the user's sizes, with another patch size if the weights' own does not suit them."""
+    given, found, small = request.sizes, known.fields, request.small_patch_size
+    size, own = given.get("image_size", found["image_size"]), found.get("patch_size")
+    if not (small and own and size) or "patch_size" in given or size == known.trained_size:
+        return given
+    side = given.get("enlarged_size") or max(size, found.get("enlarged_size", 0))
+    # A convolutional stem fits no other patches.
+    if request.name != AUTO and found.get("stem") != "conv":
+        if side % own == 0 and side // own >= _FEWEST_PATCHES:
+            return given
+        log.info(
+            "Patches: %d pixels, as the weights' %d do not suit a side of %d.", small, own, side
+        )
+        return given | {"patch_size": small}
+    if side % own == 0 or found.get("stem") == "conv":
+        return given
+    divisors = ", ".join(str(n) for n in range(2, side) if side % n == 0) or "1"
+    asked["patch_size"] = Untold(
+        f"which patches suit {side} pixels a side, which its own of {own} do not divide",
+        f"one of {divisors}",
     )
+    return given | {"image_size": own * _FEWEST_PATCHES, "enlarged_size": own * _FEWEST_PATCHES}
 
 
-def _note_image_size(changes: Changes, weights: Pretrained, network: Network, found: Sizes) -> None:
+def _head_rows(
+    request: Request, known: _Known, network: Network, asked: dict[str, Untold]
+) -> _Rows:
+    """Returns the old head's row for each of the network's classes, or None for a new one."""
+    count, inputs = known.fields.get("num_classes"), known.inputs
+    new = [None] * network.num_classes
+    same_pooling = known.fields.get("pooling") == getattr(network, "pooling", None)
+    if request.new_head or not (count and same_pooling):
+        return new
+    if request.head_rows:
+        named = inputs.provenance.names_classes and len(inputs.class_names) == count
+        names = inputs.class_names if named else tuple(map(str, range(count)))
+        rows = request.head_rows(names, named)
+        if isinstance(rows, Untold):
+            asked["data.classes"] = rows
+        elif "num_classes" in request.sizes:
+            return rows
+    return range(count) if count == network.num_classes else new
+
+
+def _normalization(
+    request: Request, weights: Pretrained, inputs: Inputs, has_head: bool, asked: dict[str, Untold]
+) -> Normalization:
+    """Returns the mean and std that apply where the user gives none, or else asks for them."""
+    stated = inputs.normalization
+    if stated and not isinstance(stated, Untold):
+        return stated
+    if request.mean is None or request.std is None:
+        # A head may have been trained by other code, with another normalisation.
+        if weights.layout == "dinov2" and not (stated or has_head):
+            log.info("Normalisation: ImageNet's, as in the code of DINOv2's authors.")
+            return IMAGENET
+        asked[NORMALIZATION] = stated or _HOW_TO_NORMALIZE
+    return HALVES
+
+
+def _preprocessing(inputs: Inputs, network: Network) -> Preprocessing:
+    """Returns the weights' own preprocessing, or at another size just how they read colours."""
+    own = inputs.preprocessing or Preprocessing()
+    if inputs.image_size == network.image_size:
+        return own
+    # A crop that suits large photos would spoil the 32×32 images that such weights get fitted to.
+    return Preprocessing(background=own.background, bit_depth=own.bit_depth)
+
+
+def _obstacle(known: _Known, network: Network) -> str:
+    """Returns why the weights do not get their stated preprocessing at their own size, if so."""
+    inputs = known.inputs
+    if known.trained_size not in (None, network.image_size):
+        return ""
+    if inputs.preprocessing and inputs.image_size != network.image_size:
+        return f"ends at {inputs.image_size} pixels a side, and not at {network.image_size}"
+    return inputs.obstacle
+
+
+def _note_image_size(
+    changes: Changes, weights: Pretrained, network: Network, known: _Known
+) -> None:
     """Makes `changes.adapted` say whether the weights see images of another size than their own."""
+    found = known.fields
     same_patches = isinstance(network, Transformer) and network.patch_size == found["patch_size"]
-    if same_patches and library_resizes_positions(weights):
+    if same_patches and weights.resizes_positions:
         changes.adapted = {k: v for k, v in changes.adapted.items() if "pos_embed" not in v}
-    trained = found.get("enlarged_size") or found["image_size"]
+    trained = found.get("enlarged_size") or known.trained_size
     if trained not in (None, network.side) and not changes.adapted:
         changes.adapted[f"Images: {network.side} pixels a side, not {trained}"] = []
 
 
-def _departures(model: Classifier, inputs: Inputs, found: Sizes) -> tuple[str, ...]:
-    """Returns a warning for each way in which the model's input differs from the checkpoint's."""
+def _departures(model: Classifier, known: _Known, changes: Changes, obstacle: str) -> list[str]:
+    """Returns a warning for each way in which the model was told to differ from the checkpoint."""
     departures, channels = [], model.network.channels
-    if inputs.normalization and channels == found["channels"]:
-        stated = [per_channel("mean or std", part, channels) for part in inputs.normalization]
+    found, normalization = known.fields, known.inputs.normalization
+    if normalization and not isinstance(normalization, Untold) and channels == found["channels"]:
+        stated = [per_channel("mean or std", part, channels) for part in normalization]
         if not np.allclose(stated, [model.mean, model.std], atol=1e-3):
             departures.append(
                 f"The weights state the mean {stated[0]} and the standard deviation {stated[1]}, "
                 f"but were given {model.mean} and {model.std}. Leave out mean and std to use the "
                 "stated values."
             )
-    for field in ("activation", "shortcut", "norm_eps"):
+    # A stem with new tensors is in the log, and has to be trained.
+    for field in ("activation", "shortcut", "norm_eps", *(() if changes.new else ("stem",))):
         if field in found and found[field] != (used := getattr(model.network, field)):
             departures.append(
                 f"The weights are for {field}={found[field]}, but were given {used}. Leave out "
                 f"{field} to use their own."
             )
-    if inputs.preprocessing and found["image_size"] != inputs.image_size:
-        departures.append(
-            f"The weights are for images of {found['image_size']} pixels a side, but state a "
-            f"preprocessing that ends at {inputs.image_size}."
-        )
-    return tuple(departures)
-
-
-def _usual_normalization(
-    weights: Pretrained, name: str, network: Network, found: Sizes
-) -> tuple[Normalization, str] | None:
-    """Guesses the normalisation of weights that state none, with a warning, if any is usual."""
-    network = network.clone(stem=found["stem"]) if "stem" in found else network
-    usual = None if name == AUTO else FAMILIES[network.family].usual_normalization(name, network)
-    used_by = f"a published {name}"
-    if usual is None:
-        return None
-    if weights.origin == "authors":
-        usual, used_by = (
-            (CIFAR10 if found["image_size"] == 32 else IMAGENET),
-            "the code of Mo et al.",
-        )
-    mean, std = (",".join(map(str, values)) for values in usual)
-    return usual, (
-        f"{verbatim(weights.source)} does not say how to normalise images, so it gets the mean "
-        f"{mean} and the standard deviation {std} of {used_by.rstrip('.')}. Set mean and std if "
-        "it was trained with others."
-    )
+    if obstacle:
+        departures.append(f"The weights' own preprocessing {obstacle}, so it is not used.")
+    return departures

@@ -10,61 +10,78 @@ from robust_vit_jax.errors import UserError, explain_read_errors
 from robust_vit_jax.models.classifier import Classifier, describe_model, variables
 from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance, read_training_images
+from robust_vit_jax.runtime.console import log
 from robust_vit_jax.storage.files import read_json
-from robust_vit_jax.text import verbatim
 from robust_vit_jax.weights import hub
-from robust_vit_jax.weights.foreign import google_heads, in_timm_layout, without_normalizer
+from robust_vit_jax.weights.entries import find_model
+from robust_vit_jax.weights.foreign import google_heads
 from robust_vit_jax.weights.formats import read_tensors
 from robust_vit_jax.weights.names import to_timm
 
 EXPORT_SECTION = "robust_vit_jax"  # This package's part of an export's config.json has this key.
-EXPORT_VERSION = 2
-_SUFFIXES = (".safetensors", ".npz", ".pth", ".pt", ".bin", ".pth.tar")
+EXPORT_VERSION = 3
+_SUFFIXES = (".safetensors", ".npz", ".pth", ".pt", ".bin", ".pth.tar", ".ckpt")
 
 
 def read_pretrained(source: str) -> Pretrained:
-    """Reads the tensors and the JSON files of a checkpoint, given a file, folder or Hub name."""
+    """Reads a checkpoint and its JSON files, given a file, `FILE:ENTRY`, a folder or a Hub name."""
     with explain_read_errors("the weights", "Check that path."):
-        file = _locate(source)
-        tensors, origin, saved_config, guesses = read_tensors(file)
-        heads = google_heads(tensors)
-        # Google's and the authors' files come alone, so any JSON beside them is another model's.
-        beside = [] if heads or origin == "authors" else [hub.CONFIG, hub.PREPROCESSOR]
-        found = {name: read_json(file.parent / name) for name in beside}
-        config, preprocessor = found.get(hub.CONFIG, {}), found.get(hub.PREPROCESSOR, {})
+        place, entry = _without_entry(source)
+        file = _locate(place)
+        contents = read_tensors(file)
+        if heads := google_heads(contents.entries.get("", {})):
+            config: dict[str, Any] = {"num_attention_heads": heads}
+            preprocessor = {"image_mean": [0.5], "image_std": [0.5]}  # Google's pixels are ±1.
+        else:
+            config, preprocessor = _json_beside(file)
         seen = None
         if isinstance(section := config.get(EXPORT_SECTION), dict):
             config[EXPORT_SECTION] = upgrade(section, source)
-            seen = read_training_images(file.with_name(TRAINING_IMAGES))
-    for name, tensor in tensors.items():
-        if not np.isfinite(tensor).all():
-            raise UserError(f"{name} in {source} holds NaN or infinity. Choose other weights.")
-    if heads:  # Google trained them all on pixels in [−1, 1].
-        config = {"num_attention_heads": heads}
-        preprocessor = {"image_mean": [0.5], "image_std": [0.5]}
-    if file.name not in hub.WEIGHT_FILES:
-        guesses += tuple(
-            f"{name} is taken to describe {verbatim(file.name)}, beside it. If not, move it away."
-            for name in found
-            if (file.parent / name).is_file()
-        )
+            seen = _training_images(file.parent)
+        elif contents.is_export:
+            raise UserError(
+                f"{source} is an export without its config.json, which says what the tensors "
+                "compute. Put the two in a folder of their own."
+            )
     # Settings that are saved with the tensors are more reliable than a file beside them.
-    for key, value in saved_config.items():
+    for key, value in contents.config.items():
         both = isinstance(value, dict) and isinstance(config.get(key), dict)
         config[key] = config[key] | value if both else value
-    tensors, normalization = without_normalizer(tensors)
-    tensors, layout = in_timm_layout(tensors)
     # A whole CLIP describes its image tower there.
     if isinstance(config.get("vision_config"), dict):
         config |= config["vision_config"]
-    facts = origin, guesses, seen, layout, normalization
-    return Pretrained(source, tensors, config, preprocessor, *facts)
+    model = find_model(contents.entries, place, entry)
+    for name, tensor in model.tensors.items():
+        if not (model.undecided or np.isfinite(tensor).all()):
+            raise UserError(f"{name} in {source} holds NaN or infinity. Choose other weights.")
+    return Pretrained(source, model.tensors, config, preprocessor, seen, *model[1:])
+
+
+def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns the model's and the image processor's settings, unless they may be another file's."""
+    folder = file.parent
+    names = [n for n in (hub.CONFIG, hub.PREPROCESSOR, hub.PROCESSOR) if (folder / n).is_file()]
+    if names and file.name not in hub.WEIGHT_FILES:
+        if _weights_files(folder) != [file]:
+            log.info("Ignored %s, which may describe other weights there.", " and ".join(names))
+            return {}, {}
+        log.info("Settings: from %s, beside the folder's only weights.", " and ".join(names))
+    nested = read_json(folder / hub.PROCESSOR).get("image_processor")  # transformers prefers this.
+    preprocessor = nested if isinstance(nested, dict) else read_json(folder / hub.PREPROCESSOR)
+    return read_json(folder / hub.CONFIG), preprocessor
+
+
+def _training_images(export: Path) -> np.ndarray | None:
+    """Returns an export's own record of its training images, or else its work directory's."""
+    export = export.resolve()
+    in_workdir = export.name == "export" and not (export / TRAINING_IMAGES).exists()
+    return read_training_images((export.parent if in_workdir else export) / TRAINING_IMAGES)
 
 
 def export_section(model: Classifier, provenance: Provenance) -> dict[str, Any]:
     """Returns this package's part of an export's config.json."""
     version = {"format_version": EXPORT_VERSION}
-    return {**version, **describe_model(model), "provenance": provenance.to_dict()}
+    return {**version, **describe_model(model), "provenance": provenance.published().to_dict()}
 
 
 def upgrade(section: dict[str, Any], source: str) -> dict[str, Any]:
@@ -75,19 +92,34 @@ def upgrade(section: dict[str, Any], source: str) -> dict[str, Any]:
             f"{source} has format version {version}, and this release reads up to "
             f"{EXPORT_VERSION}. Upgrade robust_vit_jax."
         )
-    return {"provenance": Provenance().to_dict(), **section}
+    return {**section, "provenance": upgrade_provenance(section.get("provenance") or {})}
+
+
+def upgrade_provenance(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns the `provenance` of an export or a checkpoint with the fields of today."""
+    # Earlier releases stored sentences under `guesses`, and some of those quote a path.
+    return {**Provenance().to_dict(), "private_warnings": stored.get("guesses", []), **stored}
 
 
 def as_pretrained(model: Classifier, provenance: Provenance, source: str) -> Pretrained:
     """Returns a model in memory as the checkpoint that its export would be."""
     tensors = to_timm(model.network, variables(model))
-    config, seen = {EXPORT_SECTION: export_section(model, provenance)}, provenance.training_images
-    return Pretrained(source, tensors, config, {}, "export", training_images=seen)
+    config = {EXPORT_SECTION: {**describe_model(model), "provenance": provenance.to_dict()}}
+    return Pretrained(source, tensors, config, {}, provenance.training_images)
 
 
 def is_export(folder: Path) -> bool:
     """Returns whether the folder holds an export that this package wrote."""
     return EXPORT_SECTION in read_json(folder / hub.CONFIG)
+
+
+def _without_entry(source: str) -> tuple[str, str]:
+    """Splits `FILE:ENTRY`. Any other source comes back whole, with an empty entry."""
+    place, _, entry = source.rpartition(":")
+    is_split = (
+        place and not Path(source).expanduser().exists() and Path(place).expanduser().exists()
+    )
+    return (place, entry) if is_split else (source, "")
 
 
 def _locate(source: str) -> Path:
@@ -96,7 +128,8 @@ def _locate(source: str) -> Path:
     if path.is_dir():
         return _in_folder(path)
     if path.exists():
-        return path
+        is_shard = re.search(r"-\d{5}-of-\d{5}\.", path.name)
+        return _in_folder(path.parent) if is_shard else path
     name = re.sub(r"^hf[-_]hub:", "", source)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_SUFFIXES):
         return hub.download(name)
@@ -110,10 +143,14 @@ def _in_folder(folder: Path) -> Path:
     for name in hub.WEIGHT_FILES:
         if (folder / name).exists():
             return folder / name
-    files = [file for file in folder.glob("[!.]*") if file.name.endswith(_SUFFIXES)]
+    files = _weights_files(folder)
     if len(files) != 1:
         raise UserError(
             f"The folder {folder} has no {hub.WEIGHT_FILES[0]}, and {len(files)} other weights "
             "files. Name the one file that holds the whole model."
         )
     return files[0]
+
+
+def _weights_files(folder: Path) -> list[Path]:
+    return [file for file in folder.glob("[!.]*") if file.name.endswith(_SUFFIXES)]

@@ -8,6 +8,10 @@ import numpy as np
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.family import Pretrained
 
+# Without registers, DINOv2's authors scale the grid as if it were to have 0.1 patches more.
+_OFFSET = 0.1
+_WITH_OFFSET = f"bicubic with an offset of {_OFFSET}"
+
 
 def fit_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
     """Fits kernel[out, in, h, w] to one channel by summing over its input channels.
@@ -37,25 +41,22 @@ def fit_patch_kernel(kernel: np.ndarray, patch_size: int) -> np.ndarray:
     return np.asarray(shares.T @ kernel @ shares)
 
 
-def library_resizes_positions(pretrained: Pretrained) -> bool:
-    """Returns whether the weights' own library resizes their positions to any image."""
-    return str(pretrained.config.get("model_type")).startswith("dinov2")
-
-
 def position_filter(pretrained: Pretrained) -> str:
     """Returns how position embeddings are resized: as by their library, or in the paper."""
-    if pretrained.config.get("model_type") in ("dinov2", "clip", "clip_vision_model"):
+    if pretrained.resizes_positions and "reg_token" not in pretrained.tensors:
+        return _WITH_OFFSET if pretrained.layout == "dinov2" else "bicubic"
+    if pretrained.layout == "transformers_clip":
         return "bicubic"
     later = {"blocks.0.ls1.gamma", "norm_pre.weight"} & pretrained.tensors.keys()
-    return "bicubic with antialiasing" if later else "bilinear"
+    return "bicubic with antialiasing" if later or pretrained.resizes_positions else "bilinear"
 
 
 def fit_positions(positions: np.ndarray, grid: int, kept: int, method: str) -> np.ndarray:
     """Resizes the grid in positions[1, kept + patches, width], and keeps the entries before it."""
     old_grid, width = math.isqrt(positions.shape[1] - kept), positions.shape[2]
     patches, shape = positions[0, kept:].reshape(old_grid, old_grid, width), (grid, grid, width)
-    if method == "bicubic":
-        matrix = _bicubic_matrix(old_grid, grid)
+    if method in ("bicubic", _WITH_OFFSET):
+        matrix = _bicubic_matrix(old_grid, grid, _OFFSET if method == _WITH_OFFSET else 0)
         resized = np.einsum("yi,xj,ijw->yxw", matrix, matrix, patches, optimize=True)
     elif method == "bilinear":
         resized = np.asarray(jax.image.resize(patches, shape, "bilinear", antialias=False))
@@ -64,12 +65,12 @@ def fit_positions(positions: np.ndarray, grid: int, kept: int, method: str) -> n
     return np.concatenate([positions[:, :kept], resized.reshape(1, -1, width)], axis=1)
 
 
-def _bicubic_matrix(old: int, new: int) -> np.ndarray:
+def _bicubic_matrix(old: int, new: int, offset: float) -> np.ndarray:
     """Returns float[new, old] for PyTorch's bicubic resize: Keys's kernel with a = −0.75.
 
     JAX's has a = −0.5, and weighs the edges differently.
     """
-    centres = (np.arange(new) + 0.5) * old / new - 0.5
+    centres = (np.arange(new) + 0.5) * old / (new + offset) - 0.5
     taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
     d = np.abs(taps - centres[:, None])
     weights = np.where(d <= 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (d - 1) * (d - 2) ** 2)

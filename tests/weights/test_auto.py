@@ -11,10 +11,12 @@ from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.experiment.select_model import select_model
 from robust_vit_jax.models.catalog import NETWORKS
 from robust_vit_jax.models.classifier import describe_model
+from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.preprocessing import CIFAR10, IMAGENET
 from robust_vit_jax.models.provenance import provenance_of
 from robust_vit_jax.runs.run import open_run
 from robust_vit_jax.weights.foreign import in_timm_layout
+from robust_vit_jax.weights.matching import matching_network
 from robust_vit_jax.weights.names import links, rename, timm_shape
 from tests import oracles
 from tests.oracles import assert_same_function, robustbench, shaken, timm, torch, transformers
@@ -146,14 +148,14 @@ def test_an_imagenet_checkpoint_is_its_class_with_its_normalising_layer(tmp_path
     assert_same_function(ours, wrapper["RobustModel"](), candidates)
 
 
-@pytest.mark.parametrize(("scale", "warnings"), [(1, 0), (255, 1)])
-def test_buffers_named_mu_and_sigma_become_the_normalisation(tmp_path, scale, warnings):
+@pytest.mark.parametrize("scale", [1, 255])
+def test_buffers_named_mu_and_sigma_become_the_normalisation(tmp_path, scale):
     theirs = cifar_network("narrow")
     for name, values in zip(("mu", "sigma"), CIFAR10, strict=True):
         theirs.register_buffer(name, scale * torch.tensor(values).view(1, 3, 1, 1))
     ours = auto(theirs, tmp_path)
     assert_same_function(ours, lambda x: theirs((scale * x - theirs.mu) / theirs.sigma), 32)
-    assert len(provenance_of(ours).warnings) == warnings
+    assert provenance_of(ours).warnings == []
 
 
 @pytest.mark.parametrize(
@@ -171,12 +173,19 @@ def test_what_the_keys_cannot_tell_is_asked(tmp_path, kind, keys, words):
         auto(oracles.timm_model(kind), tmp_path, **keys)
 
 
-def test_what_is_only_likely_is_a_warning_in_the_report(tmp_path):
-    (warning,) = provenance_of(auto(oracles.timm_model("swin"), tmp_path, **RAW)).warnings
-    assert "does not state LayerNorm's ε" in warning
-    tiny = auto(timm.create_model("deit_tiny_patch16_224", img_size=32), tmp_path, **RAW)
-    assert tiny.name == "deit_tiny"
-    assert "how many heads it has, so it gets 3" in provenance_of(tiny).warnings[0]
+def test_heads_are_asked_for_unless_all_vits_of_that_size_agree(tmp_path):
+    with pytest.raises(rv.UserError, match=r"model\.heads .* 3 in a published deit_tiny"):
+        auto(timm.create_model("deit_tiny_patch16_224", img_size=32), tmp_path, **RAW)
+    weights = Pretrained("bare", {"cls_token": np.zeros(1)}, {}, {})
+    for name in ("vit_base", "vit_large"):
+        found = {size: getattr(NETWORKS[name], size) for size in ("width", "depth")}
+        assert matching_network("auto", {}, weights, found) == (name, NETWORKS[name], {})
+
+
+def test_a_swin_gets_the_usual_epsilon_and_says_so(tmp_path, capsys):
+    ours = auto(oracles.timm_model("swin"), tmp_path, **RAW)
+    assert (ours.network.norm_eps, provenance_of(ours).warnings) == (1e-5, [])
+    assert "LayerNorm's ε: 1e-05" in capsys.readouterr().err
 
 
 def test_a_departure_from_the_class_of_a_checkpoint_is_noted(tmp_path):
@@ -188,11 +197,15 @@ def test_a_departure_from_the_class_of_a_checkpoint_is_noted(tmp_path):
     config = resolve({"model": model, "data": {**RAW, "image_size": 64}})
     with open_run(config, tmp_path / "run", "export") as run:
         assert "64 pixels a side, not 32" in select_model(run).warnings[0]
+    (warning,) = provenance_of(auto(cifar_network("basic"), tmp_path, stem="cifar", **RAW)).warnings
+    assert "stem=cifar_no_pool, but were given cifar" in warning
 
+
+def test_an_export_is_refused_without_the_file_that_says_what_it_computes(tmp_path):
     folder = rv.export(tiny_model(pooling="mean"), tmp_path / "export")
     (folder / "config.json").unlink()
-    (warning,) = provenance_of(rv.create_model("auto", pretrained=folder, heads=2, **RAW)).warnings
-    assert "without its config.json" in warning
+    with pytest.raises(rv.UserError, match=r"without its config\.json"):
+        rv.create_model("auto", pretrained=folder, heads=2, **RAW)
 
 
 @pytest.mark.parametrize("pooling", ["mean", "token_and_mean"])

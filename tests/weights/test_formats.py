@@ -40,6 +40,36 @@ def test_a_checkpoint_of_timms_training_script_loads(tmp_path):
     oracles.assert_same_function(ours, oracles.timm_vit())
 
 
+@pytest.mark.parametrize("name", ["a.pth", "legacy.pth"])
+def test_numpys_values_and_paths_may_lie_beside_the_weights(tmp_path, name):
+    flags = {"mean": np.array([0.1, 0.2, 0.3], ">f8"), "std": np.float32(0.25), "data": Path("a")}
+    beside = {
+        "scores": [
+            np.float16(1),
+            np.int64(2),
+            np.bool_(True),
+            np.str_("a"),
+            np.eye(2),
+            np.empty(0),
+        ],
+        "random": np.random.RandomState(0).get_state(),
+        "objects": np.array([{"a": 1}, None]),
+        "classes": np.array(["e", "dd", "c", "b", "a"]),
+    }
+    file = write(tmp_path / name, {"model": STATE, "args": argparse.Namespace(**flags), **beside})
+    ours = oracles.create("vit", file, mean=None, std=None)
+    assert (ours.mean, ours.std) == ((0.1, 0.2, 0.3), (0.25,) * 3)
+    assert ours.class_names == ("e", "dd", "c", "b", "a")
+
+
+def test_a_file_that_numpy_1_wrote_loads(tmp_path):
+    file = write(
+        tmp_path / "legacy.pth", {"model": STATE, "best": np.float64(1), "all": np.ones(2)}
+    )
+    file.write_bytes(file.read_bytes().replace(b"numpy._core.", b"numpy.core."))
+    assert oracles.create("vit", file).num_classes == 5
+
+
 class Touch:
     """Makes a file when it is unpickled."""
 
@@ -50,11 +80,12 @@ class Touch:
         return Path.touch, (self.path,)
 
 
-@pytest.mark.parametrize("name", ["a.npz", "a.pth", "legacy.pth", "plain.pkl"])
+@pytest.mark.parametrize("name", ["a.npz", "a.pth", "legacy.pth", "plain.pkl", "array.pth"])
 def test_a_pickle_is_never_executed(tmp_path, monkeypatch, name):
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     mark = tmp_path / "ran"
-    file = write(tmp_path / name, {**STATE, "extra": Touch(mark)})
+    extra = np.array([Touch(mark)]) if name == "array.pth" else Touch(mark)
+    file = write(tmp_path / name, {**STATE, "extra": extra})
     if name == "plain.pkl":
         file.write_bytes(pickle.dumps(Touch(mark), protocol=2))
     with pytest.raises(rv.UserError, match="pickled Python objects"):

@@ -14,7 +14,7 @@ import robust_vit_jax as rv
 from robust_vit_jax.models.provenance import provenance_of
 from tests import oracles
 from tests.oracles import timm, torch, transformers
-from tests.support import input_gradient, relative_error
+from tests.support import input_gradient, relative_error, tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +55,23 @@ def test_a_model_without_safetensors_loads_and_then_loads_offline(hub, monkeypat
     oracles.assert_same_function(oracles.create("vit", "hf-hub:some/model"), theirs)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     oracles.assert_same_function(oracles.create("vit", "some/model"), theirs)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_shards_and_a_nested_processor_are_downloaded(hub, monkeypatch, pickled):
+    theirs = oracles.save_in_shards(hub, pickled)
+    (hub / "processor_config.json").write_text('{"image_processor": {"do_normalize": false}}')
+    for offline in (False, True):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+        oracles.assert_same_function(rv.create_model("auto", pretrained="some/model"), theirs)
+
+
+def test_an_export_without_its_training_images_loads_in_silence(hub, monkeypatch, capsys):
+    rv.export(model := tiny_model(), hub)
+    for offline in (False, True):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+        assert rv.create_model("auto", pretrained="some/model").network == model.network
+    assert "Warning" not in capsys.readouterr().err
 
 
 def test_an_unknown_name_is_named(hub):

@@ -8,8 +8,10 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.models.preprocessing import CIFAR10, IMAGENET
+from robust_vit_jax.weights.names import rename
 from tests import oracles
 from tests.oracles import torch, transformers
+from tests.support import slow_except
 
 VIT = {
     "hidden_size": 16,
@@ -48,6 +50,75 @@ def test_transformers_models_load_as_saved_and_as_state_dicts(tmp_path, kind, mo
     oracles.assert_same_function(
         oracles.imported(theirs, tmp_path, kind), lambda x: theirs(x).logits
     )
+
+
+def torchvision_network(kind, **changes):
+    models = pytest.importorskip("torchvision").models
+    torch.manual_seed(0)
+    if kind == "vit":
+        return oracles.shaken(
+            models.VisionTransformer(8, 2, 3, 2, 16, 32, num_classes=5, **changes)
+        )
+    if kind == "swin":
+        sizes = {**SWIN, "patch_size": [2, 2], "window_size": [4, 4], **changes}
+        return oracles.shaken(models.SwinTransformer(**sizes, num_classes=5))
+    stages = [(8, 16, 1), (16, 32, 2), (32, 64, 1), (64, None, 1)]
+    blocks = [models.convnext.CNBlockConfig(*stage) for stage in stages]
+    return oracles.shaken(models.ConvNeXt(blocks, num_classes=5))
+
+
+@pytest.mark.parametrize("kind", slow_except(["vit"], ["vit", "swin", "convnext"]))
+def test_torchvisions_models_load(tmp_path, kind):
+    theirs = torchvision_network(kind)
+    oracles.assert_same_function(oracles.imported(theirs, tmp_path, kind), theirs)
+
+
+def test_the_mlps_of_torchvisions_published_vits_load(tmp_path):
+    theirs, rules = (
+        torchvision_network("vit"),
+        [(r"mlp\.0", "mlp.linear_1"), ("mlp.3", "mlp.linear_2")],
+    )
+    state = {rename(name, rules): tensor for name, tensor in theirs.state_dict().items()}
+    theirs.load_state_dict(state)  # This confirms that they are names of torchvision's.
+    torch.save(state, tmp_path / "vit.pth")
+    oracles.assert_same_function(oracles.create("vit", tmp_path), theirs)
+
+
+def test_torchvisions_models_of_another_function_are_refused(tmp_path):
+    models = pytest.importorskip("torchvision").models
+    swins, stem = models.swin_transformer, [models.vision_transformer.ConvStemConfig(8, 3, 2)]
+    version_2 = {"block": swins.SwinTransformerBlockV2, "downsample_layer": swins.PatchMergingV2}
+    for kind, theirs, ours, words in (
+        ("swin", version_2, {}, "none of ours"),
+        ("swin", {}, {"image_size": 40}, "need padding"),  # It pads, and then shifts.
+        ("swin", {}, {"image_size": 16}, "need padding"),  # Its last window does not shrink.
+        ("vit", {"conv_stem_configs": stem}, {}, "that no ViT of ours has"),
+        ("vit", {"representation_size": 16}, {}, "no classification head that can be kept"),
+    ):
+        with pytest.raises(rv.UserError, match=words):
+            oracles.imported(torchvision_network(kind, **theirs), tmp_path, kind, **ours)
+    tuned = oracles.imported(
+        torchvision_network("swin"), tmp_path, "swin", image_size=16, new_head=True
+    )
+    assert tuned.input_shape == (16, 16, 3)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_shards_load_from_their_folder_or_any_of_its_files(tmp_path, pickled):
+    theirs = oracles.save_in_shards(tmp_path, pickled)
+    *_, shard = sorted(tmp_path.glob("*-of-*"))
+    for source in (tmp_path, shard, *tmp_path.glob("*.index.json")):
+        oracles.assert_same_function(oracles.create("vit", source), theirs)
+    shard.unlink()
+    with pytest.raises(rv.UserError, match=f"{shard.name}, which is missing"):
+        oracles.create("vit", tmp_path)
+
+
+def test_an_index_cannot_point_out_of_its_folder(tmp_path):
+    index = {"weight_map": {"cls_token": "../other.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(rv.UserError, match="files of its own folder"):
+        oracles.create("vit", tmp_path)
 
 
 def google_arrays(**extra):
@@ -132,9 +203,9 @@ def test_the_authors_checkpoints_load(tmp_path, kind, changes, normalization):
         "opt": torch.optim.SGD(theirs.parameters(), lr=0.1, momentum=0.9).state_dict(),
     }
     torch.save(saved, tmp_path / "checkpoint_10")
-    (tmp_path / "config.json").write_text('{"pretrained_cfg": {"mean": [0], "std": [1]}}')
     size = {"image_size": None} if changes else {}
-    ours = oracles.create(kind, tmp_path / "checkpoint_10", mean=None, std=None, **size)
+    keys = dict(zip(("mean", "std"), normalization, strict=True))
+    ours = oracles.create(kind, tmp_path / "checkpoint_10", **keys, **size)
     mean, std = (torch.tensor(values)[:, None, None] for values in normalization)
     oracles.assert_same_function(ours, lambda x: theirs((x - mean) / std))
 

@@ -50,6 +50,7 @@ def test_timms(tmp_path, settings):
         ("ViT", {"size": 20}),
         ("ViT", {"size": {"height": 20, "width": 20}, "resample": 3, "do_normalize": False}),
         ("ViT", {"size": 20, "rescale_factor": 1 / 127.5}),
+        ("ViT", {"size": 20, "do_rescale": False, "image_mean": [120] * 3, "image_std": [60] * 3}),
         ("DeiT", {"size": 23, "crop_size": 20}),
         ("ConvNext", {"size": 20}),
         ("ConvNext", {"size": {"shortest_edge": 384}, "crop_pct": 0.875, "resample": 2}),
@@ -61,6 +62,16 @@ def test_transformers(tmp_path, processor, settings):
     ours = imported(tmp_path, "preprocessor_config.json", settings)
     theirs = getattr(transformers, f"{processor}ImageProcessorPil").from_pretrained(tmp_path)
     assert_same_pixels(ours, lambda photo: theirs(photo)["pixel_values"][0])
+
+
+def test_a_nested_processor_outranks_the_older_file_as_in_transformers(tmp_path):
+    older = {"image_processor_type": "ViTImageProcessor", "size": 24}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(older))
+    nested = {**older, "size": 20, "image_mean": MEAN, "image_std": STD}
+    for settings in ({"image_processor": nested}, {"processor_class": "CLIPProcessor"}):
+        ours = imported(tmp_path, "processor_config.json", settings)
+        theirs = transformers.ViTImageProcessorPil.from_pretrained(tmp_path)
+        assert_same_pixels(ours, lambda photo, theirs=theirs: theirs(photo)["pixel_values"][0])
 
 
 def test_at_another_size_it_is_the_papers_square(tmp_path):

@@ -53,23 +53,22 @@ def test_a_training_checkpoint_gives_its_average_and_its_own_normalisation(tmp_p
     model = create("vit", file, mean=None, std=None)
     assert_same_function(model, average)
     assert model.preprocessing.describe(8).startswith("bicubic resize of the shorter side to 10,")
-    (warning,) = warnings_of(model)
-    assert "under model_ema, which are taken" in warning
+    assert warnings_of(model) == []
 
 
 @pytest.mark.parametrize(
     ("parts", "words"),
     [
-        ({"args": {"model": "ViT_B_16", "mean": torch.zeros(3)}, "model_ema": {}}, "`vit_b_16`"),
-        ({"model_ema": {"module": {}, "updates": 5}}, "and under `model_ema`"),
+        ({"args": {"model": "MyNet", "mean": torch.zeros(3)}, "model_ema": {}}, "'mynet' is unk"),
+        ({"args": {"crop_pct": 0.5}, "model_ema": {"updates": torch.ones(1)}}, "no interpolation"),
         ({"args": {"img_size": 8, "crop_pct": 0.5, "interpolation": ""}}, "no interpolation"),
     ],
 )
-def test_another_scripts_checkpoint_loads_with_its_doubt(tmp_path, parts, words):
+def test_another_scripts_checkpoint_loads_and_logs_its_defaults(tmp_path, capsys, parts, words):
     model = create("vit", training_checkpoint(tmp_path, module := timm_vit(), **parts))
     assert_same_function(model, module)
-    (warning,) = warnings_of(model)
-    assert words in warning
+    assert words in capsys.readouterr().err
+    assert warnings_of(model) == []
 
 
 def test_every_argument_of_timms_classes_has_been_judged():
@@ -100,15 +99,12 @@ def test_timms_name_tells_the_number_of_heads(tmp_path):
 @pytest.mark.parametrize(
     ("files", "changes", "words"),
     [
-        ({}, {"mean": None}, "does not say how to normalise"),
-        ({}, {"heads": None}, "does not say how many heads"),
-        ({"config": {"architecture": "MyNet"}}, {}, "architecture `mynet`"),
-        ({"config": {"problem_type": "regression"}}, {}, "trained for `regression`"),
         ({"preprocessor_config": {"image_processor_type": "ViTImageProcessor"}}, {}, "(0.5, 0.5"),
-        ({"preprocessor_config": {"size": 16}}, {}, "preprocessing that ends at 16"),
+        ({"preprocessor_config": {"size": 16}}, {}, "preprocessing ends at 16"),
+        ({"config": {"input_size": [3, 8, 8], "crop_mode": "border"}}, {}, "pads images"),
     ],
 )
-def test_a_guess_reaches_the_report_and_outlives_an_export(tmp_path, files, changes, words):
+def test_a_departure_reaches_the_report_and_outlives_an_export(tmp_path, files, changes, words):
     module = save(timm_vit(num_heads=2), tmp_path)
     for name, contents in {"config": {}, **files}.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(contents))
@@ -150,10 +146,86 @@ def test_a_swin_from_transformers_is_refused_only_where_it_would_be_padded(tmp_p
     assert create("swin", tmp_path, image_size=32).input_shape == (32, 32, 3)
 
 
-def test_a_wrappers_prefix_is_dropped_unless_the_wrapper_has_tensors_of_its_own(tmp_path):
-    module, nn = timm_vit(), torch.nn
-    wrapper = nn.ModuleDict({"net": nn.ModuleDict({"backbone": module})})
-    assert_same_function(create("vit", save(wrapper, tmp_path)), module)
-    wrapper.register_buffer("mean", torch.zeros(3))
-    with pytest.raises(rv.UserError, match=r"under 'net\.backbone\.', .* such as mean"):
-        create("vit", save(wrapper, tmp_path))
+def test_a_head_that_was_trained_for_regression_is_not_kept(tmp_path):
+    (save(timm_vit(), tmp_path) / "config.json").write_text('{"problem_type": "regression"}')
+    with pytest.raises(rv.UserError, match="no classification head"):
+        create("vit", tmp_path)
+
+
+def test_json_files_describe_a_file_of_another_name_only_if_it_is_alone(tmp_path):
+    file = training_checkpoint(tmp_path, timm_vit())
+    (tmp_path / "config.json").write_text('{"mean": [0.25], "std": [1]}')
+    assert create("vit", file, mean=None).mean == (0.25,) * 3
+    save(timm_vit(), tmp_path)
+    with pytest.raises(rv.UserError, match="how to normalise"):
+        create("vit", file, mean=None)
+
+
+@pytest.mark.parametrize(
+    ("size", "changes", "parts"),
+    [
+        ((4, 16), {}, {"args": {"img_size": [4, 16]}}),  # 2×8 patches are as many as 4×4.
+        ((4, 16), {}, {"args": {"input_size": [3, 4, 16]}}),
+        ((4, 16), {}, {"args": {"model_kwargs": {"img_size": (4, 16)}}}),
+        ((4, 16), {}, {"hyper_parameters": {"image_size": (4, 16)}}),
+        ((6, 10), {}, {}),  # So are 3×5 patches and the class token.
+        ((6, 10), {"init_values": 1}, {"arch": "vit_small_patch14_dinov2"}),
+        ((8, 16), {"patch_size": (2, 4)}, {}),
+    ],
+)
+def test_an_oblong_grid_is_not_read_as_a_square(tmp_path, size, changes, parts):
+    file = training_checkpoint(tmp_path, timm_vit(img_size=size, **changes), **parts)
+    with pytest.raises(rv.UserError, match=r"no square grid|oblong patches"):
+        rv.create_model("auto", pretrained=file, heads=2, mean=[0], std=[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("config", {"image_size": [4, 16]}),
+        ("config", {"pretrained_cfg": {"input_size": [3, 4, 16]}}),
+        ("preprocessor_config", {"size": {"height": 4, "width": 16}}),
+    ],
+)
+def test_a_json_file_can_show_that_a_grid_is_oblong(tmp_path, name, contents):
+    (save(timm_vit(img_size=(4, 16)), tmp_path) / f"{name}.json").write_text(json.dumps(contents))
+    with pytest.raises(rv.UserError, match="no square grid"):
+        create("vit", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("config", {"pretrained_cfg": {"mean": [127.5], "std": [63.75]}}),
+        ("preprocessor_config", {"image_mean": [127.5], "image_std": [63.75]}),
+        ("preprocessor_config", {"image_mean": [0.5], "image_std": [0.25], "do_rescale": False}),
+        ("args", {"mean": [127.5], "std": [1]}),
+        ("args", {"mean": [0], "std": [255]}),
+        ("hyper_parameters", {"mean": [127.5], "std": [63.75]}),
+    ],
+)
+def test_a_stated_normalisation_on_the_wrong_scale_is_asked_about(tmp_path, name, contents):
+    if "config" in name:
+        (tmp_path / f"{name}.json").write_text(json.dumps(contents))
+    file = training_checkpoint(tmp_path, timm_vit(), **{name: contents})
+    with pytest.raises(rv.UserError, match=r"255.* Set data\.mean and data\.std"):
+        create("vit", file, mean=None, std=None)
+    assert warnings_of(create("vit", file, mean=[0.5], std=[0.25])) == []
+
+
+@pytest.mark.parametrize("keys", [{"mean": [123.7]}, {"std": [58.4]}, {"mean": [0], "std": [255]}])
+def test_arguments_for_pixels_up_to_255_are_refused(tmp_path, keys):
+    with pytest.raises(rv.UserError, match="Divide both by 255"):
+        create("vit", save(timm_vit(), tmp_path), **keys)
+
+
+def test_a_normalising_layer_is_used_unless_the_settings_state_a_second_normalisation(tmp_path):
+    module, unset = timm_vit(), {"mean": None, "std": None}
+    module.register_buffer("mean", torch.zeros(3))
+    module.register_buffer("std", torch.full((3,), 127.5))
+    for mean, std in ((0, 1), (0, 0.5), (0, 127.5)):
+        file = training_checkpoint(tmp_path, module, args={"mean": [mean], "std": [std]})
+        assert create("vit", file, **unset).std == (0.5,) * 3
+    file = training_checkpoint(tmp_path, module, args={"mean": [0.4], "std": [0.2]})
+    with pytest.raises(rv.UserError, match=r"or both\. Set data\.mean"):
+        create("vit", file, **unset)
