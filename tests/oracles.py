@@ -113,7 +113,7 @@ def save(module, folder):
 
 
 def save_in_shards(folder, pickled):
-    """Saves transformers' counterpart of the small ViT in several files, and returns its function."""
+    """Saves the small ViT of transformers in several files, and returns its function."""
     sizes = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "num_labels": 5}
     config = transformers.ViTConfig(intermediate_size=32, image_size=8, patch_size=2, **sizes)
     torch.manual_seed(0)

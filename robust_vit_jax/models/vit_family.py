@@ -81,7 +81,12 @@ def _only_patches_have_positions(
     # Of timm's models, these are DeiT III and the DINOv2 with registers.
     if name := settings.get("timm_name", ""):
         return name.startswith("deit3") or bool(shown["registers"])
-    return bool(shown["layer_scale"] or shown["registers"])
+    if shown["layer_scale"] or shown["registers"]:
+        return True
+    raise unsupported(
+        f"{weights.title} has no square grid of position embeddings, unless its class token has "
+        'none. If so, put {"model_args": {"no_embed_class": true}} in a config.json beside it'
+    )
 
 
 def _read_pooling(weights: Pretrained, settings: dict[str, Any]) -> Sizes:

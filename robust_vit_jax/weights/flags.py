@@ -29,7 +29,7 @@ def saved_settings(saved: Mapping[str, Any]) -> dict[str, Any]:
 def _class_names(entries: dict[str, Any]) -> list[str]:
     """Returns the names that a script took from its dataset, in the order of the logits."""
     indices = _plain(entries.get("class_to_idx"))
-    if indices and all(index in indices.values() for index in range(len(indices))):
+    if indices and set(map(repr, indices.values())) == set(map(repr, range(len(indices)))):
         return sorted(indices, key=indices.__getitem__)
     names = entries.get("class_names") or entries.get("classes") or ()
     return list(names) if _is_list(names) and all(isinstance(name, str) for name in names) else []

@@ -179,6 +179,14 @@ def test_an_oblong_grid_is_not_read_as_a_square(tmp_path, size, changes, parts):
         rv.create_model("auto", pretrained=file, heads=2, mean=[0], std=[1])
 
 
+def test_a_class_token_without_a_position_can_be_stated_as_the_refusal_says(tmp_path):
+    save(module := timm_vit(no_embed_class=True), tmp_path)
+    with pytest.raises(rv.UserError, match="no square grid") as refusal:
+        create("vit", tmp_path)
+    (tmp_path / "config.json").write_text(re.search("{.*}", str(refusal.value))[0])
+    assert_same_function(create("vit", tmp_path), module)
+
+
 @pytest.mark.parametrize(
     ("name", "contents"),
     [
