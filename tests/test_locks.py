@@ -8,8 +8,10 @@ import sys
 
 import pytest
 
+import robust_vit_jax as rv
 from robust_vit_jax.storage.locks import Busy, locked
 from robust_vit_jax.storage.replacing import staging_folder
+from tests.support import short_config
 
 HOLDER = """
 import sys
@@ -36,19 +38,33 @@ def test_a_lock_excludes_others_until_its_process_is_killed(tmp_path):
     assert not file.exists()
 
 
-@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
-def test_a_file_system_without_locks_stops_nothing_and_loses_nothing(
-    tmp_path, monkeypatch, capsys, number
-):
+@pytest.fixture(params=[errno.ENOSYS, errno.ENOLCK])
+def no_locks(monkeypatch, request):
     def flock(*arguments):
-        raise OSError(number, os.strerror(number))
+        raise OSError(request.param, os.strerror(request.param))
 
     monkeypatch.setattr("fcntl.flock", flock)
+
+
+@pytest.mark.usefixtures("no_locks")
+def test_a_lock_that_cannot_be_taken_stops_the_run_and_changes_nothing(tmp_path):
+    with pytest.raises(rv.UserError, match="ROBUST_VIT_WITHOUT_LOCKS=1"):
+        rv.train(short_config(), tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+    (another_hosts := tmp_path / ".lock").touch()
+    with pytest.raises(rv.UserError), locked(str(another_hosts), wait_message="Waiting."):
+        pytest.fail("It went on without the lock.")
+    assert another_hosts.exists()
+
+
+@pytest.mark.usefixtures("no_locks")
+def test_the_user_may_do_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROBUST_VIT_WITHOUT_LOCKS", "1")
     file = tmp_path / ".lock"
     with locked(str(file)):
         assert file.exists()  # Other hosts look for it.
-        with locked(str(file)):  # A killed run would have left the same file.
-            assert capsys.readouterr().err.count("Cannot lock") == 2
+        with locked(str(file)) as held:  # A killed run would have left the same file.
+            assert held()
     with staging_folder(tmp_path, []) as first, staging_folder(tmp_path, []):
         assert first.exists()
     assert not list(tmp_path.iterdir())

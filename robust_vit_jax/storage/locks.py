@@ -7,15 +7,18 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import filelock
 
+from robust_vit_jax.errors import UserError
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.storage.buckets import in_bucket
 
 RENEW_SECONDS = 10.0
 LAPSE_SECONDS = 120.0
+_WITHOUT_LOCKS = "ROBUST_VIT_WITHOUT_LOCKS"
 
 
 class Busy(Exception):
@@ -52,7 +55,7 @@ def disk_lock(path: str | os.PathLike[str]) -> filelock.BaseFileLock:
 
 @contextlib.contextmanager
 def _file_lock(path: str) -> Iterator[Callable[[], bool]]:
-    lock = disk_lock(path)
+    lock, existed = disk_lock(path), os.path.lexists(path)
     try:
         lock.acquire()
     except filelock.Timeout as error:
@@ -60,7 +63,14 @@ def _file_lock(path: str) -> Iterator[Callable[[], bool]]:
     except OSError as error:
         if error.filename:  # Opening the file has failed, not locking it.
             raise
-        log.warning("Cannot lock %s (%s). Start only one run there.", path, error.strerror)
+        if os.environ.get(_WITHOUT_LOCKS) != "1":
+            if not existed:  # Otherwise it may be the lock of a host on which locking works.
+                Path(path).unlink(missing_ok=True)
+            raise UserError(
+                f"Cannot lock {path} ({error.strerror}), so two runs could overwrite each other's "
+                "files. Choose a folder on a file system with locks, or make sure that only one "
+                f"run uses this one and set {_WITHOUT_LOCKS}=1."
+            ) from error
     try:
         yield lambda: True
     finally:
