@@ -1,5 +1,7 @@
 """Which devices the program starts with: alone, under a scheduler, and when a GPU is missing."""
 
+import contextlib
+import fnmatch
 import importlib.util
 import json
 import os
@@ -35,9 +37,12 @@ def platforms():
     """Sets JAX_PLATFORMS for a JAX that has already fallen back to the CPU."""
     jax.devices()
     before = jax.config.values["jax_platforms"]
-    accelerator.warn_of_cpu_fallback.cache_clear()
     yield lambda value: jax.config.update("jax_platforms", value)
     jax.config.update("jax_platforms", before)
+
+
+def refused(message):
+    return pytest.raises(rv.UserError, match=message) if message else contextlib.nullcontext()
 
 
 def slurm(tasks, node=0, task=0):
@@ -62,7 +67,7 @@ VISIBLE = """
 import json, os, sys, jax
 from robust_vit_jax.cli import cluster
 
-cluster.require_requested_accelerator = cluster.gather = lambda *arguments: None
+cluster.require_accelerator = cluster.gather = lambda *arguments: None
 cluster.is_leader, jax.default_backend = lambda: True, lambda: "cpu"
 base = dict(os.environ)
 for variables in json.loads(sys.argv[1]):
@@ -102,15 +107,18 @@ def test_a_process_takes_all_gpus_unless_it_shares_them_with_others_on_its_host(
     assert output.split() == [expected for _, expected in cases]
 
 
-@pytest.mark.parametrize(("tasks", "idle"), [("2", True), ("8", False)])
-def test_idle_gpus_are_named(monkeypatch, capsys, tasks, idle):
-    for name, value in (slurm(tasks) | EIGHT).items():
+@pytest.mark.parametrize(
+    ("variables", "idle"),
+    [(slurm("2"), True), (slurm("8"), False), (slurm("2") | {"JAX_LOCAL_DEVICE_IDS": "3"}, False)],
+)
+def test_idle_gpus_stop_the_run_unless_they_were_chosen(monkeypatch, variables, idle):
+    for name, value in (variables | EIGHT).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(cluster, "_connect", lambda options: None)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "local_device_count", lambda: 1)
-    cluster.start_jax("auto", None, None)
-    assert ("uses only 2 of this host's 8 GPUs" in capsys.readouterr().err) == idle
+    with refused("only 2 of a host's 8 GPUs" if idle else None):
+        cluster.start_jax("auto", None, None)
 
 
 def test_open_mpi_5_is_told_what_it_lacks(monkeypatch):
@@ -143,34 +151,43 @@ def test_a_device_or_a_peer_that_is_not_ready_is_retried(monkeypatch, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    ("requested", "plugin", "gpus", "reason"),
+    ("requested", "plugin", "device", "variables", "reason"),
     [
-        (None, "jax_plugins", "0", "plugin"),
-        (None, "libtpu", "0", "plugin"),
-        (None, "", "4", "Slurm"),
-        ("cuda,cpu", "", "0", "asks for cuda"),
-        ("cpu", "jax_plugins", "4", None),
-        (None, "", "0", None),
+        (None, "jax_plugins", "/dev/nvidia3", {}, "has a GPU"),
+        (None, "jax_plugins", "a card without its driver", {}, "has a GPU"),
+        (None, "jax_plugins", "", EIGHT, "names a GPU"),
+        (None, "libtpu", "/dev/accel0", {}, "has a TPU"),
+        (None, "", "", {"SLURM_GPUS_ON_NODE": "4"}, "Slurm"),
+        ("cuda,cpu", "", "", {}, "asks for cuda"),
+        ("cpu", "jax_plugins", "/dev/nvidia0", {"SLURM_GPUS_ON_NODE": "4"}, None),
+        (None, "jax_plugins", "/dev/nvidia0", {"CUDA_VISIBLE_DEVICES": ""}, None),
+        (None, "jax_plugins", "", {}, None),  # It is there for planning.
+        (None, "", "/dev/nvidia0", {}, None),
     ],
 )
-def test_the_library_warns_once_of_a_cpu_that_was_not_intended(
-    platforms, monkeypatch, capsys, requested, plugin, gpus, reason
+def test_the_library_stops_on_a_cpu_that_was_not_intended(
+    platforms, monkeypatch, tmp_path, requested, plugin, device, variables, reason
 ):
     platforms(requested)
-    monkeypatch.setenv("SLURM_GPUS_ON_NODE", gpus)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     finder = types.SimpleNamespace(util=types.SimpleNamespace(find_spec=plugin.__eq__))
     monkeypatch.setattr(accelerator, "importlib", finder)
-    for _ in range(2):
-        rv.evaluate(*linear_problem(count=4), eps=0.01, attacks="")
-    lines = [line for line in capsys.readouterr().err.splitlines() if "on the CPU" in line]
-    assert [reason in line for line in lines] == [True] * bool(reason)
+    files = types.SimpleNamespace(glob=lambda pattern: fnmatch.filter([device], pattern))
+    monkeypatch.setattr(accelerator, "glob", files)
+    monkeypatch.setattr(accelerator, "_PCI_DEVICES", tmp_path)
+    (tmp_path / "0").mkdir()
+    (tmp_path / "0/vendor").write_text("0x10de\n")
+    (tmp_path / "0/class").write_text("0x030200\n" if "card" in device else "0x060400\n")
+    with refused(reason and f"{reason}.*JAX_PLATFORMS=cpu"):
+        assert rv.evaluate(*linear_problem(count=4), eps=0.01, attacks="")["examples"] == 4
 
 
-def test_training_warns_of_the_cpu_before_it_opens_the_data(platforms, capsys, tmp_path):
+def test_training_stops_on_such_a_cpu_before_it_opens_the_data(platforms, tmp_path):
     platforms("cuda,cpu")
-    with pytest.raises(rv.UserError, match="does not exist"):
+    with refused("only the CPU"):
         rv.train(short_config(data__name="folder", data__dir=tmp_path / "none"), tmp_path / "run")
-    assert "Warning: JAX is running on the CPU" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
 
 
 def test_xla_keeps_its_own_caches_out_of_a_bucket(monkeypatch):

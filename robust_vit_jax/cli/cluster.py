@@ -11,9 +11,9 @@ from typing import Any
 import jax
 
 from robust_vit_jax.errors import UserError, first_line
-from robust_vit_jax.runtime.accelerator import require_requested_accelerator
+from robust_vit_jax.runtime.accelerator import require_accelerator
 from robust_vit_jax.runtime.console import log
-from robust_vit_jax.runtime.hosts import gather, is_leader
+from robust_vit_jax.runtime.hosts import gather, is_leader, on_each
 
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _START_SECONDS = 900  # Nodes that an autoscaler adds can start minutes apart.
@@ -31,12 +31,12 @@ def start_jax(cluster: str, processes: int | None, process: int | None) -> None:
         raise UserError("--processes and --process go with --cluster=HOST:PORT. Add that flag.")
     elif cluster == "auto":
         _connect(_scheduler_options())
-    require_requested_accelerator()
+    require_accelerator()
     if not is_leader():
         log.setLevel(logging.ERROR)
     gather(None)  # The first exchange has a short timeout, so make it while all are in step.
     if cluster == "auto" and jax.default_backend() == "gpu":
-        _warn_of_idle_gpus()
+        on_each(_check_no_gpu_is_idle)
 
 
 def _connect(options: dict[str, Any]) -> None:
@@ -104,15 +104,14 @@ def _visible_gpus() -> list[str]:
     return [file.name for file in Path("/dev").glob("nvidia[0-9]*")]
 
 
-def _warn_of_idle_gpus() -> None:
-    used = (_processes_on_this_host() or 0) * jax.local_device_count()
-    visible = len(_visible_gpus())
-    if 0 < used < visible:
-        log.warning(
-            "The run uses only %d of this host's %d GPUs. Start one process for each GPU, or one "
-            "for each host.",
-            used,
-            visible,
+def _check_no_gpu_is_idle() -> None:
+    processes = _processes_on_this_host() or 1
+    used, visible = processes * jax.local_device_count(), len(_visible_gpus())
+    # A process that is alone has taken every GPU that it can open.
+    if processes > 1 and used < visible and not os.environ.get("JAX_LOCAL_DEVICE_IDS"):
+        raise UserError(
+            f"The run would use only {used} of a host's {visible} GPUs. Start one process for each "
+            "GPU or one for each host, or name the GPUs to use in CUDA_VISIBLE_DEVICES."
         )
 
 

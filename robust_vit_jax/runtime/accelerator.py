@@ -1,26 +1,32 @@
 """Keeps JAX on the intended platform. On the CPU, a run would be hundreds of times slower."""
 
-import functools
+import glob
 import importlib.util
 import os
 import re
+from pathlib import Path
 
 import jax
 
 from robust_vit_jax.errors import Outage, UserError, first_line
-from robust_vit_jax.runtime.console import log
 
 # JAX says this of a plugin that is absent or failed to load, and of a machine without the device.
 _MISSING = r"not in the list of known backends|libtpu\.so|No \w+ device found|No visible GPU"
 _CURE = (
     'Check the driver, and that JAX and its plugin match: pip install "jax[cuda13]" or "jax[tpu]". '
-    "To use the CPU on purpose, set JAX_PLATFORMS=cpu."
+    "To use the CPU on purpose, start with JAX_PLATFORMS=cpu."
 )
+# These are the device files that each plugin uses: NVIDIA's, WSL's and AMD's, and then a TPU's.
+_DEVICE_FILES = {
+    "jax_plugins": ("/dev/nvidia[0-9]*", "/dev/nvidiactl", "/dev/dxg", "/dev/kfd"),
+    "libtpu": ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*"),
+}
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def has_accelerator_plugin() -> bool:
     """Returns whether JAX's plugin for GPUs or TPUs is installed."""
-    return any(importlib.util.find_spec(plugin) for plugin in ("jax_plugins", "libtpu"))
+    return any(importlib.util.find_spec(plugin) for plugin in _DEVICE_FILES)
 
 
 def keep_to_the_cpu() -> None:
@@ -28,10 +34,10 @@ def keep_to_the_cpu() -> None:
     jax.config.update("jax_platforms", "cpu")
 
 
-def require_requested_accelerator() -> None:
-    """Starts JAX, and raises a UserError unless it gets the platform that JAX_PLATFORMS puts first.
+def require_accelerator() -> None:
+    """Starts JAX, and raises a UserError if it gets only the CPU where an accelerator is intended.
 
-    JAX itself skips `cuda` in silence on a machine that shows no GPU.
+    JAX itself goes on with the CPU if a plugin fails to load, or the machine shows no GPU.
     """
     try:
         backend = jax.default_backend()
@@ -41,27 +47,36 @@ def require_requested_accelerator() -> None:
         # A slow peer, or a device that a dying process still holds, may be ready next time.
         kind = UserError if re.search(_MISSING, str(error)) else Outage
         raise kind(f"JAX cannot start its devices ({first_line(error)}). {_CURE}") from error
-    if backend == "cpu" and _requested_platform() not in ("", "cpu"):
-        raise UserError(
-            f"JAX_PLATFORMS asks for {_requested_platform()}, but JAX finds only the CPU. {_CURE}"
-        )
+    if backend == "cpu" and (reason := _why_an_accelerator_is_expected()):
+        raise UserError(f"JAX finds only the CPU, although {reason}. {_CURE}")
 
 
-@functools.cache
-def warn_of_cpu_fallback() -> None:
-    """Warns, once in a process, if JAX runs on the CPU although an accelerator was intended."""
-    if jax.default_backend() != "cpu" or _requested_platform() == "cpu":
-        return
-    if _requested_platform():
-        reason = f"JAX_PLATFORMS asks for {_requested_platform()}"
-    elif has_accelerator_plugin():
-        reason = "its plugin for an accelerator is installed"
-    elif os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
-        reason = "Slurm has given this job GPUs"
-    else:
-        return
-    log.warning("JAX is running on the CPU, although %s. %s", reason, _CURE)
+warn_of_cpu_fallback = require_accelerator
 
 
-def _requested_platform() -> str:
-    return str(jax.config.values["jax_platforms"] or "").partition(",")[0]
+def _why_an_accelerator_is_expected() -> str | None:
+    """A plugin alone is no reason, since planning uses it on a machine without a GPU."""
+    if requested := str(jax.config.values["jax_platforms"] or "").partition(",")[0]:
+        return None if requested == "cpu" else f"JAX_PLATFORMS asks for {requested}"
+    if os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        return "Slurm has given this job GPUs"
+    if importlib.util.find_spec("libtpu") and _has_device_file("libtpu"):
+        return "this machine has a TPU and JAX's plugin for it"
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not importlib.util.find_spec("jax_plugins") or listed in ("", "-1"):  # Those hide all GPUs.
+        return None
+    if _has_device_file("jax_plugins") or _has_nvidia_card():
+        return "this machine has a GPU and JAX's plugin for it"
+    return "CUDA_VISIBLE_DEVICES names a GPU" if listed else None
+
+
+def _has_device_file(plugin: str) -> bool:
+    return any(glob.glob(pattern) for pattern in _DEVICE_FILES[plugin])
+
+
+def _has_nvidia_card() -> bool:
+    """Finds a GPU even if its driver has failed to load, which leaves it without a device file."""
+    return any(
+        file.read_text().strip() == "0x10de" and file.with_name("class").read_text()[:4] == "0x03"
+        for file in _PCI_DEVICES.glob("*/vendor")
+    )

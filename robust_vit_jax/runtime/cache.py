@@ -43,7 +43,7 @@ def _default_cache() -> str | None:
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        log.warning("No compilation cache: %s. Set JAX_COMPILATION_CACHE_DIR to get one.", error)
+        log.info("No compilation cache: %s. Set JAX_COMPILATION_CACHE_DIR to get one.", error)
         return None
     return str(cache_folder())
 
