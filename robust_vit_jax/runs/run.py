@@ -23,7 +23,7 @@ from robust_vit_jax.runs.checkpoints import Checkpoint, CheckpointWriter, Restor
 from robust_vit_jax.runs.metrics import Curves, MetricsWriter, OnMetrics, read_local_curves
 from robust_vit_jax.runs.workdir import EXPORT, Workdir, claim_workdir, open_workdir
 from robust_vit_jax.runtime import signals
-from robust_vit_jax.runtime.accelerator import warn_of_cpu_fallback
+from robust_vit_jax.runtime.accelerator import require_accelerator
 from robust_vit_jax.runtime.cache import enable_compilation_cache
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.hosts import gather, on_leader
@@ -121,6 +121,8 @@ def open_run(config: ConfigDict, path: str | os.PathLike[str], mode: str) -> Ite
     `config` is the result of `resolve`. Training and evaluation lock the directory.
     """
     training = mode in ("train", "check")
+    if mode != "export":
+        require_accelerator()
     if in_bucket(config.data.dir):
         use_buckets()
     with (claim_workdir if mode in ("train", "eval") else open_workdir)(path) as folder:
@@ -129,7 +131,6 @@ def open_run(config: ConfigDict, path: str | os.PathLike[str], mode: str) -> Ite
         saved = on_leader(lambda: None if folder.never_started() else folder.saved_config())
         on_leader(lambda: _check_same_experiment(saved, config, str(folder), training))
         if mode != "export":
-            warn_of_cpu_fallback()
             enable_compilation_cache()
         yield Run(config, folder, saved)
 
