@@ -19,7 +19,7 @@ Trains as a Kubernetes Job, on GKE TPUs or on NVIDIA GPUs, with one pod for each
   --follow                    logs: keep printing.
 
 Options of submit:
-  --image=IMAGE               Required; see launch/Dockerfile. Best as NAME@sha256:DIGEST.
+  --image=IMAGE               Required; see launch/Dockerfile. Not :latest; best as NAME@sha256:DIGEST.
   --tpu=TYPE --topology=AxB   Such as --tpu=tpu-v6e-slice --topology=4x4.
   --chips=N                   TPU chips on each host; 4 by default, or all of a smaller slice.
   --gpus=N [--hosts=N]        GPUs on each host, and the number of hosts.
@@ -139,11 +139,11 @@ warn_of_downloads() {
       "downloads it again. After --, add --config.data.dir=gs://BUCKET/tfds, or a folder in a --volume."
 }
 
-warn_of_latest() {
+need_fixed_image() {
   # A colon before the last slash is a registry's port. A digest has a colon too.
   local name=${image##*/}
   [[ $name == *:* && $name != *:latest ]] ||
-    say "Warning: Every new pod pulls $image again, so a push would change the code and its" \
+    die "Every new pod would pull $image again, so a push would change the code and its" \
       "packages in mid-run. Use --image=${image%:latest}@sha256:DIGEST, which docker push prints."
 }
 
@@ -239,8 +239,8 @@ submit() {
   need_experiment
   choose_hardware
   need_lasting_workdir
+  need_fixed_image
   warn_of_downloads
-  warn_of_latest
   if [[ $dry_run ]]; then
     # As a comment, so that the output can be saved, edited and given to kubectl.
     quote "${kubectl[@]}" create --filename=- | sed 's/^/# /'

@@ -115,16 +115,17 @@ def test_data_that_ends_with_the_pod_gets_a_warning(world):
         assert ("downloads it again" in output) == warned, (more, flags)
 
 
-def test_an_image_that_each_pod_pulls_again_gets_a_warning(world):
-    for image, warned in {
+def test_an_image_that_each_pod_pulls_again_is_refused(world):
+    for image, refused in {
         "vit": True,
         "example.test:5000/vit": True,
         "example.test/vit:latest": True,
         "example.test:5000/vit:1": False,
         f"example.test/vit:latest@sha256:{'0' * 64}": False,
     }.items():
-        output = world.run(*SUBMIT, f"--image={image}", "--gpus=1", "--dry-run", "--", *EXPERIMENT)
-        assert ("@sha256:DIGEST" in output) == warned, image
+        options = [f"--image={image}", "--gpus=1", "--dry-run"]
+        output = world.run(*SUBMIT, *options, "--", *EXPERIMENT, status=2 if refused else 0)
+        assert ("@sha256:DIGEST" in output) == refused, image
 
 
 def test_only_delete_removes_a_job(world):
