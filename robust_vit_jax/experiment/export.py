@@ -37,7 +37,7 @@ def export(
     """Writes a model as a folder that timm, PyTorch and `load` can open.
 
     Args:
-        source: a model, or a work directory, whose config and report go into the model card.
+        source: a model, or a work directory, whose settings and figures go into the model card.
         destination: the folder to write. For a work directory, it is `export/` there by default.
         checkpoint: a work directory's `best` or `last`; by default the one that it evaluates.
         format: `pytorch`, or `onnx` to write `model.onnx` as well.
@@ -83,7 +83,8 @@ def export_run(
         history = _history(run, selected)
 
         def write(destination: Path) -> Path:
-            return write_export(selected.model, selected.provenance, history, destination, onnx)
+            contents = selected.model, selected.provenance, history
+            return write_export(*contents, destination, onnx, reserved=folder is None)
 
         return on_leader(lambda: write(folder)) if folder else run.save_export(write)
 
@@ -94,20 +95,16 @@ def _history(run: Run, selected: SelectedModel) -> History:
         raise UserError(f"{run.folder} has no checkpoint to export. {selected.warnings[0]}")
     log.info("Checkpoint: %s.", describe_checkpoint(selected.origin))
     warn(selected.warnings)
-    report, warnings = run.folder.saved_report(), list(selected.warnings)
-    if not (report and _is_about(report, selected, run.config)):
-        log.warning("The model card has no figures. For those, run --mode=eval and export again.")
+    report = run.folder.saved_report()
+    if not (report and _is_about(report, selected)):
+        log.info("The model card has no figures. For those, run --mode=eval and export again.")
         report = None
-    elif report["model"]["digest"] == UNKNOWN_DIGEST:
-        warnings.append(
-            "The report does not identify its weights, and was only matched with these by its "
-            "checkpoint. To be sure, evaluate and export again."
-        )
     precisions = selected.checkpoint.metadata["precisions"] if selected.checkpoint else []
-    return History(selected.trained or run.config, selected.origin, warnings, report, precisions)
+    config = selected.trained or run.config
+    return History(config, selected.origin, selected.unfinished, report, precisions)
 
 
-def _is_about(report: Report, selected: SelectedModel, config: ConfigDict) -> bool:
+def _is_about(report: Report, selected: SelectedModel) -> bool:
     """Returns whether the report is an evaluation of the selected model's weights."""
     if "checkpoint" not in report:  # `rv.evaluate` wrote it, and not a run.
         return False
@@ -115,7 +112,7 @@ def _is_about(report: Report, selected: SelectedModel, config: ConfigDict) -> bo
         return False
     if report["model"]["digest"] != UNKNOWN_DIGEST:
         return bool(report["model"]["digest"] == model_digest(selected.model))
-    return bool(report["model"]["pretrained"] == config.model.pretrained)
+    return selected.checkpoint is not None  # A file of weights may have changed under its name.
 
 
 def _check_exportable(name: str, onnx: bool) -> None:

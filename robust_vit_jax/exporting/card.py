@@ -1,4 +1,7 @@
-"""Writes the model card, which is an export's README.md."""
+"""Writes the model card, which is an export's README.md.
+
+A card is published, so it quotes no stored text: it has only the facts that `public` lets pass.
+"""
 
 import dataclasses
 import re
@@ -7,10 +10,18 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.evaluation.markdown import describe_checkpoint, to_markdown
 from robust_vit_jax.evaluation.report import CheckpointFacts, Report
+from robust_vit_jax.evaluation.report_upgrade import UNKNOWN_DIGEST
+from robust_vit_jax.evaluation.verdict import verdict
+from robust_vit_jax.exporting.public import (
+    public_dataset,
+    public_report,
+    public_settings,
+    public_weights,
+)
 from robust_vit_jax.exporting.robustbench import robustbench_section
 from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.classifier import Classifier, describe_preprocessing, parameter_count
-from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance
+from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.storage.files import to_json
 from robust_vit_jax.text import format_length, verbatim
 
@@ -40,6 +51,18 @@ model = timm.create_model("local-dir:.", pretrained=True).eval()
 _NOT_IN_TIMM = """\
 timm's own loader cannot build this model's {lack}. `RobustModel` does, and
 `RobustModel().model` holds the weights."""
+_FLAGS = {
+    "not_finite": "Some logits or gradients were NaN or infinite",
+    "training_mode": "The model was in training mode",
+    "randomized": "The model gives other logits at each call",
+    "batch_dependent": "An image's logits depend on the rest of its batch",
+    "probabilities": "The model returns probabilities in place of logits",
+    "zero_gradients": "Many gradients were zero",
+    "square": "Square broke images on which the gradient attacks had failed",
+    "more_steps_are_weaker": "PGD was weaker with more steps",
+    "pgd_is_far_weaker": "PGD was far weaker than AutoAttack",
+    "unchecked": "The evaluation did not look for masked gradients",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +71,7 @@ class History:
 
     config: ConfigDict
     origin: CheckpointFacts
-    warnings: list[str]
+    unfinished: bool
     report: Report | None
     precisions: list[str]
 
@@ -69,17 +92,13 @@ def model_card(model: Classifier, provenance: Provenance, history: History | Non
         *robustbench_section(model, history.config if history else None),
     ]
     parts += ["## Recipe", *(_recipe(history) if history else ["Not recorded."])]
-    parts += [f"**Warning:** {warning}" for warning in provenance.warnings]
-    if provenance.training_images is not None:
+    if provenance.warnings:
         parts.append(
-            f"`{TRAINING_IMAGES}` holds a digest of each training image, by which an evaluation "
-            "knows them. Whoever has an image can tell from it whether that was trained on, so "
-            "leave the file out if that is private."
+            "**Warning:** The import of the original weights gave warnings, so this model may not "
+            "compute what they did."
         )
     if history and history.report:
-        report = history.report.copy()
-        report["failures"] = []  # The names of the user's files are not for publishing.
-        parts.append(re.sub("(?m)^#", "##", to_markdown(report).rstrip()))
+        parts.append(_report_section(model, history.report, history.config))
     else:
         parts += ["## Robustness report", "No evaluation of these weights is on record."]
     return "\n\n".join(parts) + "\n"
@@ -108,18 +127,57 @@ def _timm_section(model: Classifier) -> list[str]:
 
 def _recipe(history: History) -> list[str]:
     config = history.config
-    warnings = [f"**Warning:** {warning}" for warning in history.warnings]
-    start = verbatim(config.model.pretrained) if config.model.pretrained else "scratch"
+    name = public_weights(config.model.pretrained)
+    weights = f"the weights of {verbatim(name)}" if name else "pretrained weights"
     if history.origin["kind"] == "pretrained":
-        return [f"These are the weights of {start}, without further training.", *warnings]
+        return [f"These are {weights}, without further training."]
     threat = f" against {config.threat.norm} ε = {format_length(config.threat.eps)}"
-    own = f", and the user's own objective {verbatim(config.objective)}" if config.objective else ""
+    own = ", and the author's own objective" if config.objective else ""
+    extra = " and extra images" if config.data.extra_images else ""
     return [
-        f"Trained from {start} on {verbatim(config.data.name)} with the method `{config.method}`"
+        f"Trained from {weights if config.model.pretrained else 'scratch'} on "
+        f"{_dataset(config.data.name)}{extra} with the method `{config.method}`"
         f"{'' if config.method == 'natural' else threat}{own}. Checkpoint: "
         f"{describe_checkpoint(history.origin)}. Precision: "
         f"{', '.join(history.precisions) or 'not recorded'}.",
-        *warnings,
-        # JSON escapes line breaks, so no text of the user's can close the fence.
-        f"```json\n{to_json(config.to_dict())}```",
+        *(["**Warning:** Training is unfinished."] if history.unfinished else []),
+        f"```json\n{to_json(public_settings(config))}```",
     ]
+
+
+def _dataset(name: str) -> str:
+    return verbatim(public) if (public := public_dataset(name)) else "the author's own images"
+
+
+def _report_section(model: Classifier, report: Report, config: ConfigDict) -> str:
+    public = public_report(report, model.class_names)
+    public["method"], public["warnings"] = config.method, _caveats(report)
+    data = report["data"]
+    tested = (
+        f"It was tested on {'a chosen subset of ' if data['subset'] else ''}"
+        f"{_dataset(data['name'])}, whose test set has {data['test_examples']:,} images."
+    )
+    public["verdict"] = f"{verdict(public)} {tested}" if public["per_class"] else tested
+    return re.sub("(?m)^#", "##", to_markdown(public).rstrip())
+
+
+def _caveats(report: Report) -> list[str]:
+    """Returns the card's warnings about a report. The report's own may name the user's files."""
+    caveats = [
+        f"{_FLAGS.get(flag, 'A check of the gradients failed')} ({verbatim(flag)}), so the "
+        "accuracy under attack may be too high."
+        for flag in report["flags"]
+    ]
+    if count := report.get("tested_training_images"):
+        caveats.append(
+            f"The model was trained on or chosen by {count:,} of the test images, so these figures "
+            "flatter it."
+        )
+    if report["model"]["digest"] == UNKNOWN_DIGEST:
+        caveats.append("The report was matched with these weights only by its checkpoint's step.")
+    if count := len(report["warnings"]):
+        caveats.append(
+            f"The full report has {count} warning{'s' if count > 1 else ''}, whose text is not "
+            "published here because it can name files."
+        )
+    return caveats

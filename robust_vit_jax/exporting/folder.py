@@ -1,5 +1,6 @@
 """Writes a model as timm's state dict and config.json, with its model card and PyTorch module."""
 
+import os
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import safetensors.numpy
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.exporting.card import History, model_card
-from robust_vit_jax.exporting.onnx_file import ONNX_FILE, write_onnx
+from robust_vit_jax.exporting.onnx_file import ONNX_FILE, has_exporters_notes, write_onnx
 from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.classifier import Classifier, variables
 from robust_vit_jax.models.family import Tensors
@@ -22,38 +23,50 @@ from robust_vit_jax.weights.names import to_timm
 from robust_vit_jax.weights.read import EXPORT_SECTION, export_section, is_export
 
 _WRAPPER = "robust_model.py"
-_FILES = ("config.json", "model.safetensors", "README.md", _WRAPPER, TRAINING_IMAGES, ONNX_FILE)
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+# The config marks the folder as an export, so it is first. Without the last, nothing loads.
+_FILES = (_CONFIG, "README.md", _WRAPPER, TRAINING_IMAGES, ONNX_FILE, _WEIGHTS)
 
 
 def write_export(
-    model: Classifier, provenance: Provenance, history: History | None, folder: Path, onnx: bool
+    model: Classifier,
+    provenance: Provenance,
+    history: History | None,
+    folder: Path,
+    onnx: bool,
+    reserved: bool = False,
 ) -> Path:
-    """Writes an export into `folder`, and returns it. Only an earlier export is replaced."""
+    """Writes an export into `folder`, and returns it. Only an earlier export is replaced.
+
+    `reserved` says that the folder is only ever used for exports, so it may hold a part of one.
+    """
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Choose a folder for the export.")
     earlier = [name for name in _FILES if (folder / name).exists()]
-    if earlier and not is_export(folder):
+    if earlier and not is_export(folder) and (_CONFIG in earlier or not reserved):
         raise UserError(
             f"{folder} is not an export, and its {earlier[0]} would be replaced. Move that away, "
             "or choose another folder."
         )
     original, model = model, _with_timm_constants(model)
+    # The rest of the provenance can name the user's files.
+    section = export_section(model, Provenance(names_classes=provenance.names_classes))
     texts = {
-        "config.json": to_json(
-            _timm_config(model) | {EXPORT_SECTION: export_section(model, provenance)}
-        ),
+        _CONFIG: to_json(_timm_config(model) | {EXPORT_SECTION: section}),
         "README.md": model_card(model, provenance, history),
         _WRAPPER: resources.files(__package__).joinpath(_WRAPPER).read_text("utf-8"),
     }
-    endings, prefix = {name: f"/{name}" for name in sorted(_FILES)}, f"{folder.absolute()}.earlier/"
-    with replacing_files(folder, endings, prefix, main="model.safetensors") as new:
+    obsolete = [TRAINING_IMAGES]
+    if ONNX_FILE in earlier and not onnx:
+        same = _CONFIG in earlier and (folder / _CONFIG).read_bytes() == texts[_CONFIG].encode()
+        obsolete += [] if same and not has_exporters_notes(folder / ONNX_FILE) else [ONNX_FILE]
+    endings, prefix = {name: f"/{name}" for name in _FILES}, f"{os.path.abspath(folder)}.earlier/"
+    with replacing_files(folder, endings, prefix, main=_WEIGHTS, obsolete=obsolete) as new:
         # safetensors' save_file would leave the file readable only by its owner.
         weights = safetensors.numpy.save(_state_dict(model), metadata=EXPORT_METADATA)
-        (new / "model.safetensors").write_bytes(weights)
+        (new / _WEIGHTS).write_bytes(weights)
         for name, text in texts.items():
             (new / name).write_bytes(text.encode())
-        if provenance.training_images is not None:
-            np.save(new / TRAINING_IMAGES, provenance.training_images)
         if onnx:
             write_onnx(original, new)
     return folder

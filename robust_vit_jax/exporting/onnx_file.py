@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -53,12 +54,27 @@ def write_onnx(model: Classifier, folder: Path) -> None:
             f"PyTorch cannot export this model to ONNX ({first_line(error)[:200]}). Upgrade torch "
             "and onnxscript, or leave out the format."
         ) from error
+    _clear_notes(program.model)
     program.model.metadata_props["class_names"] = json.dumps(model.class_names)
     program.model.metadata_props["preprocessing"] = describe_preprocessing(model)
-    for node in program.model.graph.all_nodes():  # Their stack traces hold the user's paths.
-        node.metadata_props.clear()
     program.save(folder / ONNX_FILE, external_data=False)
     _check_logits(model, folder / ONNX_FILE, images)
+
+
+def has_exporters_notes(file: Path) -> bool:
+    """Returns whether an ONNX file has any of the notes that `_clear_notes` removes."""
+    return b"pkg.torch" in file.read_bytes()
+
+
+def _clear_notes(model: Any) -> None:
+    """Removes all of the exporter's free text, such as stack traces with the user's paths."""
+    parts = [model]
+    for graph in (*model.graphs(), *model.functions.values()):
+        parts += [graph, *graph.inputs, *getattr(graph, "initializers", {}).values()]
+        parts += [part for node in graph for part in (node, *node.outputs)]
+    for part in parts:
+        part.metadata_props.clear()
+        part.doc_string = None
 
 
 def _check_logits(model: Classifier, file: Path, images: np.ndarray) -> None:

@@ -108,6 +108,14 @@ def _timm_network(config: dict[str, Any], family: str, network: dict[str, Any]) 
     return model
 
 
+def _on_background(image: Image.Image, colour: str) -> Image.Image:
+    """Lays an RGBA image on a colour. `auto` is white, or black under ink that is nearly white."""
+    if colour == "auto":
+        grey, alpha = (np.asarray(x, np.int64) for x in (image.convert("L"), image.getchannel("A")))
+        colour = "black" if (grey * alpha).sum() >= 240 * alpha.sum() > 0 else "white"
+    return Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
+
+
 class RobustModel(nn.Module):
     """Maps float[batch, channels, height, width] in [0, 1] to logits. Starts in evaluation mode.
 
@@ -144,11 +152,13 @@ class RobustModel(nn.Module):
         size, settings = self.network["image_size"], self.preprocessing
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):  # Pillow would clip 16-bit values rather than scale them.
-            scaled = np.asarray(image) * (255 / (2 ** settings.get("bit_depth", 16) - 1))
+            values, transparent = np.asarray(image), image.info.get("transparency")
+            scaled = values * (255 / (2 ** (settings.get("bit_depth") or 16) - 1))
             image = Image.fromarray(scaled.round().clip(0, 255).astype(np.uint8))
-        if settings.get("background"):
-            canvas = Image.new("RGBA", image.size, settings["background"])
-            image = Image.alpha_composite(canvas, image.convert("RGBA"))
+            if transparent is not None:
+                image.putalpha(Image.fromarray(values != transparent))
+        if settings.get("background", "") not in ("", "none") and image.has_transparency_data:
+            image = _on_background(image.convert("RGBA"), settings["background"])
         side = settings["resized_size"] or size
         width, height = (side * length // min(image.size) for length in image.size)
         width, height = (side, side) if settings["resize"] == "square" else (width, height)

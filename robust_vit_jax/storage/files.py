@@ -121,12 +121,19 @@ class Folder:
 
     def _upload_changes(self) -> None:
         versions = self._versions()
+        changed = [name for name in versions if versions[name] != self._uploaded.get(name)]
+        changed.sort(key=lambda name: name == self.uploaded_last)
+        # A file that was set aside must be there under its new name before its old one is touched.
+        first = [n for n in changed if n not in self._uploaded and n != self.uploaded_last]
         with explain_bucket_errors(self._name, OSError):
-            for name in sorted(versions, key=lambda name: name == self.uploaded_last):
-                if versions[name] != self._uploaded.get(name):
-                    bucket_files().put_file(self / name, f"{self}/{name}")
+            for name in first:
+                bucket_files().put_file(self / name, f"{self}/{name}")
             for name in self._uploaded.keys() - versions.keys():
                 bucket_files().rm_file(f"{self}/{name}")
+                del self._uploaded[name]
+            for name in changed:
+                if name not in first:
+                    bucket_files().put_file(self / name, f"{self}/{name}")
         self._uploaded = versions
 
     def _versions(self) -> dict[str, tuple[int, int]]:

@@ -6,7 +6,7 @@ import itertools
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from robust_vit_jax.storage.buckets import bucket_files, in_bucket
 from robust_vit_jax.storage.locks import disk_lock
 
 _STAGING_LOCK = ".partial.lock"
+_LARGE_BYTES = 2**24
 
 
 @contextlib.contextmanager
@@ -26,42 +27,72 @@ def replacing_files(
     prefix: str,
     main: str = "",
     after_moving: Callable[[str], None] = lambda target: None,
+    obsolete: Collection[str] = (),
 ) -> Iterator[Path]:
     """Yields a staging folder to write into, whose files then replace those in `folder`.
 
+    The earlier files are all copied aside before any is touched. So wherever this is interrupted,
+    they are together in one place, `folder` never mixes old and new, and it can be repeated.
+
     Args:
         folder: the folder in which the files belong.
-        endings: maps the name of each file that may be written to its ending for `set_aside`. The
-            files are moved into `folder` in this order.
+        endings: maps the name of each file that may be written to its ending when set aside. The
+            first file is never missing while it is replaced. The last leaves first and comes last.
         prefix: the prefix for `set_aside`. An earlier file is set aside if the new one differs.
         main: the file that the others belong to. If it changes, they are all set aside.
-        after_moving: is called with the result of `set_aside`, if any file was set aside.
+        after_moving: is called with prefix + N, if any file was set aside.
+        obsolete: the files that are set aside even if nothing replaces them.
     """
     folder.mkdir(parents=True, exist_ok=True)
     with staging_folder(folder, endings) as new:
         yield new
         same, _, _ = filecmp.cmpfiles(new, folder, endings, shallow=False)
-        changed = [name for name in endings if name not in same and (new / name).exists()]
-        if main and main not in same:
+        written = [name for name in endings if (new / name).exists()]
+        changed = [name for name in endings if name not in same]
+        if not main or main in same:
+            changed = [name for name in changed if name in written or name in obsolete]
+        elif (folder / main).exists():
             changed = list(endings)
         if earlier := [name for name in changed if os.path.lexists(folder / name)]:
-            after_moving(set_aside({folder / name: endings[name] for name in earlier}, prefix))
+            target = _unused(prefix)
+            for name in earlier:
+                _copy(folder / name, Path(target + endings[name]))
+            after_moving(target)
+            for name in reversed(earlier):
+                if name != next(iter(endings)) or name not in written:
+                    (folder / name).unlink()
+            log.info(
+                "Moved the earlier %s to %s.", ", ".join(map(os.path.basename, earlier)), target
+            )
         for name in changed:
-            if (new / name).exists():
+            if name in written:
                 _move(new / name, str(folder / name))
 
 
 def set_aside(endings: Mapping[Any, str], prefix: str) -> str:
     """Moves each path to prefix + N + its ending, for the first unused N. Returns prefix + N."""
-    parent, start = os.path.split(prefix)
-    entries = epath.Path(parent).iterdir() if epath.Path(parent).is_dir() else ()
-    names = [entry.name for entry in entries if entry.name.startswith(start)]
-    used = {name.removeprefix(start).partition(".")[0] for name in names}
-    target = next(f"{prefix}{n}" for n in itertools.count(1) if str(n) not in used)
+    target = _unused(prefix)
     for path, ending in endings.items():
         _move(path, target + ending)
     log.info("Moved the earlier %s to %s.", ", ".join(path.name for path in endings), target)
     return target
+
+
+def _unused(prefix: str) -> str:
+    parent, start = os.path.split(prefix)
+    entries = epath.Path(parent).iterdir() if epath.Path(parent).is_dir() else ()
+    names = [entry.name for entry in entries if entry.name.startswith(start)]
+    used = {name.removeprefix(start).partition(".")[0] for name in names}
+    return next(f"{prefix}{n}" for n in itertools.count(1) if str(n) not in used)
+
+
+def _copy(path: Path, target: Path) -> None:
+    """Copies a file. A large one gets a hard link if it can, which takes no time and no space."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if path.lstat().st_size > _LARGE_BYTES:
+        with contextlib.suppress(OSError):
+            return os.link(path, target)
+    shutil.copy2(path, target, follow_symlinks=False)
 
 
 def _move(path: os.PathLike[str], target: str) -> None:

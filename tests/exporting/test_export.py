@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
+from robust_vit_jax.config.resolve import flatten
 from robust_vit_jax.main import main
 from robust_vit_jax.models.preprocessing import Preprocessing
 from tests import oracles
@@ -174,9 +175,11 @@ def test_the_card_has_the_recipe_that_trained_and_the_report(workdir, capsys):
     assert main([f"--workdir={workdir}", "--mode=export", "--config.threat.eps=0.2"]) == 0
     assert str(workdir / "export") in capsys.readouterr().out
     card = (workdir / "export/README.md").read_text()
-    page = re.sub(r"## Figures\n\n(!.*\n\n)*", "", (workdir / "report.md").read_text())
-    assert page.replace("# ", "## ") in card
-    assert (workdir / "config.json").read_text() in card
+    tables = re.findall(r"(?m)^\|.*", (workdir / "report.md").read_text())
+    assert tables == re.findall(r"(?m)^\|.*", card)
+    recipe = flatten(json.loads(re.search(r"```json\n(.*?)```", card, re.S)[1]))
+    assert recipe.items() <= flatten(json.loads((workdir / "config.json").read_text())).items()
+    assert {"optimizer.lr", "optimizer.name", "data.mean", "data.flip"} <= recipe.keys()
     assert "`at` against linf ε = 0.1" in card
 
 
@@ -233,3 +236,27 @@ def test_an_export_of_format_version_1_opens(tmp_path):
     del config["robust_vit_jax"]["model"]["network"]["stem"]
     file.write_text(json.dumps(config))
     jax.tree.map(np.testing.assert_array_equal, rv.load(file.parent), model)
+
+
+@pytest.mark.parametrize(
+    ("background", "grey", "alpha", "expected"),
+    [
+        ("auto", 239, 255, 255),
+        ("auto", 240, 9, 0),
+        ("auto", 255, 0, 255),
+        ("none", 0, 255, 50),
+        ("", 0, 255, 50),
+        ("#808080", 0, 255, 128),
+    ],
+)
+def test_the_wrapper_puts_the_background_behind_the_ink(
+    tmp_path, background, grey, alpha, expected
+):
+    wrapper = runpy.run_path(str(rv.export(tiny_model(), tmp_path) / "robust_model.py"))
+    module = wrapper["RobustModel"]()
+    module.preprocessing |= {"background": background, "bit_depth": 0}
+    image = Image.new("LA", (8, 8), (50, 0))
+    image.putpixel((4, 4), (grey, alpha))
+    assert round(255 * module.preprocess(image)[0, 0, 0].item()) == expected
+    deep = Image.fromarray(np.full((8, 8), 100 * 257, np.uint16))
+    assert round(255 * module.preprocess(deep)[0, 0, 0].item()) == 100
