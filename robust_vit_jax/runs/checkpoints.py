@@ -23,8 +23,10 @@ from robust_vit_jax.models.classifier import (
     model_from_description,
     variables,
 )
+from robust_vit_jax.models.custom import Custom
 from robust_vit_jax.models.network import variable_shapes
 from robust_vit_jax.models.provenance import Provenance
+from robust_vit_jax.models.traces import check_same_module
 from robust_vit_jax.runs.checkpoint_format import CHECKPOINT_VERSION, upgrade
 from robust_vit_jax.runs.checkpoint_paths import readable
 from robust_vit_jax.runs.workdir import Workdir
@@ -52,9 +54,16 @@ class Checkpoint:
     score: float | None
     metadata: dict[str, Any]
 
+    @property
+    def user_code(self) -> dict[str, Any]:
+        """What identifies the user's `module` and `objective`, if that was recorded."""
+        return dict(self.metadata.get("user_code", {}))
+
     def read_model(self, module: Any = None) -> Classifier:
         """Reads the model. `module` is the user's Flax module, if the run has one."""
         model = model_from_description(self.metadata, module)
+        if isinstance(model.network, Custom) and "module" in self.user_code:
+            check_same_module(model.network, self.user_code["module"])
         shapes = variable_shapes(model.network)
         weights = {item: self.read(item, like) for item, like in shapes.items() if like}
         return model.replace(**weights)

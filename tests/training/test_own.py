@@ -1,7 +1,11 @@
 """A user's own Flax module and objective."""
 
 import functools
+import json
 import shutil
+import subprocess
+import sys
+import types
 
 import flax.linen as nn
 import jax
@@ -11,10 +15,12 @@ import optax
 import pytest
 
 import robust_vit_jax as rv
+from robust_vit_jax.experiment.user_code import UserCode
 from robust_vit_jax.main import main
 from robust_vit_jax.models.custom import computes_in_16_bits, custom_network
 from robust_vit_jax.models.naming import stable_name
-from tests.support import assert_same_run, documented_code, read_metrics, short_config
+from robust_vit_jax.models.traces import check_same_module, module_trace
+from tests.support import assert_same_run, documented_code, read_metrics, short_config, tiny_model
 
 
 class Small(nn.Module):
@@ -81,6 +87,14 @@ def test_a_module_starts_from_its_variables_resumes_and_is_known_again(tmp_path,
     with pytest.raises(rv.UserError, match="other layers"):
         rv.load(whole, module=Edited())
 
+    class Doubled(Small):
+        def __call__(self, images, train):
+            return 2 * super().__call__(images, train)
+
+    Doubled.__name__ = "Small"
+    with pytest.raises(rv.UserError, match="has been edited"):
+        rv.train(config, whole, module=Doubled(), variables=variables)
+
 
 @pytest.mark.slow
 def test_an_objective_is_the_loss_and_part_of_the_experiment(tmp_path):
@@ -92,6 +106,119 @@ def test_an_objective_is_the_loss_and_part_of_the_experiment(tmp_path):
     assert {(line["loss"], line["grad_norm"]) for line in read_metrics(tmp_path)} == {(16, 0)}
     with pytest.raises(rv.UserError, match="objective is 'constant' there"):
         rv.train(config, tmp_path, module=Small())
+
+    def edited(model, images, adversarial, targets):
+        return jnp.zeros(len(images)), model(adversarial)
+
+    edited.__name__, config.epochs = "constant", 2
+    with pytest.raises(rv.UserError, match="constant has been edited"):
+        rv.train(config, tmp_path, module=Small(), objective=edited)
+    assert (
+        rv.train(config, tmp_path, module=Small(), objective=constant)["checkpoint"]["epoch"] == 2
+    )
+
+
+CODE = """
+import flax.linen as nn, jax, jax.numpy as jnp, numpy as np, optax
+
+WEIGHTS, KEY = np.array([1, 2, 3, 4, 5.0]), jax.random.key(3)
+
+@jax.custom_vjp
+def passed(x):
+    return x
+
+passed.defvjp(lambda x: (x, None), lambda _, g: (1.5 * g,))
+
+@jax.jit
+def helper(a, b):
+    return jnp.minimum(jnp.sum(nn.relu(a - b) ** 2, axis=1), 1000)
+
+def make(beta):
+    def loss(model, images, adversarial, targets, scale=0.25):
+        logits = passed(model(adversarial + 0.01 * jax.random.normal(KEY, images.shape)))
+        plain = optax.softmax_cross_entropy(logits, targets) * (targets @ WEIGHTS)
+        return scale * plain + beta * helper(model(images), logits), logits
+    return loss
+
+objective = make(6.0)
+
+class Net(nn.Module):
+    @nn.compact
+    def __call__(self, images, train):
+        x = nn.remat(nn.Conv)(4, (3, 3))(images)
+        x = nn.MultiHeadAttention(2)(nn.relu(x).reshape(len(x), -1, 4)).mean(1)
+        x = nn.BatchNorm(not train, momentum=0.9)(passed(x))
+        return nn.Dense(5)(nn.Dropout(0.2, deterministic=not train)(x))
+"""
+
+
+def defined(code, file="cell"):
+    exec(compile(code, file, "exec"), names := {"__name__": __name__})
+    return names["objective"], custom_network(names["Net"](), 8, 3, 5)
+
+
+@functools.cache
+def record():
+    objective, network = defined(CODE)
+    code = UserCode(objective=objective).identify(tiny_model(), None)
+    return code | {"module": module_trace(network)}
+
+
+def resume_with(objective, **changes):
+    last = types.SimpleNamespace(user_code={"objective": record()["objective"] | changes})
+    return UserCode(objective=objective).identify(tiny_model(), last)["objective"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("make(6.0)", "make(6.0001)"),
+        ("scale=0.25", "scale=0.5"),
+        ("4, 5.0]", "4, 6.0]"),
+        ("1000", "2000"),
+        ("a - b", "b - a"),
+        ("1.5 * g", "g"),
+        ("key(3)", "key(4)"),
+        ("model(images),", "jax.lax.stop_gradient(model(images)),"),
+    ],
+)
+def test_any_edit_of_what_an_objective_computes_is_refused(old, new):
+    with pytest.raises(rv.UserError, match="has been edited"):
+        resume_with(defined(CODE.replace(old, new))[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("nn.relu(x)", "nn.gelu(x)"), ("(0.2", "(0.3"), ("=0.9", "=0.8"), ("1.5 * g", "g")],
+)
+def test_any_edit_of_what_a_module_computes_is_refused(old, new):
+    with pytest.raises(rv.UserError, match="has been edited"):
+        check_same_module(defined(CODE.replace(old, new))[1], record()["module"])
+
+
+@pytest.mark.slow
+def test_code_is_known_again_in_another_file_and_process_with_other_names_and_comments():
+    code = "# A comment.\n" + CODE.replace("helper", "distance").replace("passed", "through")
+    objective, network = defined(code, "moved.py")
+    assert {"objective": resume_with(objective), "module": module_trace(network)} == record()
+    program = "import json, tests.training.test_own as t; print(json.dumps(t.record()))"
+    theirs = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+    assert all(theirs[part]["operations"] == record()[part]["operations"] for part in record())
+
+
+@pytest.mark.slow
+def test_after_an_upgrade_an_objective_is_known_by_its_values(capsys):
+    earlier = {"operations": "other", "environment": "older"}
+    objective, network = defined(CODE)
+    assert resume_with(objective, **earlier) == record()["objective"]
+    with pytest.raises(rv.UserError, match="has been edited"):
+        resume_with(defined(CODE.replace("make(6.0)", "make(5.0)"))[0], **earlier)
+    check_same_module(network, earlier)
+    assert "not its code" in capsys.readouterr().err
+    unrecorded = types.SimpleNamespace(user_code={})
+    assert "objective" in UserCode(objective=objective).identify(tiny_model(), unrecorded)
 
 
 class Unusual(nn.Module):
