@@ -28,6 +28,7 @@ class Start:
     model: Classifier
     provenance: Provenance
     resumed: Restored | None
+    user_code: dict[str, Any]
 
     @property
     def step(self) -> int:
@@ -57,7 +58,8 @@ def find_start(run: Run, data: RunData, user_code: UserCode = NO_USER_CODE) -> S
         model, provenance = together(lambda: initial_model(config, data.dataset, user_code))
     check_trainable(config, model.network, data.steps_per_epoch)
     user_code.check_trainable(config, model)
-    return Start(data, model, provenance, resumed)
+    code = user_code.identify(model, resumed.checkpoint if resumed else None)
+    return Start(data, model, provenance, resumed, code)
 
 
 def _data_to_resume_with(run: Run, data: RunData, last: Checkpoint) -> RunData:
@@ -88,6 +90,7 @@ def checkpoint_metadata(config: ConfigDict, start: Start) -> dict[str, Any]:
     return {
         **describe_model(start.model),
         "provenance": start.provenance.to_dict(),
+        "user_code": start.user_code,
         "threat": config.threat.to_dict(),
         "data_fingerprint": start.data.dataset.fingerprint,
         "extra_fingerprint": start.data.extra_fingerprint,
