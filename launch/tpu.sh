@@ -306,6 +306,8 @@ case $action in
     create
     ;;
   install)
+    [[ $dry_run ]] || { mkdir -p "${record%/*}" && [[ -w ${record%/*} ]]; } ||
+      die "Cannot record the TPU's versions in $record. Set XDG_STATE_HOME to a writable folder."
     pack
     install
     ;;

@@ -152,6 +152,13 @@ def test_a_replacement_gets_the_versions_that_another_machine_installed(world):
     assert installed(world) == ["jax==1.0"]
 
 
+def test_install_stops_if_it_could_not_record_the_versions(world):
+    (world.folder / "file").touch()
+    world.variables["XDG_STATE_HOME"] = str(world.folder / "file")
+    assert "Set XDG_STATE_HOME" in world.run(*tpu("install"), status=2)
+    assert world.calls() == []
+
+
 def test_run_neither_creates_nor_installs(world):
     assert "no TPU vit" in world.run(*tpu("run", *RECREATE, "--", *EXPERIMENT), status=2)
     assert paid_calls(world) == []
