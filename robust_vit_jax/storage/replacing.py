@@ -60,7 +60,7 @@ def replacing_files(
             after_moving(target)
             for name in reversed(earlier):
                 if name != next(iter(endings)) or name not in written:
-                    (folder / name).unlink()
+                    (folder / name).unlink(missing_ok=True)
             log.info(
                 "Moved the earlier %s to %s.", ", ".join(map(os.path.basename, earlier)), target
             )
@@ -89,6 +89,8 @@ def _unused(prefix: str) -> str:
 def _copy(path: Path, target: Path) -> None:
     """Copies a file. A large one gets a hard link if it can, which takes no time and no space."""
     target.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() and not path.is_symlink():  # The user made it, and one rename moves it whole.
+        return os.replace(path, target)
     if path.lstat().st_size > _LARGE_BYTES:
         with contextlib.suppress(OSError):
             return os.link(path, target)

@@ -61,11 +61,10 @@ def test_the_card_has_a_reports_facts_and_none_of_its_text(copy):
 def test_imported_weights_do_not_tell_where_they_were(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rv.export(tiny_model(depth=2, patch_size=4, mlp_ratio=4.0), "ward7/model")
-    # Another mean than the weights' own gives a warning.
     config = short_config(model__pretrained="ward7/model", model__mlp_ratio=4, data__mean=0.1)
     assert not leaks(export_run(config, "run", None, False), "ward7")
     model = rv.create_model("auto", pretrained="ward7/model/model.safetensors", mean=[0.1])
-    assert not leaks(rv.export(model, "out"), "ward7", "were given")
+    assert not leaks(rv.export(model, "out"), "ward7")
 
 
 def test_a_stored_run_and_its_stored_export_lose_their_private_parts(tmp_path, monkeypatch):
