@@ -8,19 +8,16 @@ from robust_vit_jax.errors import UserError
 
 RANDOMIZED = (
     "The model gives other logits at each call, and randomness alone defeats these attacks. Give "
-    "it a `key` parameter to draw from, and use the rand version of AutoAttack."
+    "it a `key` parameter to draw from, and use the adaptive or the rand version of AutoAttack."
 )
 PROBABILITIES = (
     "The model's outputs sum to 1, or fill the range from 0 to 1. Probabilities flatten the "
     "gradients that the attacks follow: return the logits, without the softmax or sigmoid."
 )
 BATCH_DEPENDENT = (
-    "The model's logits for an image depend on the other images in its batch, so these figures "
-    "depend on the batch size and the order. Put it in evaluation mode, with fixed statistics."
-)
-TRAINING_MODE = (
-    "The PyTorch module is in training mode, where dropout and batch statistics change its "
-    "predictions and blunt the attacks. Call module.eval() first."
+    "The model's logits for an image depend on the other images in its batch, so its accuracy "
+    "would depend on the batch size and the order. Make it classify each image by itself: give "
+    "BatchNorm its running statistics, and take no mean or softmax over the batch."
 )
 
 
@@ -46,6 +43,12 @@ def depends_on_batch(victim: Victim, image: np.ndarray) -> bool:
     key = jax.random.key(0)
     first, *others = (np.asarray(victim(x.astype(np.float32), key))[0] for x in batches)
     return any(_differ(first, other) for other in others)
+
+
+def check_independent(victim: Victim, images: np.ndarray) -> None:
+    """Refuses a model that mixes the images of a batch, since the attacks regroup them."""
+    if not is_randomized(victim, images) and depends_on_batch(victim, images[0]):
+        raise UserError(BATCH_DEPENDENT)
 
 
 def largest_logit(logits: np.ndarray) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 from flax.errors import ScopeParamShapeError, TraceContextError
 
 from robust_vit_jax.arrays import PIXEL_ROUNDING, check_floats, check_shape, is_traced
+from robust_vit_jax.attacks.evaluation_mode import nnx_for_evaluation
 from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.attacks.pytorch import TorchModel, is_torch
 from robust_vit_jax.errors import UserError, first_line
@@ -67,6 +68,7 @@ def as_victim(model: Model) -> Victim:
             "The model is a PyTorch module. Give rv.from_torch(module), and the images with their "
             "channels last, as in images.permute(0, 2, 3, 1)."
         )
+    model = nnx_for_evaluation(model)
     try:
         parameter = inspect.signature(model).parameters.get("key")
     except ValueError:  # Some callables have no signature.
@@ -126,7 +128,7 @@ def count_classes(victim: Victim, shape: tuple[int, ...]) -> int:
     except TraceContextError as error:
         raise UserError(
             "The model changes its own state when it is called, as BatchNorm and Dropout do in "
-            "training mode. Call model.eval() first."
+            "training mode. Give the module itself, not a function of it, or call its eval() first."
         ) from error
     except jax.errors.TracerArrayConversionError as error:
         error.add_note(

@@ -1,20 +1,16 @@
 """The public attack functions of `rv.attacks`."""
 
 import functools
-from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from robust_vit_jax.attacks._pgd import Pgd
-from robust_vit_jax.attacks.gradient_masking import TRAINING_MODE
-from robust_vit_jax.attacks.inputs import Model, Problem, as_problem, as_step_size, check_counts
+from robust_vit_jax.attacks.inputs import Model, as_problem, as_step_size, check_counts
 from robust_vit_jax.attacks.losses import LOSSES, loss_number
-from robust_vit_jax.attacks.pytorch import TorchModel
 from robust_vit_jax.attacks.running import run_in_pool, run_once
 from robust_vit_jax.attacks.stages import VERSIONS, apgd_stage, ensemble, fab_stage, square_stage
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.runtime.console import log
 
 
 def pgd(
@@ -67,7 +63,7 @@ def pgd(
         >>> model(adversarial).argmax(axis=1).tolist()
         [0, 0]
     """
-    problem = _problem(model, images, labels, key, eps, norm, targets)
+    problem = as_problem(model, images, labels, key, eps, norm, targets)
     check_counts(steps=steps)
     attack = Pgd(steps, as_step_size(step_size, eps), loss_number(_checked_loss(loss)))
     if isinstance(images, jax.Array):  # It stays on its devices.
@@ -127,7 +123,7 @@ def apgd(
     if targeted and loss not in (None, "dlr"):
         raise UserError(f"Targeted APGD has a DLR loss of its own. Leave out loss={loss!r}.")
     stage = apgd_stage(_checked_loss(loss or "cross_entropy"), steps, restarts, targeted)
-    problem = _problem(model, images, labels, key, eps, norm, targets)
+    problem = as_problem(model, images, labels, key, eps, norm, targets)
     return run_in_pool(lambda _: [stage], problem, batch_size, early_stop=early_stop)
 
 
@@ -179,7 +175,7 @@ def fab(
     """
     check_counts(steps=steps, restarts=restarts)
     stage = fab_stage(steps, restarts, targeted)
-    problem = _problem(model, images, labels, key, eps, norm, targets)
+    problem = as_problem(model, images, labels, key, eps, norm, targets)
     return run_in_pool(lambda _: [stage], problem, batch_size)
 
 
@@ -226,7 +222,7 @@ def square(
     """
     check_counts(queries=queries, restarts=restarts)
     stage = square_stage(queries, restarts)
-    problem = _problem(model, images, labels, key, eps, norm, targets)
+    problem = as_problem(model, images, labels, key, eps, norm, targets)
     return run_in_pool(lambda _: [stage], problem, batch_size)
 
 
@@ -273,15 +269,9 @@ def autoattack(
     """
     if version not in VERSIONS:
         raise unknown("version", version, VERSIONS)
-    problem = _problem(model, images, labels, key, eps, norm, targets)
+    problem = as_problem(model, images, labels, key, eps, norm, targets)
     stages_for = functools.partial(ensemble, version, norm)
     return run_in_pool(stages_for, problem, batch_size, restore=True)
-
-
-def _problem(model: Model, *arguments: Any) -> Problem:
-    if isinstance(model, TorchModel) and model.in_training_mode:
-        log.warning(TRAINING_MODE)
-    return as_problem(model, *arguments)
 
 
 def _checked_loss(loss: str) -> str:

@@ -4,6 +4,7 @@ The attacks stay compiled JAX programs, which call back into Python for the modu
 """
 
 import contextlib
+import copy
 import itertools
 import operator
 import sys
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from robust_vit_jax.attacks.evaluation_mode import torch_in_evaluation_mode
 from robust_vit_jax.attacks.protocol import Victim, logits_among
 from robust_vit_jax.errors import UserError, first_line
 
@@ -26,19 +28,19 @@ _RAISED: list[BaseException] = []  # This holds the last error of a module in a 
 def from_torch(module: Any) -> "TorchModel":
     """Wraps a PyTorch classifier, so that `evaluate` and the attacks can take it.
 
-    The module is not copied or converted: it runs in PyTorch, on the device of its parameters. Each
-    gradient takes one forward and one backward pass.
+    The module is not converted: it runs in PyTorch, on the device of its parameters. Each gradient
+    takes one forward and one backward pass. It runs in evaluation mode, and is left as it was.
 
     Args:
-        module: a `torch.nn.Module` from NCHW pixels in [0, 1] to logits, in evaluation mode. Any
-            normalisation must be a part of it.
+        module: a `torch.nn.Module` from NCHW pixels in [0, 1] to logits. Any normalisation must be
+            a part of it.
 
     Returns:
         A function from NHWC images in [0, 1] to logits, which works under `jax.jit` and `jax.grad`.
 
     Example:
         >>> import numpy as np, torch, robust_vit_jax as rv
-        >>> module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 10)).eval()
+        >>> module = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 8 * 8, 10))
         >>> rv.from_torch(module)(np.zeros((5, 8, 8, 3))).shape
         (5, 10)
     """
@@ -71,16 +73,14 @@ class TorchModel:
         bridge = jax.tree_util.Partial(self._bridges[rounded])
         return Victim(bridge, takes_key=True, rounded=rounded, external=True)
 
-    @property
-    def in_training_mode(self) -> bool:
-        """Whether a part of the module is in training mode, other than a mere container."""
-        from torch import fx, nn
-
-        containers = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.DataParallel, fx.GraphModule
-        parts = _in_training_mode(self.module)
-        return any(
-            not isinstance(part, containers) and type(part) is not nn.Module for part in parts
-        )
+    def in_float32(self, image_shape: tuple[int, ...]) -> "TorchModel":
+        """Returns a float32 copy if the module has 16-bit weights and can run without them."""
+        if self.has_16_bit_weights:
+            with contextlib.suppress(Exception):  # Its code may insist on 16 bits, in any way.
+                wide = TorchModel(copy.deepcopy(self.module).float())
+                jax.eval_shape(wide, _probe(image_shape))
+                return wide
+        return self
 
     @property
     def has_16_bit_weights(self) -> bool:
@@ -177,7 +177,7 @@ class _Bridge:
             torch.set_grad_enabled(differentiate),
             torch.autocast(like.device.type, torch.bfloat16, enabled=self._rounded),
             _without_tensor_float(),
-            _statistics_kept(self._module),
+            torch_in_evaluation_mode(self._module),
         ):
             x = torch.from_numpy(images).to(like).requires_grad_(differentiate)
             nchw = x.movedim(-1, 1) if x.ndim == 4 else x
@@ -188,7 +188,11 @@ class _Bridge:
     def _gradient(self, x: Any, logits: Any, cotangent: np.ndarray) -> np.ndarray:
         import torch
 
-        with torch.inference_mode(False), _without_tensor_float():
+        with (
+            torch.inference_mode(False),
+            _without_tensor_float(),
+            torch_in_evaluation_mode(self._module),  # A checkpointed part runs forwards again.
+        ):
             (gradient,) = torch.autograd.grad(logits, x, torch.from_numpy(cotangent).to(logits))
         return np.asarray(gradient.float().cpu())
 
@@ -206,7 +210,7 @@ class _Bridge:
                     "as NCHW. From an NCHW tensor, use images.permute(0, 2, 3, 1)."
                 ) from error
             self._outputs[image_shape], self._least_rows = tuple(logits.shape[1:]), 2
-            # BatchNorm in training mode fails on a single image, and `squeeze` drops its batch.
+            # A module that calls `squeeze` loses the batch axis of a single image.
             with contextlib.suppress(Exception):
                 _, single = self._run(_probe(image_shape)[:1], differentiate=False)
                 self._least_rows = 1 if single.shape == logits[:1].shape else 2
@@ -253,11 +257,6 @@ def _probe(image_shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(0).random((2, *image_shape), np.float32)
 
 
-def _in_training_mode(module: Any) -> list[Any]:
-    # A frozen TorchScript module has no mode.
-    return [part for part in module.modules() if getattr(part, "training", False)]
-
-
 def _input_like(module: Any) -> Any:
     """Returns a tensor with the device and the type that the module's input should have."""
     import torch
@@ -286,15 +285,4 @@ def _without_tensor_float() -> Iterator[None]:
             if matmuls != "highest":
                 stack.callback(torch.set_float32_matmul_precision, matmuls)
                 torch.set_float32_matmul_precision("highest")
-        yield
-
-
-@contextlib.contextmanager
-def _statistics_kept(module: Any) -> Iterator[None]:
-    """Lends copies of its buffers to each part in training mode, which BatchNorm would update."""
-    with contextlib.ExitStack() as stack:
-        for part in _in_training_mode(module):
-            for name, buffer in list(part.named_buffers(recurse=False)):
-                stack.callback(setattr, part, name, buffer)
-                setattr(part, name, buffer.clone())
         yield

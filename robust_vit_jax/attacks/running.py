@@ -64,6 +64,7 @@ def run_in_pool(
         proposals, broken = attack_one_batch(stages_if(victim.takes_key), context)
         return jnp.asarray(where(broken, proposals, context.jobs.images)) if restore else proposals
 
+    gradient_masking.check_independent(victim, images)
     randomized = gradient_masking.is_randomized(victim, images)
     stages, mesh = stages_if(randomized), mesh_for(victim)
     pool = Pool(
@@ -107,10 +108,8 @@ def _as_one_batch(problem: Problem, early_stop: bool) -> Context:
 def _doubts(problem: Problem, stages: Sequence[Stage], clean: Clean, randomized: bool) -> list[str]:
     """Returns a warning for each sign that the attack will not do what its caller expects."""
     victim, warnings = problem.victim, []
-    if randomized and not (victim.takes_key and getattr(stages[0].attack, "draws", 1) > 1):
+    if randomized and not (victim.takes_key and stages[0].averages):
         warnings.append(gradient_masking.RANDOMIZED)
-    if not randomized and gradient_masking.depends_on_batch(victim, problem.images[0]):
-        warnings.append(gradient_masking.BATCH_DEPENDENT)
     if clean.probabilities:
         warnings.append(gradient_masking.PROBABILITIES)
     if stages[0].targets and clean.correct.mean() <= 1 / clean.classes:

@@ -44,6 +44,11 @@ class Stage:
         """Whether bfloat16 would blunt it. FAB and Square act on tiny changes of the logits."""
         return not isinstance(self.attack, Pgd | Apgd | AdaptiveApgd)
 
+    @property
+    def averages(self) -> bool:
+        """Whether it averages the gradient over samples, as a randomised model needs."""
+        return isinstance(self.attack, Apgd) and self.attack.draws > 1
+
     def aimed(self) -> "Stage":
         """Returns this stage for a class that the user chose, which replaces its own targets."""
         attack = self.attack
@@ -106,6 +111,7 @@ def ensemble(version: str, norm: str, randomized: bool = False) -> list[Stage]:
         return [apgd_stage(loss, draws=draws) for loss in ("cross_entropy", "dlr")]
     if version == "adaptive":
         return [
+            *(ensemble("rand", norm, randomized) if randomized else ()),
             Stage("apgd", AdaptiveApgd(budget=1500)),
             Stage("short_square", AdaptiveSquare(Square(5000)), only_if_misled=ROUGH),
             Stage("square", Square(5000), only_if_misled=BLIND),

@@ -151,21 +151,29 @@ def make_table(rows: Sequence[Row]) -> Table:
     runs = [run for row in rows for run in row.runs]
     evaluated = most_attacked_first(runs)
     columns = list(dict.fromkeys(["natural", *(n for run in evaluated for n in run.accuracy)]))
-    lines = [
-        Line(row.name, len(row.runs), [_cell(row.runs, column) for column in columns])
-        for row in rows
-    ]
+    shown = ["worst_case", *columns] if len(columns) > 1 else columns
+    lines = []
+    for row in rows:
+        seeds = [_figures(run, columns) for run in row.runs]
+        lines.append(Line(row.name, len(seeds), [_cell(seeds, column) for column in shown]))
     notes = [note for run in runs for note in run.notes]
     notes += [*_missing_attacks(evaluated, columns), *_warnings(evaluated)]
     if keys := next((row.unmentioned for row in rows if row.unmentioned), None):
         notes.append(f"The rows also differ in {', '.join(keys)}.")
-    return Table(columns, lines, printable(_caption(evaluated)), list(map(printable, notes)))
+    return Table(shown, lines, printable(_caption(evaluated)), list(map(printable, notes)))
 
 
-def _cell(runs: list[Run], column: str) -> Cell | None:
-    if any(column not in run.accuracy for run in runs):
+def _figures(run: Run, columns: list[str]) -> dict[str, float]:
+    """Returns a run's accuracies. Its worst case would flatter it unless it faced every attack."""
+    if run.accuracy.keys() != set(columns):
+        return run.accuracy
+    return {"worst_case": run.report["worst_case"]["accuracy"], **run.accuracy}
+
+
+def _cell(seeds: list[dict[str, float]], column: str) -> Cell | None:
+    if any(column not in figures for figures in seeds):
         return None
-    values = [float(run.accuracy[column]) for run in runs]
+    values = [float(figures[column]) for figures in seeds]
     return Cell(statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None)
 
 
@@ -182,7 +190,8 @@ def _missing_attacks(evaluated: list[Run], columns: list[str]) -> Iterator[str]:
     for run in evaluated:
         if lacking := [title(column) for column in columns if column not in run.accuracy]:
             yield (
-                f"{run.path} lacks {', '.join(lacking)}, so its row does too. To fill it in: "
+                f"{run.path} lacks {', '.join(lacking)}, so its row has no worst case. "
+                "To fill it in: "
                 f"{evaluate_like(run, evaluated[0], columns)}"
             )
 

@@ -8,8 +8,8 @@ from robust_vit_jax.attacks.losses import loss_number
 from robust_vit_jax.attacks.stages import COMPONENTS, VERSIONS, Stage, component, ensemble
 from robust_vit_jax.errors import UserError, unknown
 
-DEFAULT_ATTACKS = ("pgd20", "cw20", "pgd100")
-DEFAULT_CURVE_ATTACKS = ("autoattack_fast",)
+DEFAULT_ATTACKS = ("pgd20", "autoattack_adaptive")
+DEFAULT_CURVE_ATTACKS = ("autoattack_adaptive",)
 ENSEMBLES = {f"autoattack_{version}".removesuffix("_standard"): version for version in VERSIONS}
 _LOSSES = {"pgd": "cross_entropy", "cw": "margin"}
 _PGD_OR_CW = re.compile(r"(pgd|cw)([1-9]\d{0,5})")
@@ -29,7 +29,7 @@ def parse_attacks(names: str | Sequence[str]) -> list[str]:
         if _PGD_OR_CW.fullmatch(name) or name in _SPELLINGS:
             attacks.append(_SPELLINGS.get(name, name))
         elif name not in ("", "natural"):
-            error = unknown("attack", name, (*DEFAULT_ATTACKS, *ENSEMBLES, *COMPONENTS))
+            error = unknown("attack", name, ("pgd20", "cw20", "pgd100", *ENSEMBLES, *COMPONENTS))
             raise UserError(f"{error} pgd and cw take any number of steps.")
     return list(dict.fromkeys(attacks))
 

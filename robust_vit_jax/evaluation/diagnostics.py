@@ -47,12 +47,6 @@ def weak_attack_warnings(evaluator: Evaluator) -> list[str]:
             "AutoAttack (fast) is a short version for use during research. Its accuracy is not "
             "comparable with published numbers."
         )
-    if "autoattack_adaptive" in (*evaluator.attacks, *on_the_curve):
-        warnings.append(
-            "AutoAttack (adaptive) is not the standard AutoAttack: it gives up early on images "
-            "that are far from breaking. Name it when you quote it, and run `autoattack` to "
-            "compare with published numbers."
-        )
     if evaluator.source is not None:
         warnings.append(
             "These attacks were made on another model and transferred. An attacker who knows this "
@@ -61,14 +55,18 @@ def weak_attack_warnings(evaluator: Evaluator) -> list[str]:
     return warnings
 
 
-def masking_flags(results: Results) -> dict[str, str]:
+def masking_flags(evaluator: Evaluator, results: Results) -> dict[str, str]:
     """Returns the signs of gradient masking in the results, as a warning for each flag's name."""
-    accuracy = {name: 100 * robust.mean() for name, robust in results.robust.items()}
-    # AutoAttack (rand) needs new randomness at each call, which under jit only a key can give.
-    handled = results.takes_key and set(results.outcomes) <= {"autoattack_rand"}
+    # Aimed or transferred attacks, and PGD under L1, differ in strength on any model.
+    compared = not (
+        results.aimed or evaluator.source is not None or evaluator.threat.geometry.sparse
+    )
+    accuracy = {name: 100 * robust.mean() for name, robust in results.robust.items() if compared}
+    # An average needs new randomness at each call, which under jit only a key can give.
+    averaged = [stages[0].stage.averages for stages in results.outcomes.values()]
+    handled = results.takes_key and (any(averaged) or not averaged)
     flags = {
         "not_finite": _not_finite(results),
-        "training_mode": gradient_masking.TRAINING_MODE if results.in_training_mode else None,
         "randomized": gradient_masking.RANDOMIZED if results.randomized and not handled else None,
         "batch_dependent": gradient_masking.BATCH_DEPENDENT if results.batch_dependent else None,
         "probabilities": gradient_masking.PROBABILITIES if results.clean.probabilities else None,
@@ -140,5 +138,5 @@ def _pgd_is_far_weaker(accuracy: dict[str, float]) -> str | None:
     return (
         f"{title(pgd)} leaves {accuracy[pgd]:.1f}%, and {title(strongest)} only "
         f"{accuracy[strongest]:.1f}%. A gap of over 10 points suggests that the gradient of the "
-        "cross-entropy is masked: do not quote the PGD figures."
+        "cross-entropy is masked: quote the worst case, and not the PGD figures."
     )

@@ -20,7 +20,6 @@ from robust_vit_jax.attacks.gradient_masking import depends_on_batch
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.attacks.pool import Example, Pool
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.attacks.pytorch import TorchModel
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.attacks.verdicts import Clean, Outcome, Verdict, run_stages
 from robust_vit_jax.evaluation.attack_names import DEFAULT_CURVE_ATTACKS, stages_of, title
@@ -53,7 +52,6 @@ class Results:
         curve: for each further radius and each attack at it, the outcome of each stage.
         batch_dependent: whether an image's logits depend on the other images in its batch.
         eps: the radius of the attacks in `outcomes`.
-        in_training_mode: whether the model or its source is a PyTorch module in training mode.
         aimed: whether the attacks aimed at classes that the user chose.
     """
 
@@ -64,7 +62,6 @@ class Results:
     curve: dict[float, dict[str, list[Outcome]]]
     batch_dependent: bool = False
     eps: float = 0.0
-    in_training_mode: bool = False
     aimed: bool = False
 
     @property
@@ -78,10 +75,15 @@ class Results:
         """The name and outcomes of each attack, and then of each on the curve, at each radius."""
         return [run for runs in (self.outcomes, *self.curve.values()) for run in runs.items()]
 
-    @property
-    def stage_outcomes(self) -> list[Outcome]:
-        """The outcomes of all stages of all attacks, in the order in which they ran."""
-        return [outcome for stages in self.outcomes.values() for outcome in stages]
+    def within(self, eps: float) -> list[tuple[float, str, list[Outcome]]]:
+        """Returns the radius, name and outcomes of each attack that stayed within `eps`."""
+        radii = (self.eps, self.outcomes), *self.curve.items()
+        return [(radius, *run) for radius, runs in radii if radius <= eps for run in runs.items()]
+
+    def worst_case(self, eps: float) -> np.ndarray:
+        """Returns whether each image survived every attack of that radius or a smaller one."""
+        survived = [stages[-1].robust for _, _, stages in self.within(eps)]
+        return np.asarray(np.logical_and.reduce([self.clean.correct, *survived]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,8 +117,9 @@ class Evaluator:
             lambda: begin_journal(journal, models, pool, examples, digest, self.seed)
         )
         (first,) = examples.images(np.arange(1))
-        built_in = isinstance(model, Classifier) and not isinstance(model.network, Custom)
-        dependent = not (randomized[0] or built_in) and depends_on_batch(pool.victim, first)
+        # `rv.evaluate` refuses such a function, but a module that has been trained gets its report.
+        own = isinstance(model, Classifier) and isinstance(model.network, Custom)
+        dependent = own and depends_on_batch(pool.victim, first)
         eps = float(self.threat.eps)
         stage_keys: list[str] = []
 
@@ -132,6 +135,7 @@ class Evaluator:
                 heading = f"{title(name)}, {title(stage.name)}" if len(stages) > 1 else title(name)
                 if radius != eps:
                     heading += f", ε = {format_length(radius)}"
+                alive = alive & (radius > 0)  # Within a radius of 0 there is nothing to search.
                 return self._verdicts(heading, stage, at_radius, examples, clean, alive, journal)
 
             return run_stages(stages, clean, alive, attack, pool.goal.aimed)
@@ -147,7 +151,6 @@ class Evaluator:
                 curve.setdefault(radius, {})[name] = chain(name, radius, alive)
                 alive = curve[radius][name][-1].robust
         on_leader(lambda: journal.finish(stage_keys))
-        training = any(isinstance(m, TorchModel) and m.in_training_mode for m in models)
         return Results(
             clean,
             any(randomized),
@@ -156,7 +159,6 @@ class Evaluator:
             curve,
             batch_dependent=dependent,
             eps=eps,
-            in_training_mode=training,
             aimed=pool.goal.aimed,
         )
 
@@ -219,7 +221,7 @@ class Evaluator:
     ) -> Generator[Verdict, None, None]:
         """Yields the verdicts that the journal holds, then attacks the other images."""
         key, waiting = stage_key(stage, float(pool.threat.eps)), alive.copy()
-        save = self.save_adversarial and pool.threat.eps == self.threat.eps
+        save = self.save_adversarial and pool.threat.eps <= self.threat.eps
         rounded = pool.attacked_by(stage).rounded
         pictured: list[int] = []  # These are the labels of the adversarial images that are kept.
         for verdict, has_image in on_leader(lambda: list(journal.verdicts(key, rounded))):

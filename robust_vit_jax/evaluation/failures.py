@@ -16,15 +16,15 @@ def failures(
     results: Results, name_of: Callable[[int], str], class_names: Sequence[str]
 ) -> Iterator[Failure]:
     """Yields each image that is misclassified when clean, and then each that an attack broke."""
-    robust, clean = results.robust, results.clean
-    failed = np.flatnonzero(~np.logical_and.reduce(list(robust.values())))
-    for position in sorted(failed.tolist(), key=lambda position: bool(robust["natural"][position])):
-        first = next(name for name, correct in robust.items() if not correct[position])
+    clean, attacks = results.clean, results.within(results.eps)
+    correct, failed = clean.correct, np.flatnonzero(~results.worst_case(results.eps))
+    for position in sorted(failed.tolist(), key=lambda position: bool(correct[position])):
+        breakers = (name for _, name, stages in attacks if not stages[-1].robust[position])
         yield {
             "file": printable(name_of(position)),
             "class": class_name(class_names, clean.labels[position]),
             "prediction": class_name(class_names, clean.predictions[position]),
-            "attack": "" if first == "natural" else first,
+            "attack": next(breakers) if correct[position] else "",
         }
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from robust_vit_jax.evaluation import attack_names
-from robust_vit_jax.evaluation.report import Report
+from robust_vit_jax.evaluation.report import Estimate, Report
 from robust_vit_jax.text import format_length, printable
 
 # These are accuracies in percent, by their legend and then by the epoch.
@@ -57,16 +57,21 @@ def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> No
 
 
 def draw_curve(report: Report, file: Path) -> None:
-    """Draws each attack's accuracy against ε, with the worst case's 95% confidence interval."""
+    """Draws the worst case against ε with its 95% confidence interval, and then each attack."""
     figure = new_figure(6, 4)
-    axes = figure.subplots()
-    eps, bounds = zip(
-        *[(point["eps"], point["interval"]) for point in report["curve"]], strict=True
+    axes, curve = figure.subplots(), report["curve"]
+    worst: dict[float, Estimate] = {point["eps"]: point for point in curve}
+    if len(report["accuracy"]) > 1:  # A line between two radii could pass above this point.
+        worst.setdefault(report["threat"]["eps"], report["worst_case"])
+    eps = sorted(worst)
+    accuracy, bounds = (
+        [worst[radius][field] for radius in eps] for field in ("accuracy", "interval")
     )
+    axes.plot(eps, accuracy, marker="o", clip_on=False, zorder=3, label="Worst case")
     axes.fill_between(eps, *np.transpose(bounds), alpha=0.2, linewidth=0, label="95% interval")
-    for name in report["curve"][0]["attacks"]:
-        accuracy = [point["attacks"][name] for point in report["curve"]]
-        axes.plot(eps, accuracy, marker="o", clip_on=False, label=attack_names.title(name))
+    for name in curve[0]["attacks"]:
+        alone = np.transpose([(point["eps"], point["attacks"][name]) for point in curve])
+        axes.plot(*alone, "x", clip_on=False, label=f"{attack_names.title(name)} alone")
     axes.set(xlabel=f"ε ({report['threat']['norm']})", ylabel="Accuracy (%)", ylim=(0, 100))
     if len(eps) <= 10:
         axes.set_xticks(eps, [format_length(radius) for radius in eps])

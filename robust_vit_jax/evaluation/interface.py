@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from robust_vit_jax.attacks.capacity import mesh_for
+from robust_vit_jax.attacks.gradient_masking import check_independent
 from robust_vit_jax.attacks.inputs import (
     Model,
     Problem,
@@ -18,7 +19,7 @@ from robust_vit_jax.attacks.inputs import (
     count_classes,
 )
 from robust_vit_jax.attacks.protocol import Victim
-from robust_vit_jax.attacks.pytorch import module_errors
+from robust_vit_jax.attacks.pytorch import TorchModel, module_errors
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import (
     DEFAULT_ATTACKS,
@@ -74,6 +75,7 @@ def evaluate(
         eps: the radius ε, for pixels in [0, 1].
         norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         attacks: names such as `pgd20,cw20,pgd100,autoattack`. Empty measures natural accuracy only.
+            The report's `worst_case` counts the images that survive them all.
         step_size: the step size of PGD and CW; eps / 4 by default.
         batch_size: the number of images to attack at a time on this host. It is rounded up to a
             multiple of the devices, and lowered on a CPU or if it does not fit.
@@ -116,6 +118,13 @@ def evaluate(
         raise UserError("save_adversarial has no folder to write to. Give workdir.")
     if radii and not parse_attacks(curve_attacks):
         raise UserError("curve has no attack to run. Name one in curve_attacks, such as pgd20.")
+    with module_errors():
+        if not isinstance(model, Classifier):
+            check_independent(problem.victim, x)
+    if isinstance(model, TorchModel):
+        model = model.in_float32(x.shape[1:])
+    if isinstance(source, TorchModel):
+        source = source.in_float32(x.shape[1:])
     warn_of_cpu_fallback()
     mesh = mesh_for(*victims)
     evaluator = Evaluator(

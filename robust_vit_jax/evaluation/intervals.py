@@ -1,4 +1,11 @@
-"""The confidence interval of an accuracy."""
+"""The confidence intervals of accuracies."""
+
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
 
 
 def wilson_interval(hits: int, count: int) -> list[float]:
@@ -9,3 +16,25 @@ def wilson_interval(hits: int, count: int) -> list[float]:
     from scipy.stats import binomtest  # It is slow to import, and only an evaluation needs it.
 
     return [100 * float(bound) for bound in binomtest(hits, count).proportion_ci(0.95, "wilson")]
+
+
+def class_mean_interval(mean: float, counts: Sequence[int]) -> list[float]:
+    """Returns a 95% confidence interval of the mean accuracy of classes of those sizes, in percent.
+
+    Like Wilson's, which it equals if the sizes do, it holds each true mean that is within 1.96 of
+    its own standard errors. That error is the largest that classes with such a mean could have, so
+    a class whose few images all happen to be right is not taken to be certain.
+    """
+    sizes = np.array(counts)
+
+    def lowest(observed: float) -> float:
+        low, high = -0.5, 0.5
+        for _ in range(60):
+            tilt = (low + high) / 2
+            # Of all accuracies with their mean, these vary most: small classes are nearest ½.
+            rates = np.clip(0.5 + tilt * sizes, 0, 1)
+            error = np.sqrt(np.sum(rates * (1 - rates) / sizes)) / len(sizes)
+            low, high = (low, tilt) if rates.mean() + _Z * error >= observed else (tilt, high)
+        return float(rates.mean())
+
+    return [100 * lowest(mean / 100), 100 - 100 * lowest(1 - mean / 100)]

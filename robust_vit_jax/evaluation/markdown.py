@@ -28,10 +28,10 @@ def accuracy_table(report: Report) -> str:
 
 
 def accuracy_cells(report: Report) -> Table:
-    accuracy, intervals = dict(report["accuracy"]), dict(report["intervals"])
-    if len(accuracy) > 2:
-        worst = report["worst_case"]
-        accuracy["worst_case"], intervals["worst_case"] = worst["accuracy"], worst["interval"]
+    accuracy, intervals = report["accuracy"], report["intervals"]
+    if len(accuracy) > 1:
+        accuracy = {"worst_case": report["worst_case"]["accuracy"], **accuracy}
+        intervals = {"worst_case": report["worst_case"]["interval"], **intervals}
     rows = [
         [f"{value:.2f}" for value in accuracy.values()],
         [f"{low:.1f}–{high:.1f}" for low, high in intervals.values()],
@@ -47,7 +47,7 @@ def detail_tables(report: Report) -> dict[str, Table]:
     for name, stages in report["stages"].items():
         tables[f"{title(name)}, after each stage"] = _one_row(stages)
     if curve := report["curve"]:
-        points = [point["attacks"] for point in curve]
+        points = [{"worst_case": point["accuracy"], **point["attacks"]} for point in curve]
         rows = [[title(name), *(f"{point[name]:.2f}" for point in points)] for name in points[0]]
         heading = "Accuracy against ε"
         if "autoattack_fast" in points[0]:
@@ -96,6 +96,8 @@ def to_markdown(report: Report, figures: Sequence[str] = ()) -> str:
         if len(report["accuracy"]) > 1
         else "No attack was run for this table, so it says nothing of robustness."
     )
+    if "autoattack_adaptive" in report["accuracy"] and "autoattack" not in report["accuracy"]:
+        meaning += " Published figures are for the standard AutoAttack, which is `autoattack`."
     blocks = [
         "# Robustness report",
         report["verdict"],
@@ -103,7 +105,7 @@ def to_markdown(report: Report, figures: Sequence[str] = ()) -> str:
         accuracy_table(report),
         *(f"**Warning:** {warning}" for warning in report["warnings"]),
     ]
-    if not report["flags"] and len(report["accuracy"]) > 1:
+    if not report["flags"] and len(report["accuracy"]) > 1 and report["threat"]["eps"]:
         blocks.append("These attacks showed no sign of a masked gradient.")
     blocks.append("\n".join(f"- {name}: {fact}" for name, fact in _facts(report).items()))
     for heading, table in detail_tables(report).items():
@@ -160,17 +162,18 @@ def _by_class(classes: list[ClassResult]) -> list[str]:
             f"The {_MOST_CLASSES} weakest of {len(classes):,}; `report.json` has them all."
         )
         classes = sorted(classes, key=lambda row: row["worst_case"])[:_MOST_CLASSES]
-    rows = [
-        [
-            verbatim_cell(row["class"]),
-            f"{row['examples']:,}",
-            *(f"{value:.1f}" for value in (*row["accuracy"].values(), row["worst_case"])),
-        ]
+    figures = [
+        {"worst_case": row["worst_case"], **row["accuracy"]}
+        if len(row["accuracy"]) > 1
+        else row["accuracy"]
         for row in classes
     ]
-    header = ["Class", "Images", *map(title, classes[0]["accuracy"]), "Worst case"]
-    shown = slice(None if len(classes[0]["accuracy"]) > 1 else -1)
-    return [*blocks, pipe_table(header[shown], [row[shown] for row in rows], text_columns=1)]
+    rows = [
+        [verbatim_cell(row["class"]), f"{row['examples']:,}", *(f"{x:.1f}" for x in own.values())]
+        for row, own in zip(classes, figures, strict=True)
+    ]
+    header = ["Class", "Images", *map(title, figures[0])]
+    return [*blocks, pipe_table(header, rows, text_columns=1)]
 
 
 def _failed_files(failures: list[Failure]) -> list[str]:

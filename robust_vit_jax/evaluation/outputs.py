@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -75,11 +76,11 @@ def evaluate_into(
         report["warnings"] += warnings
         if isinstance(model, TorchModel) and model.has_16_bit_weights:
             report["warnings"].append(
-                "The module has 16-bit weights, so its verdicts are not in float32, and rounding "
-                "can blunt the attacks. Call module.float() first."
+                "The module has 16-bit weights, and a float32 copy of it does not run. Its "
+                "verdicts are therefore not in float32, and rounding can blunt the attacks."
             )
         report = cast(Report, {**report, **(origins or {})})
-        report["verdict"] = verdict(report)
+        report["verdict"] = verdict(report, math.prod(examples.image_shape))
         if folder:
             if examples.name_of:
                 failed = failures.failures(results, examples.name_of, examples.class_names)
@@ -126,15 +127,18 @@ def _relink(stem: str) -> None:
 
 
 def _stage_names(results: Results) -> dict[str, str]:
-    """Returns the name of each stage that ran, by its key in the journal."""
-    stages = (outcome.stage for outcome in results.stage_outcomes)
-    return {stage_key(stage, results.eps): stage.name for stage in stages}
+    """Returns the name of each stage that counts in the worst case, by its key in the journal."""
+    return {
+        stage_key(outcome.stage, radius): outcome.stage.name
+        for radius, _, outcomes in results.within(results.eps)
+        for outcome in outcomes
+    }
 
 
 def _pictures(results: Results, examples: Examples, journal: Journal) -> list[figures.Picture]:
     """Chooses the adversarial images for the figure of examples."""
     clean, stages, names = results.clean, list(_stage_names(results)), examples.class_names
-    broken = np.flatnonzero(clean.correct & ~np.logical_and.reduce(list(results.robust.values())))
+    broken = np.flatnonzero(clean.correct & ~results.worst_case(results.eps))
     # The classes take turns, since a test set is often sorted by class.
     turns: collections.Counter[int] = collections.Counter()
     ranked = []

@@ -21,8 +21,8 @@ from robust_vit_jax.models.classifier import Classifier
 
 def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]) -> Report:
     """Returns the report of these results, without its verdict and the fields of `Origins`."""
-    robust, labels, flags = results.robust, results.clean.labels, masking_flags(results)
-    worst = np.logical_and.reduce(list(robust.values()))
+    robust, labels, flags = results.robust, results.clean.labels, masking_flags(evaluator, results)
+    worst = results.worst_case(results.eps)
     unattacked = dict.fromkeys(evaluator.curve_attacks, robust["natural"])
     curve = {0.0: unattacked} if results.curve else {}
     for eps, outcomes in results.curve.items():
@@ -49,7 +49,7 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
             if name in ENSEMBLES
         },
         "per_class": [class_result(label) for label in np.unique(labels).tolist()],
-        "curve": [_curve_point(eps, by_attack) for eps, by_attack in curve.items()],
+        "curve": [_curve_point(eps, results.worst_case(eps), each) for eps, each in curve.items()],
         "threat": {"norm": evaluator.threat.norm, "eps": float(evaluator.threat.eps)},
         "step_size": evaluator.step_size,
         "seed": evaluator.seed,
@@ -76,8 +76,7 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
     return report
 
 
-def _curve_point(eps: float, by_attack: dict[str, np.ndarray]) -> CurvePoint:
-    worst = np.logical_and.reduce(list(by_attack.values()))
+def _curve_point(eps: float, worst: np.ndarray, by_attack: dict[str, np.ndarray]) -> CurvePoint:
     attacks = {name: _percent(robust) for name, robust in by_attack.items()}
     return {
         "eps": eps,

@@ -3,36 +3,59 @@
 import statistics
 from collections.abc import Iterator
 
+from robust_vit_jax.evaluation.intervals import class_mean_interval
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.text import format_length
+from robust_vit_jax.threat import NORMS
 
 _STRONG_ATTACKS = {"autoattack", "autoattack_adaptive", "autoattack_plus", "autoattack_rand"}
+# A radius says little unless it can change each value of a 16×16 patch by half a grey level.
+_PATCH_VALUES, _HALF_A_LEVEL = 16 * 16 * 3, 0.5 / 255
 
 
-def verdict(report: Report) -> str:
-    """Returns a short paragraph that compares the accuracies with always guessing one class.
+def verdict(report: Report, values: int) -> str:
+    """Returns a short paragraph that compares the mean accuracy of the classes with guessing.
 
-    No attack can lower the accuracy of that guess, so a robust model has to beat it.
+    No attack can lower the accuracy of a guess, so a robust model has to beat it. Over the classes,
+    every guess has the same mean, however they differ in size. An image has that many `values`.
     """
-    natural, worst = report["accuracy"]["natural"], report["worst_case"]
-    guess = 100 * max(row["examples"] for row in report["per_class"]) / report["examples"]
-    clean = f"It classifies {natural:.1f}% of the {report['examples']:,} test images correctly"
-    baseline = f"Always guessing the commonest class would give {guess:.1f}%."
-    if len(report["accuracy"]) == 1:
-        return f"Robustness was not tested. {clean}. {baseline}"
-    threat = f"{report['threat']['norm']} ε = {format_length(report['threat']['eps'])}"
-    figures = f"{clean}, and {worst['accuracy']:.1f}% under attack at {threat}. {baseline}"
+    rows, (norm, eps) = report["per_class"], (report["threat"]["norm"], report["threat"]["eps"])
+    natural, attacked = report["accuracy"]["natural"], len(report["accuracy"]) > 1
+    counts, guess = [row["examples"] for row in rows], 100 / len(rows)
+    mean = statistics.fmean(
+        row["worst_case"] if attacked else row["accuracy"]["natural"] for row in rows
+    )
+    low, high = class_mean_interval(mean, counts)
+    baseline = f"Guessing would give {guess:.1f}%."
+    if len(set(counts)) > 1:
+        baseline = (
+            f"Averaged over the classes, which differ in size, it keeps {mean:.1f}% (95% interval "
+            f"{low:.1f}–{high:.1f}), and guessing would give {guess:.1f}%."
+        )
+    images = f"of the {report['examples']:,} test images correctly"
+    if not attacked:
+        return f"Robustness was not tested. It classifies {natural:.1f}% {images}. {baseline}"
+    figures = (
+        f"Under attack at {norm} ε = {format_length(eps)} it classifies "
+        f"{report['worst_case']['accuracy']:.1f}% {images}, and {natural:.1f}% without."
+    )
     if "target_success" in report or "source" in report:
         return f"Aimed or transferred attacks cannot show that a model is robust. {figures}"
-    if len(report["per_class"]) == 1:
-        return f"The test images are of one class, so guessing it cannot be beaten. {clean}."
-    if worst["accuracy"] <= guess:
-        return " ".join(["The model is not robust.", figures, *_causes(report, guess)])
-    if worst["interval"][0] <= guess:
-        more = "The lead over guessing is within the noise, so test on more images."
-        return " ".join(
-            ["The model is not clearly robust.", figures, more, *_causes(report, guess)]
+    if len(rows) == 1:
+        return f"The test images are of one class, so guessing it cannot be beaten. {figures}"
+    figures += f" {baseline}"
+    if mean <= guess + 1e-9:
+        return " ".join(["The model is not robust.", figures, *_causes(report)])
+    least = _HALF_A_LEVEL * NORMS[norm].diameter(min(values, _PATCH_VALUES))
+    if eps < least * (1 - 1e-6):
+        return (
+            f"This radius is too small to show that a model is robust. {figures} Pixels run from 0 "
+            f"to 1, so check the units of ε: under {norm}, less than {least:.2g} hardly changes an "
+            "8-bit image."
         )
+    if low <= guess:
+        more = "The lead over guessing is within the noise, so test on more images of each class."
+        return " ".join(["The model is not clearly robust.", figures, more, *_causes(report)])
     if report["flags"] or report.get("tested_training_images"):
         return f"The model seems robust, but see the warnings before you trust that. {figures}"
     if report["warnings"]:
@@ -43,15 +66,8 @@ def verdict(report: Report) -> str:
     return f"The model is more robust than guessing. {figures}"
 
 
-def _causes(report: Report, guess: float) -> Iterator[str]:
+def _causes(report: Report) -> Iterator[str]:
     """Yields each fact of the report that explains why the model does not beat guessing."""
-    rows = report["per_class"]
-    balanced, even = statistics.fmean(row["worst_case"] for row in rows), 100 / len(rows)
-    if min(balanced, guess) > even:
-        yield (
-            "The classes differ in size, which favours guessing: averaged over the classes it "
-            f"keeps {balanced:.1f}%, and guessing {even:.1f}%."
-        )
     if not (training := report.get("training")):
         return
     if training["unfinished"]:

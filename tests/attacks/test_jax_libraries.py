@@ -28,12 +28,6 @@ def training_in_nnx():
     return InNnx()
 
 
-def in_nnx():
-    model = training_in_nnx()
-    model.eval()
-    return model
-
-
 def in_equinox():
     linear = eqx.nn.Linear(48, 10, use_bias=False, key=KEY)
     linear = eqx.tree_at(lambda layer: layer.weight, linear, WEIGHTS.T)
@@ -41,12 +35,16 @@ def in_equinox():
     return eqx.filter_vmap(eqx.nn.inference_mode(eqx.nn.Sequential(layers)))
 
 
-@pytest.mark.parametrize("make", [in_nnx, in_equinox])
+@pytest.mark.parametrize("make", [training_in_nnx, in_equinox])
 def test_nnx_and_equinox_models_have_the_closed_form(make):
     report = rv.evaluate(make(), IMAGES, LABELS, eps=0.01, attacks="apgd_t")
     assert (report["accuracy"]["apgd_t"], report["flags"]) == (100 * ROBUST.sum() / 40, [])
 
 
-def test_an_nnx_model_in_training_mode_is_named():
-    with pytest.raises(rv.UserError, match=r"model\.eval\(\)"):
-        rv.evaluate(training_in_nnx(), IMAGES, LABELS, eps=0.01)
+def test_an_nnx_model_stays_in_training_mode_and_is_named_if_a_function_hides_it():
+    model = training_in_nnx()
+    rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="")
+    assert not (model.dropout.deterministic or model.norm.use_running_average)
+    assert not model.norm.mean[...].any()
+    with pytest.raises(rv.UserError, match=r"eval\(\)"):
+        rv.evaluate(lambda x: model(x), IMAGES, LABELS, eps=0.01)

@@ -1,6 +1,5 @@
 """`rv.from_torch`."""
 
-import copy
 import gc
 import weakref
 
@@ -94,18 +93,68 @@ def test_bfloat16_passes_run_under_autocast_and_verdicts_do_not():
     assert (torch.float32, False) in module.types
 
 
-def test_training_mode_is_flagged_and_the_module_is_left_as_it_was(capsys):
-    module = convolutional()
-    model, before = rv.from_torch(module), copy.deepcopy(module.state_dict())
-    report = rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="pgd2", step_size=0.01)
-    assert report["flags"] == ["training_mode", "batch_dependent"]
-    capsys.readouterr()
-    rv.attacks.pgd(model, IMAGES, LABELS, key=KEY, eps=0.01, steps=1)
-    assert "Call module.eval()" in capsys.readouterr().err
-    assert module.training
-    assert all(torch.equal(tensor, before[name]) for name, tensor in module.state_dict().items())
-    module.eval()
-    assert rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="")["flags"] == []
+def state_of(module):
+    tensors = {name: tensor.tolist() for name, tensor in module.state_dict().items()}
+    return tensors, [(part.training, sorted(vars(part))) for part in module.modules()]
+
+
+class Merging(nn.Linear):
+    """Like LoRA, it changes its weights with its mode, and like LeViT it caches a tensor."""
+
+    def train(self, mode=True):
+        if not mode:
+            self.weight.data += 0.1 * self.weight.data.sign()
+            self.gain = torch.tensor(2.0)
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) * (1 if self.training else self.gain)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+def partly_training():
+    module = nn.Sequential(convolutional(), nn.Dropout()).eval()
+    module[0][1].train()
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "make",
+    [
+        partly_training,
+        lambda: Checkpointed(convolutional(), nn.Dropout()),
+        lambda: nn.Sequential(convolutional(), Merging(10, 10)),
+        lambda: torch.jit.script(convolutional()),
+    ],
+)
+def test_a_module_runs_in_evaluation_mode_and_is_left_as_it_was(make):
+    module = make()
+    before, x = state_of(module), torch.tensor(IMAGES).permute(0, 3, 1, 2).requires_grad_()
+    found = jax.grad(lambda x: (rv.from_torch(module)(x) ** 2).sum())(IMAGES).block_until_ready()
+    assert state_of(module) == before
+    (expected,) = torch.autograd.grad((module.eval()(x) ** 2).sum(), x)
+    np.testing.assert_allclose(found, expected.permute(0, 2, 3, 1), atol=1e-6)
+
+
+def test_training_mode_changes_no_attack_and_survives_an_error():
+    module, settings = nn.Sequential(nn.Dropout(), Linear()), {"key": KEY, "eps": 0.01}
+    model, before = rv.from_torch(module), state_of(module)
+    found = rv.attacks.pgd(model, IMAGES, LABELS, **settings)
+    np.testing.assert_allclose(found, rv.attacks.pgd(MODEL, IMAGES, LABELS, **settings), atol=1e-6)
+    ours, exact = (
+        rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", source=source)
+        for source in (model, MODEL)
+    )
+    assert (ours["accuracy"], ours["flags"]) == (exact["accuracy"], [])
+    module[1].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        rv.evaluate(model, IMAGES, LABELS, eps=0.01)
+    assert state_of(module) == before
 
 
 def test_the_module_runs_without_tf32_and_the_users_setting_is_restored():
@@ -115,12 +164,15 @@ def test_the_module_runs_without_tf32_and_the_users_setting_is_restored():
     assert (seen, torch.backends.cudnn.allow_tf32) == ({False}, True)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_a_container_or_a_frozen_module_is_not_in_training_mode():
+def test_a_module_that_cannot_change_its_mode_runs():
     module = convolutional().eval()
     can_freeze = hasattr(torch.jit, "freeze")  # PyTorch 2.16 no longer can.
     frozen = [torch.jit.freeze(torch.jit.script(module))] if can_freeze else []
-    for wrapped in (nn.Sequential(module), *frozen):
+    batch = {0: torch.export.Dim.AUTO}
+    exported = torch.export.export(module, (torch.zeros(2, 3, 4, 4),), dynamic_shapes=[batch])
+    for wrapped in (exported.module(), *frozen):
         assert rv.evaluate(rv.from_torch(wrapped), IMAGES, LABELS, eps=0, attacks="")["flags"] == []
 
 
@@ -147,10 +199,18 @@ def test_an_error_in_the_middle_of_an_attack_is_raised_as_itself(error):
         rv.evaluate(rv.from_torch(module), IMAGES, LABELS, eps=0.01, attacks="pgd20")
 
 
-def test_16_bit_weights_are_a_warning():
-    model = rv.from_torch(Linear().eval().bfloat16())
-    (warning,) = rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="")["warnings"]
-    assert "module.float()" in warning
+def test_16_bit_weights_are_judged_in_float32_unless_the_code_insists():
+    module, settings = Linear().bfloat16(), {"eps": 0.01, "attacks": ""}
+    images = linear_problem(count=2000)[1]
+    labels = MODEL.func(module.weights.detach().double().numpy(), images.transpose(0, 3, 1, 2))
+    labels, model = labels.argmax(axis=-1), rv.from_torch(module)
+    assert (model(images).argmax(axis=-1) != labels).any()
+    report = rv.evaluate(model, images, labels, batch_size=2000, **settings)
+    assert (report["accuracy"], report["warnings"]) == ({"natural": 100}, [])
+    assert module.weights.dtype == torch.bfloat16
+    module.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
+    (warning,) = rv.evaluate(model, IMAGES, LABELS, **settings)["warnings"]
+    assert "not in float32" in warning
 
 
 def test_compiled_programs_do_not_keep_a_module_alive():

@@ -13,7 +13,6 @@ from robust_vit_jax.config.resolve import resolve
 UNREAD = {
     "format_version": 1,
     "intervals": {},
-    "worst_case": {"accuracy": 0, "interval": [0, 100]},
     "stages": {},
     "curve": [],
     "flags": [],
@@ -48,6 +47,7 @@ def make_run(tmp_path):
         fields = UNREAD | {
             "examples": 100,
             "accuracy": accuracy,
+            "worst_case": {"accuracy": 0.9 * min(accuracy.values()), "interval": [0, 100]},
             "per_class": [],
             "threat": config.threat.to_dict(),
             "step_size": config.attack.step_size,

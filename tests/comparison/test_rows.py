@@ -81,3 +81,10 @@ def test_an_attack_that_one_seed_lacks_is_missing_from_its_row(make_run, compare
     assert [row["autoattack_mean"] for row in done.rows] == ["", "40.0"]
     assert [row["autoattack_fast_mean"] for row in done.rows] == ["", ""]
     assert f"{fast} lacks AutoAttack," in done.notes
+
+
+def test_the_worst_case_leads_for_the_runs_that_faced_every_attack(make_run, compare):
+    full = make_run({"natural": 80, "pgd20": 50, "autoattack": 40})
+    rows = compare(full, make_run(method="mart")).rows
+    assert list(rows[0])[2] == "worst_case_mean"
+    assert [row["worst_case_mean"] for row in rows] == ["36.0", ""]

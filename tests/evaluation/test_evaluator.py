@@ -23,7 +23,8 @@ def linear(x):
 
 @pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.03, 1), ("l2", 0.1, 2)])
 def test_a_linear_model_has_its_closed_form_accuracy(norm, eps, dual):
-    report = rv.evaluate(linear, IMAGES, LABELS, eps=eps, norm=norm, batch_size=16)
+    settings = {"eps": eps, "norm": norm, "attacks": "pgd20,cw20,pgd100", "batch_size": 16}
+    report = rv.evaluate(linear, IMAGES, LABELS, **settings)
     robust = 100 * np.mean(eps * np.linalg.norm(WEIGHTS, dual) < MARGINS)
     expected = {
         "natural": 100 * np.mean(MARGINS > 0),
@@ -63,7 +64,7 @@ def test_an_attack_that_corrects_a_mistake_or_only_claims_success_earns_nothing(
         return 0.2 * ((2 * labels[:, None] - 1) * np.sign(WEIGHTS)).reshape(images.shape)
 
     propose(monkeypatch, helpful)
-    accuracy = rv.evaluate(linear, IMAGES, LABELS, eps=0.2)["accuracy"]
+    accuracy = rv.evaluate(linear, IMAGES, LABELS, eps=0.2, attacks="pgd20")["accuracy"]
     assert accuracy["pgd20"] == accuracy["natural"] < 100
 
 

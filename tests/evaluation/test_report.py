@@ -53,7 +53,7 @@ def test_the_figures_are_the_closed_form_ones(folder):
         assert row["worst_case"] == percent(robust[own])
     assert [point["eps"] for point in report["curve"]] == [0, 0.005, 0.02]
     for point in report["curve"]:
-        assert 0 <= point["accuracy"] - 100 * np.mean(point["eps"] < REACH) + 1e-9 < 2
+        assert point["accuracy"] == percent(point["eps"] < REACH)
     assert (report["flags"], report["warnings"]) == ([], [])
 
 
@@ -86,7 +86,7 @@ def test_the_worst_case_is_per_image():
         for lost, name in enumerate(["pgd20", "cw20"])
     }
     evaluator = Evaluator(Threat("linf", 0.1), list(outcomes), 0.1, 0, None, 4)
-    report = summarize(evaluator, Results(clean, False, False, outcomes, {}), ())
+    report = summarize(evaluator, Results(clean, False, False, outcomes, {}, eps=0.1), ())
     assert report["accuracy"] == {"natural": 100, "pgd20": 75, "cw20": 75}
     assert report["worst_case"]["accuracy"] == report["per_class"][0]["worst_case"] == 50
 
@@ -190,13 +190,16 @@ def test_fast_is_labelled():
 
 
 def test_a_report_is_a_dictionary_that_a_notebook_shows_as_tables():
-    report = rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", curve=[0.02])
+    report = rv.evaluate(
+        MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", curve=[0.02], curve_attacks="cw20"
+    )
     report["warnings"].append("<script>a user's text</script>")
     assert json.loads(json.dumps(report)) == report
     page = ElementTree.fromstring(DisplayFormatter().format(report)[0]["text/html"])
     accuracies, curve, _ = (
         [cell.text.strip() for cell in t.iter("td")] for t in page.iter("table")
     )
-    assert accuracies[:2] == [f"{value:.2f}" for value in report["accuracy"].values()]
-    assert curve[1:] == [f"{point['accuracy']:.2f}" for point in report["curve"]]
+    expected = report["worst_case"]["accuracy"], *report["accuracy"].values()
+    assert accuracies[:3] == [f"{value:.2f}" for value in expected]
+    assert curve[1:3] == [f"{point['accuracy']:.2f}" for point in report["curve"]]
     assert report["warnings"][0] in "".join(page.itertext())

@@ -84,12 +84,24 @@ def test_a_module_that_takes_one_image_is_told_of_vmap():
 
 
 @pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: MODEL(x) / MODEL(x).std(),
+        lambda x: MODEL(x)[::-1],
+        lambda x: jax.nn.log_softmax(MODEL(x), axis=0),
+        masked(lambda x: MODEL(x - x.mean(0)), -1e9),
+    ],
+)
+def test_a_function_that_mixes_the_images_of_a_batch_is_refused(function):
+    with pytest.raises(rv.UserError, match="other images in its batch"):
+        evaluate(function)
+    with pytest.raises(rv.UserError, match="other images in its batch"):
+        rv.attacks.apgd(function, IMAGES, LABELS, key=KEY, eps=EPS)
+
+
+@pytest.mark.parametrize(
     ("function", "flag"),
     [
-        (lambda x: MODEL(x) / MODEL(x).std(), "batch_dependent"),
-        (lambda x: MODEL(x)[::-1], "batch_dependent"),
-        (lambda x: jax.nn.log_softmax(MODEL(x), axis=0), "batch_dependent"),
-        (masked(lambda x: MODEL(x - x.mean(0)), -1e9), "batch_dependent"),
         (lambda x: jax.nn.sigmoid(3 * MODEL(x)), "probabilities"),
         (masked(lambda x: MODEL(x) + np.random.default_rng().random(3), -1e9), "randomized"),
     ],

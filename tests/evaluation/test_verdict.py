@@ -1,18 +1,26 @@
+import numpy as np
 import pytest
 
+from robust_vit_jax.evaluation.intervals import class_mean_interval, wilson_interval
 from robust_vit_jax.evaluation.verdict import verdict
 
 THREAT = {"norm": "linf", "eps": 4 / 255}
 TRAINING = {"unfinished": False, "threat": THREAT}
-UNBALANCED = [{"examples": 360, "worst_case": 86}, {"examples": 40, "worst_case": 74}]
+VALUES = 32 * 32 * 3
 
 
-def report(robust, low, attack="autoattack", training=None, **changes):
+def report(robust, counts=(100, 120, 90, 90), attack="autoattack", training=None, **changes):
+    """`robust` is the accuracy of each class, or one for all."""
+    rows = [
+        {"examples": count, "worst_case": percent, "accuracy": {"natural": 100}}
+        for count, percent in zip(counts, np.broadcast_to(robust, len(counts)), strict=True)
+    ]
+    overall = np.average([row["worst_case"] for row in rows], weights=counts)
     return {
-        "examples": 400,
-        "accuracy": {"natural": 76.0, attack: robust},
-        "worst_case": {"accuracy": robust, "interval": [low, 100]},
-        "per_class": [{"examples": count, "worst_case": robust} for count in (100, 120, 90, 90)],
+        "examples": sum(counts),
+        "accuracy": {"natural": 100.0, attack: overall},
+        "worst_case": {"accuracy": overall},
+        "per_class": rows,
         "threat": THREAT,
         "method": "at",
         "flags": [],
@@ -24,31 +32,73 @@ def report(robust, low, attack="autoattack", training=None, **changes):
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        (report(42, 37), "The model is more robust"),
-        (report(42, 37, "pgd20"), "Under these attacks"),
-        (report(42, 37, warnings=["A guess."]), "Read the warnings"),
-        (report(42, 37, flags=["square"]), "seems robust"),
-        (report(42, 37, tested_training_images=3), "seems robust"),
-        (report(42, 37, source="other"), "cannot show"),
-        (report(32, 28), "not clearly robust"),
-        (report(30, 26), "not robust"),
-        (report(76, 70, accuracy={"natural": 76}), "not tested"),
+        (report(42), "The model is more robust"),
+        (report(42, attack="pgd20"), "Under these attacks"),
+        (report(42, warnings=["A guess."]), "Read the warnings"),
+        (report(42, flags=["square"]), "seems robust"),
+        (report(42, tested_training_images=3), "seems robust"),
+        (report(42, source="other"), "cannot show"),
+        (report(28), "not clearly robust"),
+        (report(25), "not robust"),
+        (report(76, accuracy={"natural": 76}), "not tested"),
+        (report(90, [400]), "of one class"),
+        (report(60, [9000, 500, 500]), "The model is more robust"),
+        (report([100, 0, 0], [9000, 500, 500]), "not robust"),
+        (report([90, 90, 0, 0, 0, 0, 0, 0, 0, 0], [900] * 2 + [1] * 8), "not clearly robust"),
+        (report([60, 100], [5000, 1]), "not clearly robust"),
     ],
 )
-def test_the_verdict_compares_with_guessing_the_commonest_class(given, words):
-    assert words in verdict(given)
-    assert "30.0%" in verdict(given)
+def test_the_verdict_compares_the_mean_of_the_classes_with_guessing(given, words):
+    assert words in verdict(given, VALUES)
+
+
+@pytest.mark.parametrize(
+    ("norm", "usual", "typos"),
+    [
+        ("linf", [0.5 / 255, 8 / 255], [0, 8 / 255**2, 0.03 / 255]),
+        ("l2", [36 / 255, 3], [0, 0.5 / 255, 8 / 255]),
+        ("l1", [5, 75], [0, 12 / 255, 75 / 255]),
+    ],
+)
+def test_a_radius_in_the_wrong_units_shows_no_robustness(norm, usual, typos):
+    for eps in (*usual, *typos):
+        threat = {"norm": norm, "eps": eps}
+        for values in (VALUES, 224 * 224 * 3):
+            assert ("more robust" in verdict(report(90, threat=threat), values)) == (eps in usual)
+        assert "is not robust" in verdict(report(10, threat=threat), VALUES)
+
+
+@pytest.mark.parametrize("hits", [0, 13, 60])
+def test_the_interval_of_equal_classes_is_wilsons(hits):
+    expected = pytest.approx(wilson_interval(hits, 60), abs=1e-6)
+    assert class_mean_interval(100 * hits / 60, [20] * 3) == expected
+
+
+@pytest.mark.parametrize(
+    ("counts", "rates"),
+    [
+        ([950, 50], [0.9, 0.9]),
+        ([500, 3], [0.99, 0.6]),
+        ([200] * 9 + [4], [0.01] * 9 + [0.5]),
+        ([1, 2] * 50, [0.3] * 100),
+    ],
+)
+def test_the_interval_covers_the_true_mean_of_unequal_classes(counts, rates):
+    hits = np.random.default_rng(0).binomial(counts, rates, (2000, len(counts)))
+    means, times = np.unique((100 * hits / counts).mean(axis=1).round(6), return_counts=True)
+    low, high = np.transpose([class_mean_interval(mean, counts) for mean in means])
+    truth = 100 * np.mean(rates)
+    assert np.average((low <= truth) & (truth <= high), weights=times) > 0.94
 
 
 CAUSES = {
-    "keeps 80.0%, and guessing 50.0%": report(85, 81, per_class=UNBALANCED),
-    "unfinished": report(10, 7, training={"unfinished": True}),
-    "method=at": report(0, 0, method="natural"),
-    "against linf ε = 4/255": report(1, 0, threat={"norm": "l2", "eps": 0.01}),
-    "against linf ε = 2/255": report(1, 0, training={"threat": THREAT | {"eps": 2 / 255}}),
+    "unfinished": report(10, training={"unfinished": True}),
+    "method=at": report(0, method="natural"),
+    "against linf ε = 4/255": report(1, threat={"norm": "l2", "eps": 0.01}),
+    "against linf ε = 2/255": report(1, training={"threat": THREAT | {"eps": 2 / 255}}),
 }
 
 
 @pytest.mark.parametrize("cause", CAUSES)
 def test_a_cause_is_named_only_if_it_is_on_record(cause):
-    assert [words for words in CAUSES if words in verdict(CAUSES[cause])] == [cause]
+    assert [words for words in CAUSES if words in verdict(CAUSES[cause], VALUES)] == [cause]
