@@ -57,10 +57,9 @@ def weak_attack_warnings(evaluator: Evaluator) -> list[str]:
 
 def masking_flags(evaluator: Evaluator, results: Results) -> dict[str, str]:
     """Returns the signs of gradient masking in the results, as a warning for each flag's name."""
-    # Aimed or transferred attacks, and PGD under L1, differ in strength on any model.
-    compared = not (
-        results.aimed or evaluator.source is not None or evaluator.threat.geometry.sparse
-    )
+    # In these cases the attacks differ in strength however good the gradient is.
+    indirect = results.aimed or evaluator.source is not None
+    compared = not (indirect or results.randomized or evaluator.threat.geometry.sparse)
     accuracy = {name: 100 * robust.mean() for name, robust in results.robust.items() if compared}
     # An average needs new randomness at each call, which under jit only a key can give.
     averaged = [stages[0].stage.averages for stages in results.outcomes.values()]

@@ -26,6 +26,8 @@ def class_mean_interval(mean: float, counts: Sequence[int]) -> list[float]:
     a class whose few images all happen to be right is not taken to be certain.
     """
     sizes = np.array(counts)
+    # This corrects for continuity, since one image of a small class moves the mean by a long step.
+    slack = (1 / sizes.min() - 1 / sizes.max()) / (2 * len(sizes))
 
     def lowest(observed: float) -> float:
         low, high = -0.5, 0.5
@@ -37,4 +39,4 @@ def class_mean_interval(mean: float, counts: Sequence[int]) -> list[float]:
             low, high = (low, tilt) if rates.mean() + _Z * error >= observed else (tilt, high)
         return float(rates.mean())
 
-    return [100 * lowest(mean / 100), 100 - 100 * lowest(1 - mean / 100)]
+    return [100 * lowest(mean / 100 - slack), 100 - 100 * lowest(1 - mean / 100 - slack)]

@@ -28,7 +28,7 @@ def test_images_near_to_breaking_get_more_passes_and_none_gets_square():
     (report, few), (_, many) = evaluate(MODEL, far[:2]), evaluate(MODEL, near[:2])
     assert few == {"forward": 2 * 101, "backward": 2 * 100}  # Ten rounds of ten, and the verdict.
     assert many["forward"] - 2 == many["backward"] > few["backward"]
-    assert "not the standard AutoAttack" in report["warnings"][0]
+    assert report["warnings"] == []
 
 
 def hidden(slope, x):

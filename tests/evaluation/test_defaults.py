@@ -36,14 +36,25 @@ def test_the_defaults_find_the_closed_form_without_a_warning(norm, eps, classes,
 @pytest.mark.slow
 def test_the_defaults_see_through_noise_that_only_spoils_one_samples_gradient():
     def model(x, key):
-        noise = 30 * jax.random.normal(key, x.shape) * (x - jax.lax.stop_gradient(x))
-        return MODEL(x + noise / 10) + 0.01 * jax.random.normal(key, (len(x), 1))
+        noise = 3 * jax.random.normal(key, x.shape) * (x - jax.lax.stop_gradient(x))
+        return MODEL(x + noise) + 0.01 * jax.random.normal(key, (len(x), 1))
 
     report = rv.evaluate(model, IMAGES[:40], LABELS[:40], eps=0.01)
     stages = report["stages"]["autoattack_adaptive"]
     assert report["worst_case"]["accuracy"] == percent(REACH[:40] > 0.01)
     assert stages["apgd_dlr"] < report["accuracy"]["pgd20"]
-    assert "randomized" not in report["flags"]
+    assert report["flags"] == []
+
+
+@pytest.mark.slow
+def test_the_defaults_aim_and_transfer():
+    model, images, labels = linear_problem(2, 40)
+    robust = distances(model, images, labels, "linf") > 0.02
+    aimed = rv.evaluate(model, images, labels, eps=0.02, targets=1 - labels)
+    assert aimed["target_success"]["autoattack_adaptive"] == percent(~robust)
+    transferred = rv.evaluate(model, images, labels, eps=0.02, source=model)
+    assert transferred["accuracy"]["autoattack_adaptive"] == percent(robust)
+    assert aimed["flags"] == transferred["flags"] == []
 
 
 def test_the_curve_is_no_higher_than_the_main_attacks_allow(monkeypatch, tmp_path):
