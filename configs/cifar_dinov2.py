@@ -21,7 +21,7 @@ def get_config(variant: str = "") -> ConfigDict:
         config.model.enlarged_size = 56
         config.data.crop_padding = 0
         config.attack.steps = 1
-        config.eval.attacks = "autoattack_adaptive"
+        config.eval.attacks = "pgd20,autoattack_adaptive"
     else:
         config.epochs = 10
         config.model.enlarged_size = 112

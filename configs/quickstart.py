@@ -17,7 +17,11 @@ def get_config() -> ConfigDict:
     # Each of these follows other keys. None stands for the key's default.
     rv.derive(config, "threat.eps", lambda c: 0.1 if c.threat.norm == "linf" else None)
     rv.derive(config, "attack.steps", lambda c: None if c.attack.name == "nfgsm" else 5)
-    rv.derive(config, "attack.step_size", lambda c: c.threat.eps * min(2 / c.attack.steps, 1.25))
+    rv.derive(
+        config,
+        "attack.step_size",
+        lambda c: 0.4 * c.threat.eps if (c.attack.steps, c.threat.norm) == (5, "linf") else None,
+    )
     rv.derive(config, "warmup.epochs", lambda c: c.epochs / 6)
     rv.derive(config, "optimizer.lr_drops", lambda c: (c.epochs * 24 / 30, c.epochs * 28 / 30))
     return config

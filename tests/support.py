@@ -1,7 +1,9 @@
 """Small models, configs and datasets for the tests."""
 
 import json
+import os
 import re
+import zlib
 from pathlib import Path
 
 import jax
@@ -148,11 +150,14 @@ def contents(folder):
 
 
 def write_classes(root, counts, size=8):
-    """Class folders in which each image is one flat grey, from which its class can be read."""
+    """Class folders of different images, each of a grey that tells its class but for one pixel."""
     for name, count in counts.items():
         (root / name).mkdir(parents=True)
         for index in range(count):
-            Image.new("RGB", (size, size), (ord(name[0]),) * 3).save(root / name / f"{index}.png")
+            image = Image.new("RGB", (size, size), (ord(name[0]),) * 3)
+            mark = zlib.crc32(os.fsencode(f"{root.name}/{name}/{index}")).to_bytes(4)
+            image.putpixel((size - 1, size - 1), tuple(mark[:3]))
+            image.save(root / name / f"{index}.png")
     return root
 
 

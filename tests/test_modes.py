@@ -22,11 +22,10 @@ def read_report(workdir):
 
 def test_check_describes_the_run_and_writes_only_a_figure(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main([*SHORT, "--mode=check", "--config.epochs=2", "--config.attack.steps=1"]) == 0
+    assert main([*SHORT, "--mode=check", "--config.epochs=2"]) == 0
     output = capsys.readouterr()
     assert "84 to train on, 16 held out, 37 to test" in output.out
-    assert "full strength" in output.err
-    assert "at most 0.04" in output.err
+    assert "3 epochs (15 steps), which is longer than the run" in output.out
     assert list(contents(tmp_path)) == [tmp_path / "runs/quickstart/figures/batch.png"]
 
 

@@ -31,13 +31,14 @@ def values(name):
 
 def differences(name, base):
     new, old = values(name), values(base)
-    return {key: value for key, value in new.items() if value != old[key]}
+    return {key: value for key, value in new.items() if value != old[key] and key != "derived"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SHIPPED + VARIANTS)
 def test_every_config_traces_a_training_step(name):
-    config = resolve(rv.load_config(name), training=True)
+    named = {"model.name": "deit_tiny", "data.image_size": 224} if "evaluate" in name else {}
+    config = resolve(rv.load_config(name), named, training=True)
     settings = build_step_settings(config, steps_per_epoch=100, mesh=make_mesh())
     model = abstract_model(config)
     state = jax.eval_shape(initial_state, model, settings)
@@ -69,6 +70,7 @@ def test_the_datasets_differ_as_the_paper_says():
         "attack.steps": 5,
         "warmup.epochs": 2,
         "optimizer.lr_drops": (5, 7),
+        "model.new_head": False,
     }
 
 
@@ -81,6 +83,7 @@ def test_the_families_differ_as_the_paper_says():
         "optimizer.momentum": 0.5,
     }
     assert differences("cifar_wrn50.py", "cifar_vitb.py:vanilla") == {
+        "model.patch_size": 0,
         "model.name": "wide_resnet50_2",
         "model.pretrained": "timm/wide_resnet50_2.racm_in1k",
         "model.stem": "cifar",

@@ -23,8 +23,9 @@ import pytest
 import robust_vit_jax as rv
 from robust_vit_jax.compare import main as compare
 from robust_vit_jax.config.keys import KEYS
-from robust_vit_jax.config.resolve import flatten
+from robust_vit_jax.config.resolve import flatten, resolve
 from robust_vit_jax.main import main
+from robust_vit_jax.runs.run import open_run
 from robust_vit_jax.runs.workdir import open_workdir
 from tests.support import contents, random_batch, read_metrics
 
@@ -83,10 +84,23 @@ def test_a_stored_config_keeps_its_values_whatever_the_defaults_become(monkeypat
             return flatten(workdir.saved_config())
 
     before = saved()
-    assert json.loads(json.dumps(before)).items() >= flatten(read(RUN / "config.json")).items()
+    stored = flatten(read(RUN / "config.json"))
+    stored.pop("eval.whole_folder", None)
+    assert {key: json.loads(json.dumps(before[key])) for key in stored} == stored
     for name, key in KEYS.items():
         monkeypatch.setitem(KEYS, name, key._replace(default=object()))
     assert saved() == before
+
+
+@pytest.mark.parametrize("fixture", COMMITS)
+def test_the_config_that_started_a_run_resumes_it_with_the_constants_of_its_release():
+    with open_workdir(RUN) as workdir:
+        saved = flatten(workdir.saved_config())
+    given = {key: value for key, value in saved.items() if key not in saved["derived"]}
+    config = resolve(given)
+    assert (config.data.background, config.data.skip_files) == ("auto", False)
+    with open_run(config, RUN, "check") as run:
+        assert flatten(run.config) == saved
 
 
 @pytest.mark.parametrize("fixture", ["format_1"])

@@ -269,7 +269,7 @@ KEYS = {
     "attack.steps": Key(Derived("10", rules.attack_steps), integer(1, 10_000), FIXED,
         "Number of steps of the training attack. The default is 1 for an attack of one step."),
     "attack.step_size": Key(Derived("ε/4", rules.step_size), number(), FIXED, "Step size α of PGD "
-        "in training. With fewer than 10 steps, the default is 2.5ε/steps, and at most 1.25ε."),
+        "in training. With fewer than 10 steps, the default is 2.5ε/steps, at most 1.25ε. L1 takes more."),
 
     "warmup.epochs": Key(Derived("epochs/4", lambda config: config.epochs / 4), number(), FIXED,
         "Epochs over which the rate p of ARD and PRM falls from 1 to 0. 0 turns the warm-up off."),

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.threat import NORMS
 from robust_vit_jax.training.attacks import TRAINING_ATTACKS
 
 SMALL_PATCH = 4  # The paper's patches at 32×32.
@@ -39,8 +40,9 @@ def attack_steps(config: Any) -> int:
 
 
 def step_size(config: Any) -> float:
-    """Returns the paper's step, and for a single step that of Wong et al. (arXiv 2001.03994)."""
-    return float(config.threat.eps * min(max(2.5 / config.attack.steps, 1 / 4), 1.25))
+    """Under linf, this is the paper's step, or for one step Wong et al.'s (arXiv 2001.03994)."""
+    radii = max(2.5, NORMS[config.threat.norm].pgd_reach)
+    return float(config.threat.eps * max(radii / max(config.attack.steps, 2), 1 / 4))
 
 
 def lr_drops(config: Any) -> tuple[float, float]:

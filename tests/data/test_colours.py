@@ -1,6 +1,8 @@
 """Images that would turn black, and images of unusual shapes."""
 
+import struct
 import tracemalloc
+import zlib
 
 import numpy as np
 import pytest
@@ -10,9 +12,10 @@ import robust_vit_jax as rv
 from robust_vit_jax.data.decode import read_image
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.data.sources import load_dataset
-from robust_vit_jax.data.survey import decoding_warnings, survey
+from robust_vit_jax.data.survey import survey
 from robust_vit_jax.data.transforms import padded_crop
-from robust_vit_jax.experiment.check import check_run
+from robust_vit_jax.experiment.evaluate import evaluate_run
+from robust_vit_jax.experiment.train import train_run
 from robust_vit_jax.models.preprocessing import Colours, Preprocessing, pillow_resize
 from tests.support import short_config, write_classes
 
@@ -33,25 +36,23 @@ def drawing(mode):
     ("mode", "suffix"),
     [("RGBA", "png"), ("LA", "png"), ("P", "png"), ("P", "gif"), ("RGBA", "tif")],
 )
-def test_ink_shows_on_a_background_and_is_named_without_one(tmp_path, mode, suffix):
-    file = write_classes(tmp_path, {"a": 5, "b": 5}) / f"a/ink.{suffix}"
-    drawing(mode).save(file)
-    assert not read_image(str(file)).any()  # As stored runs have seen it.
-    np.testing.assert_array_equal(read_image(str(file), Colours("white"))[..., 1], 255 - INK)
+def test_ink_is_read_as_it_looks(tmp_path, mode, suffix):
+    drawing(mode).save(file := str(tmp_path / f"ink.{suffix}"))
+    np.testing.assert_array_equal(read_image(file)[..., 1], 255 - INK)
+    np.testing.assert_array_equal(read_image(file, Colours("#008000"))[..., 1], 128 * (INK == 0))
+    assert not read_image(file, Colours("none")).any()
 
-    def warnings(colours):
-        split = load_dataset("folder", str(tmp_path), 0, colours=colours).all_for_testing().test
-        return decoding_warnings(survey(split, "all"), split, "test")
 
-    (warning,) = warnings(Colours())
-    assert f"a/ink.{suffix}" in warning
-    assert "data.background=white" in warning
-    assert warnings(Colours("white")) == []
+@pytest.mark.parametrize("hidden", [0, 255])
+def test_white_ink_shows_too_whatever_is_stored_around_it(hidden):
+    image = Image.fromarray(np.dstack([np.maximum(INK, hidden)] * 3 + [INK]))
+    model = rv.create_model("vit", image_size=8, patch_size=4)
+    np.testing.assert_array_equal(model.preprocess(image)[..., 0], INK / 255)
 
 
 def test_a_transparent_grey_of_16_bits_shows_the_background(tmp_path):
     Image.fromarray(INK.astype(np.uint16)).save(tmp_path / "ink.png", transparency=0)
-    found = read_image(str(tmp_path / "ink.png"), Colours("white"))
+    found = read_image(str(tmp_path / "ink.png"), Colours("white", 16))
     np.testing.assert_array_equal(found[..., 0], np.where(INK, 1, 255))
 
 
@@ -65,9 +66,38 @@ def test_a_jpeg_whose_metadata_pillow_refuses_is_surveyed(tmp_path):
     assert len(survey(split, "all").labels) == 11
 
 
-def test_pillow_images_in_memory_are_named_too():
+def test_pillow_images_in_memory_are_read_alike():
     split = load_dataset("arrays", "", 0, arrays=Arrays(*[[drawing("RGBA")] * 2, [0, 1]] * 2)).train
-    assert survey(split, "all").transparent.tolist() == [0, 1]
+    np.testing.assert_array_equal(split[0][0][..., 0], 255 - INK)
+    with pytest.raises(rv.UserError, match=r"data\.bit_depth"):
+        load_dataset("arrays", "", 0, arrays=Arrays([TWELVE_BITS] * 2, [0, 1]))
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_few_bits_in_a_grey_file_are_asked_about(tmp_path, bits, suffix):
+    Image.fromarray(INK.astype(np.uint16) << (bits - 8)).save(file := tmp_path / f"scan.{suffix}")
+    with pytest.raises(rv.UserError, match=r"scan.*Set data\.bit_depth"):
+        read_image(str(file))
+    assert read_image(str(file), Colours(bit_depth=bits)).max() >= 254
+    assert read_image(str(file), Colours(bit_depth=16)).max() <= 64
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_a_colour_file_of_16_bits_is_read_only_if_it_uses_them(tmp_path, bits):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    values = np.dstack([INK.astype(np.uint16) << (bits - 8)] * 3).astype(">u2")
+    rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in values))
+    parts = b"IHDR" + struct.pack(">2I5B", 8, 8, 16, 2, 0, 0, 0), b"IDAT" + rows, b"IEND"
+    (file := tmp_path / "scan.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, parts)))
+    for colours in Colours(), Colours(bit_depth=bits):
+        if bits == 16:
+            np.testing.assert_array_equal(read_image(str(file), colours)[..., 0], INK)
+        else:
+            with pytest.raises(rv.UserError, match="Scale such files"):
+                read_image(str(file), colours)
 
 
 def test_twelve_bits_fill_the_range_once_they_are_named(tmp_path):
@@ -79,25 +109,25 @@ def test_twelve_bits_fill_the_range_once_they_are_named(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_run_names_such_images_and_its_model_remembers_the_cure(tmp_path, capsys):
-    images = write_classes(tmp_path / "images", {"a": 1, "b": 1})
-    for index in range(12):
-        drawing("RGBA").save(images / f"a/{index}.png")
-        TWELVE_BITS.save(images / f"b/{index}.png")
-    keys = {"data__name": "folder", "data__dir": images, "data__holdout": 0, "epochs": 1}
-    keys |= {"method": "natural", "eval__attacks": ""}
-    told = [check_run(short_config(**keys), tmp_path / "run")]
-    told.append(" ".join(rv.train(short_config(**keys), tmp_path / "run")["warnings"]))
-    told.append(
-        " ".join(line for line in capsys.readouterr().err.splitlines() if "training im" in line)
-    )
-    assert all("data.background=white" in text and "data.bit_depth=12" in text for text in told)
+def test_a_run_asks_once_and_whatever_starts_from_it_inherits_the_answer(tmp_path):
+    images = write_classes(tmp_path / "images", {"a": 12, "b": 12})
+    TWELVE_BITS.save(images / "b/scan.png")
 
-    cured = short_config(**keys, data__background="white", data__bit_depth=12)
-    assert "data.b" not in " ".join(rv.train(cured, tmp_path / "cured")["warnings"])
-    model = rv.load(rv.export(tmp_path / "cured"))
-    np.testing.assert_array_equal(model.preprocess(drawing("LA"))[..., 0], 1 - INK / 255)
-    assert model.preprocess(TWELVE_BITS).max() == 1
+    def config(**more):
+        keys = {"data__name": "folder", "data__dir": images, "data__holdout": 0, "epochs": 1}
+        return short_config(**keys, method="natural", eval__attacks="", **more)
+
+    with pytest.raises(rv.UserError, match=r"scan\.png.*Set data\.bit_depth"):
+        rv.train(config(), tmp_path / "run")
+    rv.train(config(data__background="#336699", data__bit_depth=12), tmp_path / "run")
+    export = rv.export(tmp_path / "run", tmp_path / "export")
+    for name, source in ("a", tmp_path / "run"), ("b", export):
+        train_run(config(model__pretrained=source), tmp_path / name)
+        model = rv.load(tmp_path / name)
+        np.testing.assert_allclose(model.preprocess(drawing("LA"))[0, 0], [0.2, 0.4, 0.6])
+        assert model.preprocess(TWELVE_BITS).max() == 1
+    report = evaluate_run(config(model__pretrained=export, data__image_size=16), tmp_path / "c")
+    assert "#336699, with 12-bit data" in report["data"]["preprocessing"]
 
 
 @pytest.mark.parametrize("shape", [(3, 1000), (1001, 3), (5000, 40)])

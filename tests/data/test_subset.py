@@ -2,7 +2,7 @@ import pytest
 
 import robust_vit_jax as rv
 from robust_vit_jax.experiment.build_data import build_data
-from robust_vit_jax.experiment.evaluate import select_test_set
+from robust_vit_jax.experiment.overlap import choose_test_set
 from robust_vit_jax.experiment.select_model import SelectedModel
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runs.run import Run
@@ -21,7 +21,7 @@ def choose(tmp_path):
         found = build_data(config, training=training)
         if not training:
             pretrained = SelectedModel(tiny_model(num_classes=2), Provenance(), None, {}, [])
-            found = select_test_set(Run(config, tmp_path, None), pretrained, found)
+            found = choose_test_set(Run(config, tmp_path, None), pretrained, found).data
         test = found.test
         return [test.name(index) for index in test.indices]
 

@@ -70,16 +70,15 @@ def test_a_table_as_people_save_it_gives_the_dataset_of_class_folders(photos, tm
 
 
 @pytest.mark.parametrize(
-    ("row", "warns"), [("# Checked twice", False), ("#7.png,cat", True), ("# gone.PNG,cat", True)]
+    ("row", "doubtful"),
+    [("# Checked twice", False), ("#7.png,cat", True), ("# gone.PNG,cat", True)],
 )
-def test_a_comment_that_may_be_a_missing_image_is_skipped_with_a_warning(
-    photos, capsys, row, warns
-):
+def test_a_comment_that_may_be_a_missing_image_counts_as_ignored(photos, row, doubtful):
     (photos / "labels.csv").write_text(CLEAN)
     clean = examples(load(photos))
     (photos / "labels.csv").write_text(f"{CLEAN}{row}\n{row}\n")
     assert examples(load(photos)) == clean
-    assert capsys.readouterr().err.count("line 12") == warns
+    assert sum("line 12" in name for name in load(photos).ignored) == doubtful
 
 
 def test_a_table_may_name_the_splits_and_leave_images_out(photos):

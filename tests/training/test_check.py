@@ -20,7 +20,12 @@ def config(tmp_path):
             pixels = random.integers(0, 256, (8 + index, 9, 3), np.uint8)
             Image.fromarray(pixels).save(tmp_path / folder / f"{index}.png")
     (tmp_path / "train/big $x$/3.png").write_text("Not found")
-    settings = {"method": "natural", "eval__attacks": "", "data__holdout": 0}
+    settings = {
+        "method": "natural",
+        "data__skip_files": True,
+        "eval__attacks": "",
+        "data__holdout": 0,
+    }
     return short_config(data__name="folder", data__dir=tmp_path, **settings)
 
 
@@ -28,6 +33,9 @@ def test_check_tells_what_the_data_holds(config, tmp_path):
     for name in ("again.bmp", "again.tif"):
         Image.open(tmp_path / "train/big $x$/7.png").save(tmp_path / "test/big $x$" / name)
     (tmp_path / "test/big $x$/notes.doc").write_text("notes")
+    with pytest.raises(rv.UserError, match=r"2 of the 6 test images, such as .*again\.bmp"):
+        check_run(config, tmp_path / "run")
+    config.eval.allow_training_images = True
     text = check_run(config, tmp_path / "run")
     assert re.search(r"0 +29 +6  big \$x\$\n +1 +6 +0  small\\x1b\n +All +35 +6  2 classes", text)
     assert "big $x$ has 4.83 times the training images of small" in text
@@ -58,7 +66,16 @@ def test_one_bad_file_does_not_end_a_run(config, tmp_path, capsys):
     assert capsys.readouterr().err.count("3.png") == 1
 
 
-def test_the_plan_shows_the_patches_and_warns_of_too_few(tmp_path, capsys):
+def test_no_file_is_left_out_unless_that_is_asked_for(config, tmp_path):
+    config.data.skip_files = False
+    with pytest.raises(rv.UserError, match=r"3\.png .* data\.skip_files=true"):
+        rv.train(config, tmp_path / "run")
+    (tmp_path / "test/big $x$/phone.heic").write_text("in a format that is not read")
+    with pytest.raises(rv.UserError, match=r"phone\.heic.* data\.skip_files=true"):
+        rv.train(config, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_plan_shows_the_patches(tmp_path):
     plan = check_run(short_config(data__image_size=32, model__patch_size=16), tmp_path)
     assert "2×2 patches of 16 pixels" in plan
-    assert "only 4 tokens" in capsys.readouterr().err

@@ -73,7 +73,10 @@ def test_all_of_them_together_resume_to_the_same_bits_and_export_the_average(tmp
         ({"method": "natural", "attack__name": "apgd"}, "runs no attack"),
         ({"method": "natural", "warmup__eps_epochs": 1}, "runs no attack"),
         ({"attack__name": "nfgsm"}, "attack.steps=1"),
-        ({"attack__name": "nfgsm", "attack__steps": 1, "threat__norm": "l2"}, "linf alone"),
+        (
+            {"attack__name": "nfgsm", "attack__steps": 1, "threat__norm": "l2", "threat__eps": 1},
+            "linf alone",
+        ),
         ({"optimizer__final_lr": 0.01}, "schedule is drops"),
         ({"optimizer__schedule": "cosine", "optimizer__warmup_epochs": 4}, "leaves none"),
         ({"optimizer__schedule": "cyclic", "optimizer__final_lr": 1}, "above the peak"),
