@@ -4,6 +4,7 @@ A card is published, so it quotes no stored text: it has only the facts that `pu
 """
 
 import dataclasses
+import math
 import re
 
 from ml_collections import ConfigDict
@@ -157,7 +158,7 @@ def _report_section(model: Classifier, report: Report, config: ConfigDict) -> st
         f"It was tested on {'a chosen subset of ' if data['subset'] else ''}"
         f"{_dataset(data['name'])}, whose test set has {data['test_examples']:,} images."
     )
-    public["verdict"] = f"{verdict(public)} {tested}" if public["per_class"] else tested
+    public["verdict"] = f"{verdict(public, math.prod(model.input_shape))} {tested}" if public["per_class"] else tested
     return re.sub("(?m)^#", "##", to_markdown(public).rstrip())
 
 

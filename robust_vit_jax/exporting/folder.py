@@ -49,8 +49,7 @@ def write_export(
             "or choose another folder."
         )
     original, model = model, _with_timm_constants(model)
-    # The rest of the provenance can name the user's files.
-    section = export_section(model, Provenance(names_classes=provenance.names_classes))
+    section = export_section(model, provenance)
     texts = {
         _CONFIG: to_json(_timm_config(model) | {EXPORT_SECTION: section}),
         "README.md": model_card(model, provenance, history),

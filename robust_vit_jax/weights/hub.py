@@ -22,23 +22,23 @@ _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXI
 
 def download(name: str) -> Path:
     """Downloads a model, and returns the path of its weights file. Its JSON files are beside it."""
-    config = _fetch(name, CONFIG)
-    weights = config and next(filter(None, (_fetch(name, file) for file in WEIGHT_FILES)), None)
+    config = fetch(name, CONFIG)
+    weights = config and next(filter(None, (fetch(name, file) for file in WEIGHT_FILES)), None)
     if not (config and weights):
         raise UserError(
             f"{name} lacks {CONFIG}, or both {' and '.join(_WHOLE)}. Download its weights "
             "yourself, and give the file."
         )
     for shard in shard_names(weights) if weights.name.endswith(INDEX) else ():
-        _fetch(name, shard)
+        fetch(name, shard)
     if b'"pretrained_cfg"' not in config.read_bytes():  # timm keeps its preprocessing there.
         # A cache that has the older file serves offline, though it never asked for the newer.
-        has_older = _fetch(name, PREPROCESSOR)
+        has_older = fetch(name, PREPROCESSOR)
         with contextlib.suppress(UserError) if has_older else contextlib.nullcontext():
-            _fetch(name, PROCESSOR)
+            fetch(name, PROCESSOR)
     if b'"robust_vit_jax"' in config.read_bytes():
         try:
-            _fetch(name, TRAINING_IMAGES)
+            fetch(name, TRAINING_IMAGES)
         except UserError:  # Offline, an export loads without this file.
             log.warning(
                 "Cannot get %s of %s, so a test on its training images would go unnoticed.",
@@ -48,7 +48,7 @@ def download(name: str) -> Path:
     return weights
 
 
-def _fetch(name: str, file: str) -> Path | None:
+def fetch(name: str, file: str) -> Path | None:
     """Returns the local path of one of a model's files, or None if it is known not to exist."""
     unknown_name = UserError(
         f"{name} is neither a folder nor an open model on the Hugging Face Hub. Check the name; "

@@ -57,6 +57,16 @@ def read_pretrained(source: str) -> Pretrained:
     return Pretrained(source, model.tensors, config, preprocessor, seen, *model[1:])
 
 
+def read_config(source: str) -> dict[str, Any]:
+    """Returns the config.json of a checkpoint, if it has one, without downloading the weights."""
+    with explain_read_errors("the weights", "Check that path."):
+        if name := _hub_name(source):
+            file = hub.fetch(name, hub.CONFIG)
+            return read_json(file) if file else {}
+        file = _locate(_without_entry(source)[0])
+        return read_json(file.with_name(hub.CONFIG)) if file.name in hub.WEIGHT_FILES else {}
+
+
 def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the model's and the image processor's settings, unless they may be another file's."""
     folder = file.parent
@@ -130,13 +140,19 @@ def _locate(source: str) -> Path:
     if path.exists():
         is_shard = re.search(r"-\d{5}-of-\d{5}\.", path.name)
         return _in_folder(path.parent) if is_shard else path
-    name = re.sub(r"^hf[-_]hub:", "", source)
-    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_SUFFIXES):
+    if name := _hub_name(source):
         return hub.download(name)
     raise UserError(
         f"The pretrained weights {source} do not exist. Give a file, a folder, or a Hugging Face "
         "Hub name such as google/vit-base-patch16-224 or timm/resnet50.a1_in1k."
     )
+
+
+def _hub_name(source: str) -> str:
+    """Returns the name on the Hub that the source stands for, or nothing if it is a path."""
+    name = re.sub(r"^hf[-_]hub:", "", source)
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_SUFFIXES)
+    return name if is_name and not Path(source).expanduser().exists() else ""
 
 
 def _in_folder(folder: Path) -> Path:
