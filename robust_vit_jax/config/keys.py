@@ -169,7 +169,8 @@ KEYS = {
         "Side of a transformer's patches, in pixels. 0 uses that of the pretrained weights, or of "
         "model.name. The default is 4 only without such weights, for images of up to 64 pixels."),
     "model.pretrained": Key("", text, FIXED,
-        "Pretrained weights: a Hugging Face Hub name, a folder, a file or a work directory."),
+        "Pretrained weights: a Hugging Face Hub name, a folder, a work directory, or a file. "
+        "FILE:ENTRY chooses among several networks in it."),
     "model.new_head": Key(False, boolean, FIXED,
         "Replaces the pretrained weights' head even for the classes that it has."),
     "model.enlarged_size": Key(0, integer(0, _SIDE), FIXED, "Side to which the model enlarges its "

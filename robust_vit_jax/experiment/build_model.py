@@ -71,8 +71,8 @@ def create_model(
     Args:
         name: such as `vit_base`, `dinov2_small`, `swin_tiny`, `convnext_tiny` or `wrn_28_10`; or
             `auto` for the architecture of the pretrained weights. docs/models.md lists them.
-        pretrained: a Hugging Face Hub name, a folder, a file or a work directory. The weights are
-            fitted to the image, patch and window sizes, the channels and the stem.
+        pretrained: a Hugging Face Hub name, a folder, a work directory, a file or `FILE:ENTRY`. The
+            weights are fitted to the image, patch and window sizes, the channels and the stem.
         num_classes: the number of logits. If the weights have another number, they get a new head.
         image_size: the side of the square input, in pixels.
         patch_size: the side of a transformer's patches, in pixels.

@@ -59,6 +59,7 @@ def find_start(run: Run, data: RunData, user_code: UserCode = NO_USER_CODE) -> S
             check_new_run(config)
         model, provenance = together(lambda: initial_model(config, data.dataset, user_code))
         settle_sizes(config, model)
+        user_code.check_frozen(config, model)
     check_trainable(config, model.network, data.steps_per_epoch)
     user_code.check_trainable(config, model)
     code = user_code.identify(model, resumed.checkpoint if resumed else None)

@@ -93,6 +93,20 @@ class UserCode:
                 f"The objective {config.objective} gives shapes {found} for 3 images. {signature}"
             )
 
+    def check_frozen(self, config: ConfigDict, model: Classifier) -> None:
+        """Refuses to freeze a layer of the user's module whose statistics would go on changing."""
+        before = model.batch_stats.get("module", {})
+        if not (frozen := [name for name in config.optimizer.freeze if name in before]):
+            return
+        images = np.random.default_rng(0).random((3, *model.input_shape), np.float32)
+        after = model.in_training(images, key=jax.random.key(0))[1].batch_stats["module"]
+        for name in frozen:
+            if digest(before[name]) != digest(after[name]):
+                raise UserError(
+                    f"optimizer.freeze cannot keep the batch statistics of {name} in a module of "
+                    "your own. Give its BatchNorm use_running_average=True, or do not freeze it."
+                )
+
     def identify(self, model: Classifier, last: Checkpoint | None) -> dict[str, Any]:
         """Returns a checkpoint's `user_code`, and refuses an objective that `last` did not have."""
         record: dict[str, Any] = {}

@@ -156,7 +156,8 @@ def test_an_export_is_pretrained_weights_too(tmp_path, kind):
     assert relative_error(again(images), model(images)) < 1e-5
     assert (again.class_names, again.preprocessing) == (model.class_names, model.preprocessing)
     (tmp_path / "out/config.json").unlink()
-    assert relative_error(oracles.create(kind, tmp_path / "out")(images), model(images)) < 1e-5
+    with pytest.raises(rv.UserError, match=r"without its config\.json"):
+        oracles.create(kind, tmp_path / "out")
 
 
 def test_timm_takes_the_preprocessing_from_the_export(tmp_path):
@@ -218,7 +219,8 @@ def test_a_mistake_is_named_and_changes_nothing(workdir, call, message):
 
 def test_pretrained_weights_export_as_they_are_and_never_half_fitted(tmp_path, capsys):
     theirs = oracles.timm_vit(depth=2, patch_size=4)
-    config = short_config(model__pretrained=oracles.save(theirs, tmp_path))
+    weights = oracles.save(theirs, tmp_path)
+    config = short_config(model__pretrained=weights, data__mean=0.5, data__std=0.5)
     (tmp_path / "mine.py").write_text(f"def get_config():\n  return {config.to_dict()}")
     arguments = [f"--config={tmp_path}/mine.py", f"--workdir={tmp_path}/run", "--mode=export"]
     assert main([*arguments, "--config.data.image_size=16"]) == 2

@@ -161,19 +161,22 @@ def test_auto_refuses_ard_once_it_knows_that_there_is_no_attention(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_users_module_is_frozen_by_the_names_of_its_layers(tmp_path, capsys):
+def test_a_users_module_is_frozen_by_the_names_of_its_layers(tmp_path):
     class Two(nn.Module):
+        fixed: bool = True
+
         @nn.compact
         def __call__(self, x, train=False):
             x = nn.Dense(4, name="features")(x.reshape(len(x), -1))
-            return nn.Dense(10, name="out")(nn.BatchNorm(not train, name="norm")(x))
+            return nn.Dense(10, name="out")(nn.BatchNorm(self.fixed or not train, name="norm")(x))
 
     start = Two().init(jax.random.key(1), np.zeros((1, 8, 8, 1)))
     config = short_config(
         epochs=1, method="natural", optimizer__freeze="features,norm", eval__attacks=""
     )
+    with pytest.raises(rv.UserError, match="batch statistics of norm"):
+        rv.train(config, tmp_path, module=Two(fixed=False), variables=start)
     rv.train(config, tmp_path, module=Two(), variables=start)
     trained = rv.load(tmp_path, module=Two()).params["module"]
     same = jax.tree.map(np.array_equal, trained, start["params"])
     assert (all(same["features"].values()), any(same["out"].values())) == (True, False)
-    assert "but not its batch statistics" in capsys.readouterr().err

@@ -186,7 +186,7 @@ def test_an_outage_is_not_taken_for_damage(copy, monkeypatch, error):
 
 def test_a_newer_format_is_not_taken_for_damage(copy):
     file = copy / "checkpoints/20/_CHECKPOINT_METADATA"
-    file.write_text(file.read_text().replace('"format_version": 3', '"format_version": 99'))
+    file.write_text(file.read_text().replace('"format_version": 4', '"format_version": 99'))
     before = contents(copy)
     with pytest.raises(rv.UserError, match=r"format version 99.* Upgrade"):
         rv.train(short_config(epochs=5), copy)
