@@ -44,7 +44,7 @@ def test_nnx_and_equinox_models_have_the_closed_form(make):
 def test_an_nnx_model_stays_in_training_mode_and_is_named_if_a_function_hides_it():
     model = training_in_nnx()
     rv.evaluate(model, IMAGES, LABELS, eps=0.01, attacks="")
-    assert not (model.dropout.deterministic or model.norm.use_running_average)
+    assert (model.dropout.deterministic, model.norm.use_running_average) == (False, False)
     assert not model.norm.mean[...].any()
     with pytest.raises(rv.UserError, match=r"eval\(\)"):
         rv.evaluate(lambda x: model(x), IMAGES, LABELS, eps=0.01)
