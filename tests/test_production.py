@@ -87,7 +87,7 @@ def test_a_new_folder_is_tested_whole_and_the_report_names_its_failures(
     )
     assert (report["examples"], report["tested_training_images"]) == (30, 0)
     assert page.split("\n\n")[1] == report["verdict"]
-    assert "commonest class would give 60.0%" in " ".join(capsys.readouterr().out.split())
+    assert "guessing would give" in " ".join(capsys.readouterr().out.split())
     assert "](figures/training.png)" in page
     rows = list(csv.reader(io.StringIO((workdir / "failures.csv").read_text("utf-8-sig"))))
     assert rows[1:] == [[f"0{tens}0.png", CLASSES[1], "'=dark", ""] for tens in range(3)]

@@ -30,16 +30,16 @@ from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.examples import Batches, Examples
 from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.evaluation.outputs import evaluate_into
+from robust_vit_jax.evaluation.overlap import is_a_handful, overlap_warning
 from robust_vit_jax.evaluation.precision import chosen_precision
 from robust_vit_jax.evaluation.report import Origins
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import (
     Provenance,
     image_digest,
-    overlap_warning,
     provenance_of,
 )
-from robust_vit_jax.runtime.accelerator import warn_of_cpu_fallback
+from robust_vit_jax.runtime.accelerator import require_accelerator
 from robust_vit_jax.runtime.console import warn
 from robust_vit_jax.runtime.memory import explain_out_of_memory
 from robust_vit_jax.storage.files import Folder, as_workdir
@@ -64,6 +64,7 @@ def evaluate(
     precision: str = "auto",
     targets: jax.typing.ArrayLike | None = None,
     source: Model | None = None,
+    allow_training_images: bool = False,
 ) -> dict[str, Any]:
     """Measures a model's natural accuracy, and its robust accuracy under each attack.
 
@@ -91,6 +92,7 @@ def evaluate(
             then gives the rate of success as `target_success`.
         source: another model with the same classes. The attacks are made on it, with no early
             stop, and `model` only classifies the results.
+        allow_training_images: whether to accept images that a loaded model was trained on.
 
     Returns:
         The report, as a dictionary laid out like `report.json`. Accuracies are percentages. A
@@ -105,6 +107,7 @@ def evaluate(
         >>> rv.evaluate(model, images, labels, eps=0.1, attacks="pgd20")["accuracy"]
         {'natural': 100.0, 'pgd20': 50.0}
     """
+    require_accelerator()
     problem = as_problem(model, images, labels, jax.random.key(seed), eps, norm, targets)
     x, y, victims = problem.images, problem.labels, [problem.victim]
     if source is not None:
@@ -125,7 +128,6 @@ def evaluate(
         model = model.in_float32(x.shape[1:])
     if isinstance(source, TorchModel):
         source = source.in_float32(x.shape[1:])
-    warn_of_cpu_fallback()
     mesh = mesh_for(*victims)
     evaluator = Evaluator(
         problem.threat,
@@ -156,7 +158,7 @@ def evaluate(
     if any(victim.external for victim in victims):
         cure += " If JAX shares PyTorch's GPU, set XLA_PYTHON_CLIENT_PREALLOCATE=false."
     provenance = provenance_of(model)
-    origins, overlap = _overlap(provenance, x)
+    origins, overlap = _overlap(provenance, x, allow_training_images)
     warnings = overlap + provenance.warnings
     with explain_out_of_memory("evaluate", cure), module_errors():
         report = evaluate_into(folder, evaluator, model, examples, origins, warnings)
@@ -189,14 +191,22 @@ def _checked_source(source: Model, model: Model, problem: Problem) -> Victim:
     return victim
 
 
-def _overlap(provenance: Provenance, images: np.ndarray) -> tuple[Origins, list[str]]:
+def _overlap(
+    provenance: Provenance, images: np.ndarray, allowed: bool
+) -> tuple[Origins, list[str]]:
     """Counts the test images that the model was trained on, if those are on record.
 
-    Returns the count as a field of the report, and a warning unless it is 0.
+    Returns the count as a field of the report, and a warning unless it is 0. It refuses more than a
+    handful, unless they are `allowed`.
     """
     if provenance.training_images is None:
         return {}, []
     digests = (image_digest(np.round(255 * x.astype(np.float32)).astype(np.uint8)) for x in images)
     known = np.flatnonzero(provenance.trained_on(digests))
-    warnings = [overlap_warning(len(known), len(images), f"image {index}") for index in known[:1]]
+    count, total, key = len(known), len(images), "allow_training_images=True"
+    accepted = allowed or is_a_handful(count, total, total)
+    warnings = [
+        overlap_warning(count, total, f"image {index}", accepted=accepted, key=key)
+        for index in known[:1]
+    ]
     return {"tested_training_images": len(known)}, warnings

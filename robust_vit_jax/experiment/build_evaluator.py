@@ -22,7 +22,7 @@ from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runs.metrics import HOLDOUT_ATTACK, HOLDOUT_NATURAL, HOLDOUT_ROBUST
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.devices import local_mesh, make_mesh, on_this_host
-from robust_vit_jax.threat import Threat
+from robust_vit_jax.threat import NORMS, Threat
 
 
 def build_evaluator(config: ConfigDict) -> Evaluator:
@@ -81,7 +81,7 @@ def measure_holdout(
     evaluator = dataclasses.replace(
         build_evaluator(config),
         attacks=[HOLDOUT_ATTACK],
-        step_size=config.threat.eps / 4,
+        step_size=config.threat.eps * max(1 / 4, NORMS[config.threat.norm].pgd_reach / 10),
         curve=(),
         save_adversarial=False,
         show_progress=False,

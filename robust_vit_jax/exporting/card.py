@@ -158,7 +158,11 @@ def _report_section(model: Classifier, report: Report, config: ConfigDict) -> st
         f"It was tested on {'a chosen subset of ' if data['subset'] else ''}"
         f"{_dataset(data['name'])}, whose test set has {data['test_examples']:,} images."
     )
-    public["verdict"] = f"{verdict(public, math.prod(model.input_shape))} {tested}" if public["per_class"] else tested
+    public["verdict"] = (
+        f"{verdict(public, math.prod(model.input_shape))} {tested}"
+        if public["per_class"]
+        else tested
+    )
     return re.sub("(?m)^#", "##", to_markdown(public).rstrip())
 
 

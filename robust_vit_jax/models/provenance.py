@@ -116,11 +116,3 @@ def read_training_images(file: Path) -> np.ndarray | None:
             f"{file} is damaged ({first_line(error)}). Restore it, or delete it to go on without "
             "the check that no test image was trained on."
         ) from error
-
-
-def overlap_warning(count: int, total: int, example: str) -> str:
-    """Returns the warning that some test images were used to train or select the model."""
-    return (
-        f"{count:,} of the {total:,} test images, such as {example}, are images that the model was "
-        "trained on or chosen by, so these figures flatter it. Test on other images."
-    )

@@ -51,9 +51,6 @@ def require_accelerator() -> None:
         raise UserError(f"JAX finds only the CPU, although {reason}. {_CURE}")
 
 
-warn_of_cpu_fallback = require_accelerator
-
-
 def _why_an_accelerator_is_expected() -> str | None:
     """A plugin alone is no reason, since planning uses it on a machine without a GPU."""
     if requested := str(jax.config.values["jax_platforms"] or "").partition(",")[0]:
