@@ -12,6 +12,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.model.name = "dinov2_small"
     config.model.pretrained = "facebook/dinov2-small"
     config.data.name = "cifar10"
+    config.data.image_size = 32
     config.data.holdout = 0
     config.mix.prob = 0.0
     config.optimizer.name = "adamw"

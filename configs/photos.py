@@ -21,6 +21,7 @@ def get_config(variant: str = "") -> ConfigDict:
     config.data.image_size = 56 if variant else 224
     config.data.holdout = 0  # The learning rate ends at 0, so the last epoch is the one to keep.
     config.mix.prob = 0.0
+    config.attack.steps = 1
     config.warmup.epochs = 0
     config.optimizer.name = "adamw"
     config.optimizer.schedule = "cyclic"
@@ -30,7 +31,11 @@ def get_config(variant: str = "") -> ConfigDict:
     rv.derive(
         config,
         "attack.name",
-        lambda c: "nfgsm" if c.method != "natural" and c.threat.norm == "linf" else None,
+        lambda c: (
+            "nfgsm"
+            if c.method != "natural" and (c.threat.norm, c.attack.steps) == ("linf", 1)
+            else None
+        ),
     )
     rv.derive(config, "warmup.eps_epochs", lambda c: 0 if c.method == "natural" else c.epochs * 0.4)
     rv.derive(config, "optimizer.warmup_epochs", lambda c: c.epochs / 5)

@@ -19,6 +19,7 @@ def get_config() -> ConfigDict:
     config.label_smoothing = 0.1
     config.ema_decay = 0.995
     config.data.name = "cifar10"
+    config.data.image_size = 32
     config.data.mean = (0.4914, 0.4822, 0.4465)
     config.data.std = (0.2471, 0.2435, 0.2616)
     config.data.holdout = 1024 / 50_000

@@ -62,7 +62,25 @@ def test_a_value_reads_as_a_number_and_follows_until_it_is_assigned():
 def test_references_of_ml_collections_follow_flags_too():
     config = rv.default_config()
     config.optimizer.warmup_epochs = config.get_ref("epochs") / 10
-    assert resolve(config, {"epochs": "20"}).optimizer.warmup_epochs == 2
+    config.attack.step_size = config.threat.get_ref("eps") / 8
+    config.beta = config.optimizer.get_ref("lr") * 2
+    found = resolve(pickle.loads(pickle.dumps(config)), {"epochs": "20", "threat.eps": 0.4})
+    assert (found.optimizer.warmup_epochs, found.attack.step_size, found.beta) == (2, 0.05, 0.2)
+    assert "python/object" not in repr(config)
+
+
+@pytest.mark.parametrize("function", [lambda c: c.epoch, lambda c: c.beta])
+def test_a_faulty_function_is_named(function):
+    rv.derive(config := rv.default_config(), "beta", function)
+    with pytest.raises(rv.UserError, match="Cannot derive beta"):
+        resolve(config)
+
+
+def test_nothing_is_refused_over_a_value_that_nobody_chose():
+    assert not changed("cifar_vitb.py", model__name="resnet18").warmup.ard
+    assert changed("photos.py:cpu", attack__steps=3).attack.name == "pgd"
+    stored = changed("quickstart.py", threat__norm="l1", threat__eps=12)
+    assert resolve(stored, {"threat.norm": "linf", "threat.eps": 0.1}).attack.step_size > 1
 
 
 @pytest.mark.parametrize(
@@ -70,11 +88,20 @@ def test_references_of_ml_collections_follow_flags_too():
     [
         ({"attack.step_size": "1/255", "threat.eps": "16/255"}, "moves at most 10/255"),
         ({"optimizer.freeze": "stem"}, "random weights"),
+        ({"optimizer.name": "adamw", "optimizer.lr": 0.1}, "a rate for SGD"),
     ],
 )
 def test_settings_that_cannot_do_what_they_say_are_refused(changes, message):
     with pytest.raises(rv.UserError, match=message):
         check_new_run(resolve(changes))
+
+
+def test_a_stored_evaluation_takes_the_answers_that_it_lacks(tmp_path):
+    with open_run(resolve({}), tmp_path, "eval") as run:
+        run.save_config()
+        (tmp_path / "report.md").write_text("")
+    with open_run(resolve({"data.mean": 0.4}), tmp_path, "eval") as run:
+        assert run.config.data.mean == (0.4,)
 
 
 def test_a_run_keeps_what_was_derived_and_not_what_was_given(tmp_path):
@@ -98,6 +125,7 @@ def test_a_run_keeps_what_was_derived_and_not_what_was_given(tmp_path):
     ("name", "flags", "sizes"),
     [
         ("evaluate.py", {}, (24, 6)),
+        (None, {"model.name": "auto"}, (24, 6)),
         ("evaluate.py", {"data.image_size": 48}, (48, 6)),
         ("quickstart.py", {"model.name": "auto", "data.image_size": 24}, (24, 6)),
         ("cifar_vitb.py", {"model.name": "auto", "data.image_size": 24}, (24, 6)),
@@ -106,7 +134,7 @@ def test_a_run_keeps_what_was_derived_and_not_what_was_given(tmp_path):
 )
 def test_weights_keep_their_own_sizes(tmp_path, name, flags, sizes):
     weights = rv.export(tiny_model(image_size=24, patch_size=6), tmp_path / "weights")
-    config = resolve(rv.load_config(name), {"model.pretrained": weights, **flags})
+    config = resolve(rv.load_config(name) if name else {}, {"model.pretrained": weights, **flags})
     with open_run(config, tmp_path / "run", "predict") as run:
         network = select_model(run).model.network
     assert (network.image_size, network.patch_size) == sizes

@@ -69,7 +69,10 @@ def refusal(capsys, *arguments):
         ("--config=configs/quickstart.py:fast", "no variants"),
         ("--mode=eval", "no checkpoint"),
         ("--mode=export", "no checkpoint"),
-        ("--config.model.name=resnet18", "resnet18 has no attention. Set warmup.ard=false"),
+        (
+            "--config.model.name=resnet18 --config.warmup.ard",
+            "resnet18 has no attention. Set warmup.ard=false",
+        ),
         ("--config=configs/cifar_resnet50.py --config.warmup.ard", "has no attention"),
         ("--config.model.name=swin_tiny --config.model.depth=4", "Set stages instead"),
         ("--config.model.stem=cifar", "Choose from: patch, conv"),

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import robust_vit_jax as rv
 from robust_vit_jax.compare import main as compare
@@ -101,6 +102,17 @@ def test_the_config_that_started_a_run_resumes_it_with_the_constants_of_its_rele
     assert (config.data.background, config.data.skip_files) == ("auto", False)
     with open_run(config, RUN, "check") as run:
         assert flatten(run.config) == saved
+
+
+@pytest.mark.parametrize("fixture", ["release_0_2_0"])
+@pytest.mark.parametrize("source", ["run", "run/export"])
+def test_whatever_starts_from_a_run_reads_images_as_that_did(source):
+    ink = Image.new("RGBA", (8, 8), (90, 0, 0, 0))
+    theirs, ours = rv.load(source), rv.create_model("auto", pretrained=source)
+    np.testing.assert_array_equal(ours.preprocess(ink), theirs.preprocess(ink))
+    with open_run(resolve({"model.pretrained": source, "data.name": "x"}), "new", "check") as run:
+        assert run.config.data.background == "none"
+        assert (run.config.data.split_by == "position") == (source == "run")
 
 
 @pytest.mark.parametrize("fixture", ["format_1"])

@@ -42,6 +42,7 @@ def check_training(config: ConfigDict) -> None:
         if config.model.patch_size or not config.model.pretrained:
             _check_prm(config, network)
     _check_attack(config)
+    _check_step_size(config, "attack.step_size")
     _check_optimizer(config)
     _check_weight_perturbation(config)
     extra = derived.extra_rows(config)
@@ -69,6 +70,12 @@ def check_new_run(config: ConfigDict) -> None:
         raise UserError(
             "optimizer.freeze would keep random weights as they are. Set model.pretrained, or "
             "freeze nothing."
+        )
+    optimizer = config.optimizer
+    if optimizer.name == "adamw" and optimizer.lr >= 0.1 and not optimizer.freeze:
+        raise UserError(
+            f"optimizer.lr={optimizer.lr:g} is a rate for SGD, and would wreck the weights under "
+            "AdamW. Set it to about 0.001, or leave it out."
         )
     reach, eps = config.attack.steps * config.attack.step_size, config.threat.eps
     steps_matter = TRAINING_ATTACKS[config.attack.name].takes_step_size
@@ -136,13 +143,15 @@ def _check_threat(config: ConfigDict) -> None:
         checked_threat(norm, radius, derived.image_values(config), "eval.curve")
     if config.eval.curve and not config.eval.curve_attacks:
         raise UserError("eval.curve has no attack to run. Name one in eval.curve_attacks.")
-    for section in ("attack", "eval"):
-        size = config[section].step_size
-        if NORMS[norm].per_pixel and size >= 1:
-            raise UserError(
-                f"{section}.step_size={size:g} is longer than the range of a pixel, 0 to 1. For "
-                f"{size:g} levels out of 255, write {section}.step_size={size:g}/255."
-            )
+    _check_step_size(config, "eval.step_size")
+
+
+def _check_step_size(config: ConfigDict, key: str) -> None:
+    if NORMS[config.threat.norm].per_pixel and (size := config[key]) >= 1:
+        raise UserError(
+            f"{key}={size:g} is longer than the range of a pixel, 0 to 1. For {size:g} levels out "
+            f"of 255, write {key}={size:g}/255."
+        )
 
 
 def _warms_up(config: ConfigDict, technique: str) -> bool:

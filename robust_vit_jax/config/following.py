@@ -9,6 +9,9 @@ from ml_collections import ConfigDict, FieldReference
 
 from robust_vit_jax.config.keys import KEYS, parse_value
 from robust_vit_jax.config.rules import Derived
+from robust_vit_jax.errors import UserError, first_line
+
+_TOP_LEVEL = len({key.partition(".")[0] for key in KEYS})
 
 
 class Follower(FieldReference):
@@ -26,8 +29,17 @@ class Follower(FieldReference):
     def get(self) -> Any:
         if self.function is None:
             return super().get()
+        if not (self.config is not None and vars(self.config) and len(self.config) >= _TOP_LEVEL):
+            return None  # ml_collections reads references while it is still copying the config.
         parsed, default = _Parsed(self.config), KEYS[self.key].default
-        if (value := self.function(parsed)) is None:
+        try:
+            value = self.function(parsed)
+        except (AttributeError, RecursionError) as error:
+            raise UserError(
+                f"Cannot derive {self.key} ({first_line(error)}). Its function must read other "
+                "keys, and none that follows from this one."
+            ) from error
+        if value is None:
             value = default.function(parsed) if isinstance(default, Derived) else default
         return parse_value(self.key, value)
 

@@ -45,7 +45,7 @@ class Change(NamedTuple):
 
     description: str
     on_resume: Callable[[ConfigDict], bool]
-    in_evaluation: bool = True
+    in_evaluation: Callable[[ConfigDict], bool] = lambda config: True
 
 
 class Key(NamedTuple):
@@ -57,13 +57,15 @@ class Key(NamedTuple):
     meaning: str
 
 
-FIXED = Change("No", lambda config: False, in_evaluation=False)
+FIXED = Change("No", lambda config: False, lambda config: False)
 FREE = Change("Yes", lambda config: True)
 TO_EVALUATE = Change("Only to evaluate", lambda config: False)
 # Under the drops schedule, a longer run passes through the states of a shorter one.
 _WITH_DROPS = Change(
     "With the drops schedule, or to evaluate", lambda config: config.optimizer.schedule == "drops"
 )
+# At another depth, a run would no longer recognise its training images.
+_IF_UNSET = Change("From 0, to evaluate", FIXED.on_resume, lambda config: not config.data.bit_depth)
 _IF_SAME_LOSS = Change(
     "Without BatchNorm, model.name=auto or your own code, or to evaluate",
     lambda config: not loss_depends_on_micro_batches(config),
@@ -125,7 +127,7 @@ def changeable_keys(config: ConfigDict, *, training: bool) -> set[str]:
     return {
         name
         for name, key in KEYS.items()
-        if (key.change.on_resume(config) if training else key.change.in_evaluation)
+        if (key.change.on_resume if training else key.change.in_evaluation)(config)
     }
 
 
@@ -208,8 +210,9 @@ KEYS = {
         "(torchvision), natural (timm, and numbers), dataset, or a file with a name on each line."),
     "data.skip_files": Key(unless_known(False, "false"), boolean, FREE,
         "Goes on without files that have no label, and training images that cannot be read."),
-    "data.image_size": Key(32, integer(0, _SIDE), FIXED,
-        "Side of the model's input, in pixels. 0 uses that of the pretrained weights."),
+    "data.image_size": Key(unless_known(32, "32"), integer(0, _SIDE), FIXED,
+        "Side of the model's input, in pixels. 0 uses that of the pretrained weights, which is "
+        "the default when they are used without training."),
     "data.resize": Key("auto", one_of("resize", ("auto", "square", "crop")), FIXED,
         "square resizes the whole image, and crop takes ImageNet's centre crop. auto follows "
         "pretrained weights that are used at their own size, and is square otherwise."),
@@ -217,10 +220,10 @@ KEYS = {
         "before its centre crop. 0 follows data.resize, whose crop takes 224 of 256 pixels."),
     "data.interpolation": Key("auto", one_of("interpolation", ("auto", "bilinear", "bicubic")),
         FIXED, "Filter for resizing: bilinear, bicubic, or auto for that of data.resize."),
-    "data.background": Key(unless_known("auto", "auto"), colour, TO_EVALUATE,
+    "data.background": Key(unless_known("auto", "auto"), colour, FIXED,
         "Colour behind transparent pixels, such as #808080. auto is white, or black behind white "
         "ink. none drops the transparency. A run that starts from another's weights inherits it."),
-    "data.bit_depth": Key(0, integer(0, 16), TO_EVALUATE, "Number of bits that the pixels of "
+    "data.bit_depth": Key(0, integer(0, 16), _IF_UNSET, "Number of bits that the pixels of "
         "16-bit files really use. 0 inherits it, or takes 16 and asks if an image is too dark."),
     "data.train_limit": Key(0, integer(), FIXED,
         "Uses a random sample of this many training images. 0 uses all."),
@@ -270,12 +273,13 @@ KEYS = {
     "attack.steps": Key(Derived("10", rules.attack_steps), integer(1, 10_000), FIXED,
         "Number of steps of the training attack. The default is 1 for an attack of one step."),
     "attack.step_size": Key(Derived("ε/4", rules.step_size), number(), FIXED, "Step size α of PGD "
-        "in training. With fewer than 10 steps, the default is 2.5ε/steps, at most 1.25ε. L1 takes more."),
+        "in training. With fewer than 10 steps, the default is 2.5ε/steps, and at most 1.25ε. "
+        "Under L1, the steps add up to 4ε."),
 
     "warmup.epochs": Key(Derived("epochs/4", lambda config: config.epochs / 4), number(), FIXED,
         "Epochs over which the rate p of ARD and PRM falls from 1 to 0. 0 turns the warm-up off."),
-    "warmup.ard": Key(True, boolean, FIXED,
-        "Attention Random Dropping: the attack's gradient skips the attention of random blocks."),
+    "warmup.ard": Key(Derived("true", rules.has_attention), boolean, FIXED, "Attention Random "
+        "Dropping: the attack's gradient skips the attention of random blocks. Off for a CNN."),
     "warmup.prm": Key(True, boolean, FIXED,
         "Perturbation Random Masking: each attack step first clears random patches of δ."),
     "warmup.patch_size": Key(0, integer(), FIXED, "Side of PRM's patches, in pixels. 0 uses a "

@@ -29,7 +29,12 @@ _AT_224 = {
 }
 # Each entry holds what differs from the defaults, which are the recipe for CIFAR-10.
 _DATASETS: dict[str, dict[str, Any]] = {
-    "cifar10": {"data.name": "cifar10", "data.mean": CIFAR10[0], "data.std": CIFAR10[1]},
+    "cifar10": {
+        "data.name": "cifar10",
+        "data.image_size": 32,
+        "data.mean": CIFAR10[0],
+        "data.std": CIFAR10[1],
+    },
     # The paper uses Imagenette v1, whereas the default of TFDS is v2.
     "imagenette": {**_AT_224, "data.name": "imagenette/full-size"},
     "imagenet": {

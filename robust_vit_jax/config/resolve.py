@@ -26,6 +26,11 @@ _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 _ZERO_IS_DERIVED = ("data.image_size", "data.bit_depth", "model.patch_size", "warmup.patch_size")
 
 
+class _Config(ConfigDict):
+    def __repr__(self) -> str:
+        return str(self)  # The default shows the objects behind the values that follow others.
+
+
 def default_config() -> ConfigDict:
     """Returns a new config with the default of every key, to be changed as needed.
 
@@ -119,7 +124,7 @@ def parse(values: Mapping[str, Any]) -> ConfigDict:
 
 def _nest(values: Mapping[str, Any]) -> ConfigDict:
     # Without type safety, "8/255" may stand for a float until `resolve` parses it.
-    return ConfigDict(traverse_util.unflatten_dict(dict(values), sep="."), type_safe=False)
+    return _Config(traverse_util.unflatten_dict(dict(values), sep="."), type_safe=False)
 
 
 def load_config(path: str | os.PathLike[str]) -> ConfigDict:

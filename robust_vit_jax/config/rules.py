@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.models.catalog import NETWORKS
 from robust_vit_jax.threat import NORMS
 from robust_vit_jax.training.attacks import TRAINING_ATTACKS
 
@@ -31,7 +32,8 @@ def radius(config: Any) -> float:
 def no_radius(norm: str) -> UserError:
     return UserError(
         f"threat.norm={norm} needs a radius of its own. Set threat.eps. The usual ones for 32×32 "
-        "images are 8/255 under linf, 0.5 under l2 and 12 under l1."
+        "images are 8/255 under linf, 0.5 under l2 and 12 under l1. To go on with a stored run at "
+        "its own radius, give --workdir alone."
     )
 
 
@@ -43,6 +45,10 @@ def step_size(config: Any) -> float:
     """Under linf, this is the paper's step, or for one step Wong et al.'s (arXiv 2001.03994)."""
     radii = max(2.5, NORMS[config.threat.norm].pgd_reach)
     return float(config.threat.eps * max(radii / max(config.attack.steps, 2), 1 / 4))
+
+
+def has_attention(config: Any) -> bool:
+    return config.model.name not in NETWORKS or NETWORKS[config.model.name].num_blocks > 0
 
 
 def lr_drops(config: Any) -> tuple[float, float]:

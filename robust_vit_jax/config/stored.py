@@ -19,7 +19,7 @@ _BEFORE_THE_KEY_EXISTED = {
         *("optimizer.momentum", "warmup.epochs", "warmup.eps_epochs", "warmup.patch_size"),
         *("model.patch_size", "model.new_head", "data.image_size", "data.crop_padding"),
         *("data.background", "data.bit_depth", "data.split_by", "data.skip_files"),
-        "eval.allow_training_images",
+        *("eval.allow_training_images", "model.name", "warmup.ard"),
     ),
     "label_smoothing": 0.0,
     "ema_decay": 0.0,

@@ -17,7 +17,8 @@ from robust_vit_jax.models.preprocessing import Colours
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 _THUMBNAILS = f"{os.sep}@eaDir{os.sep}"  # Synology's file servers keep thumbnails there.
 # Such files often accompany every image, and opening each would double the time of a listing.
-_NEVER_IMAGES = (".txt", ".xml", ".json", ".csv", ".md", ".xmp", ".npy")
+_NEVER_IMAGES: tuple[str, ...] = (".txt", ".xml", ".json", ".csv", ".md", ".xmp", ".npy")
+_NEVER_IMAGES += (".aae", ":zone.identifier")  # iPhones and Windows add these.
 
 
 class PackedStrings:

@@ -25,8 +25,9 @@ from robust_vit_jax.models.classifier import (
 from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
 from robust_vit_jax.models.family import Pretrained, Untold
 from robust_vit_jax.models.network import Transformer
-from robust_vit_jax.models.preprocessing import Preprocessing, stated_colours
+from robust_vit_jax.models.preprocessing import Preprocessing
 from robust_vit_jax.models.provenance import Provenance, remember
+from robust_vit_jax.runs.inheritance import inherited_colours
 from robust_vit_jax.runs.workdir import is_workdir
 from robust_vit_jax.runtime.console import warn
 from robust_vit_jax.weights.fit import Changes
@@ -129,7 +130,7 @@ def create_model(
     request = Request(name, sizes, mean, std, new_head)
     model, provenance, _ = _requested_model(request, pretrained, key)
     warn(provenance.departures)
-    colours = stated_colours(model.preprocessing.background, model.preprocessing.bit_depth)
+    colours = inherited_colours(os.fspath(pretrained))
     model = model.replace(preprocessing=model.preprocessing.with_colours(colours))
     return remember(model, provenance).with_precision(precision)
 
@@ -213,11 +214,13 @@ def _head_rows(
     return rows
 
 
-def settle_sizes(config: ConfigDict, model: Classifier) -> None:
-    """Puts the sizes that pretrained weights have decided into the config, to be stored."""
+def settle_config(config: ConfigDict, model: Classifier) -> None:
+    """Puts what pretrained weights have decided into the config, to be stored."""
     config.data.image_size = model.network.image_size
     if isinstance(model.network, Transformer):
         config.model.patch_size = model.network.patch_size
+    if config.model.name == AUTO and "warmup.ard" in config.derived:
+        config.warmup.ard = model.num_blocks > 0
     check_config(config)
 
 

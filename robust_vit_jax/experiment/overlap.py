@@ -22,7 +22,8 @@ from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.hosts import on_each, on_leader, process_share
 
 _USER_DATASETS = ("folder", ARRAYS)
-_ALLOW = "eval.allow_training_images=true"
+_PERMISSION = "eval.allow_training_images"
+_ALLOW = f"{_PERMISSION}=true"
 _RECORD_REBUILT = (
     f"The run has no {TRAINING_IMAGES}. No test image is among its training files as they are now, "
     "but only their names and sizes show that those are what it was trained on."
@@ -93,6 +94,14 @@ def check_images(
             )
     if found and not (start.resumed or config.data.skip_files):
         raise UserError(f"{found[0]} To go on without it, set data.skip_files=true.{_more(found)}")
+    dark = surveys["train"].dark
+    if 2 * len(dark) > len(data.train) and not (start.resumed or config.data.bit_depth):
+        raise UserError(
+            f"{len(dark):,} of the {len(data.train):,} training images, such as "
+            f"{data.train.display_name(dark[0])}, are nearly black. If they are transparent, set "
+            "data.background=auto. Otherwise scale their values up, or set data.bit_depth=8 to "
+            "take them as they are."
+        )
     provenance = _with_training_images(start.provenance, surveys)
     known = _known(provenance, test)
     if _is_own_split(config, data):
@@ -144,7 +153,8 @@ def choose_test_set(run: Run, selected: SelectedModel, data: RunData) -> Tested:
         return Tested(_without(data, whole, known(whole)), 0)
     found = known(data.test)
     # Imported weights do not say where their images were. Four fifths of their own are known.
-    imported = sampled and not (stored or config.eval.allow_training_images)
+    asked_for = config.eval.allow_training_images and _PERMISSION not in config.derived
+    imported = sampled and not (stored or asked_for)
     if imported and 2 * len(found) > len(data.test):
         return Tested(_without(data, whole, known(whole)), 0)
     if not (len(found) or recorded) and config.data.name == "folder":
@@ -153,7 +163,9 @@ def choose_test_set(run: Run, selected: SelectedModel, data: RunData) -> Tested:
 
 
 def _is_own_split(config: ConfigDict, data: RunData) -> bool:
-    return bool(data.dataset.sampled_test and config.data.split_by == "content")
+    """Returns whether we drew the test set, and so may leave images out of it."""
+    as_it_is = config.data.split_by == "position" and config.eval.allow_training_images
+    return data.dataset.sampled_test and not as_it_is
 
 
 def _names_own_folder(run: Run) -> bool:

@@ -24,10 +24,10 @@ from robust_vit_jax.config.derived import (
     held_out_count,
     steps_per_epoch,
 )
-from robust_vit_jax.config.resolve import flatten, resolve
+from robust_vit_jax.config.resolve import flatten, parse, resolve
 from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.evaluation.attack_names import parse_attacks, stages_of
-from robust_vit_jax.experiment.build_model import configured_model
+from robust_vit_jax.experiment.build_model import configured_model, settle_config
 from robust_vit_jax.experiment.build_step import build_step_settings, for_training
 from robust_vit_jax.experiment.user_code import NO_USER_CODE
 from robust_vit_jax.models.classifier import Classifier, parameter_count
@@ -210,10 +210,10 @@ class Plan:
 def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
     """Returns the costs of the run on that many GPUs. Call it in `call_with_compiler`."""
     automatic = [key for key in ("precision", "eval.precision") if flatten(config)[key] == "auto"]
-    config = resolve(config, dict.fromkeys(automatic, "bfloat16"))
+    config = parse(flatten(config) | dict.fromkeys(automatic, "bfloat16"))
     mesh, data = compile_only_mesh(gpu, devices), _workload(config)
     model = abstract_model(config, num_classes=data.classes, channels=data.channels)
-    config.data.image_size = model.network.image_size
+    settle_config(config, model)
     check_trainable(config, model.network, steps_per_epoch(config, data.train))
     log.info("Compiling for the %s. A large model takes a few minutes.", gpu.title)
     step = step_cost(config, model, mesh)

@@ -11,7 +11,7 @@ from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.report import CheckpointFacts
-from robust_vit_jax.experiment.build_model import configured_model, settle_sizes
+from robust_vit_jax.experiment.build_model import configured_model, settle_config
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runs.checkpoints import Checkpoint, restore
@@ -61,8 +61,10 @@ def select_model(run: Run, dataset: Dataset | None = None, module: Any = None) -
             f"{workdir} has no checkpoint. Train first, choose another --workdir, or set "
             "model.pretrained."
         )
+    if "data.image_size" in config.derived and not run.saved:
+        config.data.image_size = 0  # The default size is one to train at.
     model, provenance, changes = configured_model(config, dataset, training=False)
-    settle_sizes(config, model)
+    settle_config(config, model)
     if changes.new:
         raise UserError(
             f"{workdir} has no checkpoint, and part of the pretrained model would be random "

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from robust_vit_jax.config.checks import check_divides, check_new_run, check_trainable
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.build_data import RunData, data_as_trained
-from robust_vit_jax.experiment.build_model import initial_model, settle_sizes
+from robust_vit_jax.experiment.build_model import initial_model, settle_config
 from robust_vit_jax.experiment.build_step import chosen_precision
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.models.classifier import Classifier, describe_model
@@ -58,7 +58,7 @@ def find_start(run: Run, data: RunData, user_code: UserCode = NO_USER_CODE) -> S
         if not run.saved:
             check_new_run(config)
         model, provenance = together(lambda: initial_model(config, data.dataset, user_code))
-        settle_sizes(config, model)
+        settle_config(config, model)
         user_code.check_frozen(config, model)
     check_trainable(config, model.network, data.steps_per_epoch)
     user_code.check_trainable(config, model)

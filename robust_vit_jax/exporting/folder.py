@@ -1,5 +1,6 @@
 """Writes a model as timm's state dict and config.json, with its model card and PyTorch module."""
 
+import io
 import os
 from importlib import resources
 from pathlib import Path
@@ -16,11 +17,12 @@ from robust_vit_jax.models.classifier import Classifier, variables
 from robust_vit_jax.models.family import Tensors
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance
-from robust_vit_jax.storage.files import to_json
+from robust_vit_jax.runtime.console import log
+from robust_vit_jax.storage.files import to_json, write_atomically
 from robust_vit_jax.storage.replacing import replacing_files
 from robust_vit_jax.weights.formats import EXPORT_METADATA
 from robust_vit_jax.weights.names import to_timm
-from robust_vit_jax.weights.read import EXPORT_SECTION, export_section, is_export
+from robust_vit_jax.weights.read import EXPORT_SECTION, export_section, is_export, private_record
 
 _WRAPPER = "robust_model.py"
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -68,7 +70,18 @@ def write_export(
             (new / name).write_bytes(text.encode())
         if onnx:
             write_onnx(original, new)
+    if provenance.training_images is not None:
+        _keep_privately(provenance.training_images, private_record(folder / _WEIGHTS))
     return folder
+
+
+def _keep_privately(digests: np.ndarray, file: Path) -> None:
+    np.save(contents := io.BytesIO(), digests)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(file, contents.getvalue())
+    except OSError as error:
+        log.info("Only the work directory keeps the record of the training images: %s.", error)
 
 
 def _with_timm_constants(model: Classifier) -> Classifier:

@@ -112,7 +112,7 @@ def _on_background(image: Image.Image, colour: str) -> Image.Image:
     """Lays an RGBA image on a colour. `auto` is white, or black under ink that is nearly white."""
     if colour == "auto":
         grey, alpha = (np.asarray(x, np.int64) for x in (image.convert("L"), image.getchannel("A")))
-        colour = "black" if (grey * alpha).sum() >= 240 * alpha.sum() > 0 else "white"
+        colour = "black" if (grey * alpha).sum() >= 224 * alpha.sum() > 0 else "white"
     return Image.alpha_composite(Image.new("RGBA", image.size, colour), image)
 
 

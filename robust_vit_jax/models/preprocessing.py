@@ -18,7 +18,7 @@ IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CIFAR10: Normalization = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)
 CLIP: Normalization = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 Resize = Callable[[np.ndarray, int, int, str], np.ndarray]
-_WHITE_INK = 240  # An image of at least this mean grey would vanish on a white background.
+_WHITE_INK = 224  # An image of at least this mean grey would fade on a white background.
 _SURELY_16_BITS = 2**14  # Below this, a 16-bit file may hold the 10, 12 or 14 bits of a sensor.
 _STRIP = 100  # Beyond this aspect ratio, an image is resized in a way that needs less memory.
 
@@ -74,7 +74,8 @@ class Colours:
 
     def _in_8_bits(self, values: np.ndarray) -> Image.Image:
         """Scales 16-bit values to 8 bits. Pillow would clip them at 255 instead."""
-        white, brightest = 2 ** (self.bit_depth or 16) - 1, int(values.max())
+        white = 2 ** (self.bit_depth or 16) - 1
+        brightest = int(values.max(where=values < 2**16 - 1, initial=0))  # Markers are pure white.
         if not self.bit_depth and 0 < brightest < _SURELY_16_BITS:
             raise UnknownDepth(
                 f"A 16-bit image has no value above {brightest:,}, and would be read as nearly "
@@ -97,8 +98,8 @@ class Colours:
 
 
 def stated_colours(background: str, bit_depth: int) -> Colours:
-    """Returns a stored model's colours, with the defaults in place of those that nobody chose."""
-    return Colours(background or "auto", bit_depth if background or bit_depth < 16 else 0)
+    """Returns a stored model's colours. If it states none, nobody has chosen its 16 bits."""
+    return Colours(background or "none", bit_depth if background or bit_depth < 16 else 0)
 
 
 def to_pillow(pixels: np.ndarray) -> Image.Image:

@@ -21,7 +21,7 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.journal import check_none_unfinished
 from robust_vit_jax.runs.checkpoint_paths import check_can_save
 from robust_vit_jax.runs.checkpoints import Checkpoint, CheckpointWriter, Restored, restore
-from robust_vit_jax.runs.inheritance import inherited_colours
+from robust_vit_jax.runs.inheritance import inherited_settings
 from robust_vit_jax.runs.metrics import Curves, MetricsWriter, OnMetrics, read_local_curves
 from robust_vit_jax.runs.workdir import EXPORT, Workdir, claim_workdir, open_workdir
 from robust_vit_jax.runtime import signals
@@ -33,6 +33,7 @@ from robust_vit_jax.storage.buckets import in_bucket, use_buckets
 from robust_vit_jax.text import verbatim
 
 _CHANGES_SHOWN = 4
+_ANSWERS = ("data.mean", "data.std", "model.heads")
 
 
 @dataclasses.dataclass
@@ -132,7 +133,7 @@ def open_run(config: ConfigDict, path: str | os.PathLike[str], mode: str) -> Ite
             check_can_save(folder.checkpoint_folder)
         saved = on_leader(lambda: None if folder.never_started() else folder.saved_config())
         config = _continued(config, saved) if saved else _started(config)
-        on_leader(lambda: _check_same_experiment(saved, config, str(folder), training))
+        on_leader(lambda: _check_same_experiment(saved, config, folder, training))
         if mode != "export":
             enable_compilation_cache()
         yield Run(config, folder, saved)
@@ -142,8 +143,7 @@ def _started(config: ConfigDict) -> ConfigDict:
     """Returns the config of a new run, which reads images as its pretrained weights did."""
     config, source = copy.deepcopy(config), config.model.pretrained
     if source:
-        colours = on_leader(lambda: inherited_colours(source))
-        for name, value in dataclasses.asdict(colours).items():
+        for name, value in on_leader(lambda: inherited_settings(source)).items():
             if f"data.{name}" in config.derived:
                 config.data[name] = value
     return config
@@ -155,19 +155,24 @@ def _continued(config: ConfigDict, saved: ConfigDict) -> ConfigDict:
     same_images = config.data.dir == saved.data.dir
     for key in config.derived:
         if key in saved.derived and (same_images or key not in PERMISSIONS):
-            if values[key] and values[key] != stored[key]:
-                log.info("The run keeps its %s=%s.", key, format_value(key, stored[key]))
+            kept = format_value(key, stored[key])
+            if values[key] and kept not in ("", format_value(key, values[key])):
+                log.info("The run keeps its %s=%s.", key, kept)
             values[key] = stored[key]
-    return parse(values | {"derived": saved.derived})
+    return parse(values | {"derived": [key for key in saved.derived if values[key] == stored[key]]})
 
 
 def _check_same_experiment(
-    saved: ConfigDict | None, config: ConfigDict, folder: str, training: bool
+    saved: ConfigDict | None, config: ConfigDict, folder: Workdir, training: bool
 ) -> None:
-    if saved and (changes := _changes(saved, config, training)):
+    if saved is None:
+        return
+    if not (training or folder.checkpoint_paths()):  # The weights' questions may yet be answered.
+        saved = parse(flatten(saved) | {key: config[key] for key in _ANSWERS if not saved[key]})
+    if changes := _changes(saved, config, training):
         raise UserError(
             f"{folder} holds a different experiment: {changes}. Choose another --workdir, or go "
-            f"on with that one: robust-vit --workdir={shlex.quote(folder)}"
+            f"on with that one: robust-vit --workdir={shlex.quote(str(folder))}"
         )
 
 

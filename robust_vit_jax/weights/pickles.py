@@ -50,6 +50,18 @@ def _nothing(*_: Any) -> None:
     """Stands for a value that says nothing about the model."""
 
 
+def _dictionary(*_: Any) -> dict[Any, Any]:
+    return {}
+
+
+def _list(*_: Any) -> list[Any]:
+    return []
+
+
+class _Text(str):
+    """Stands for a subclass of `str`."""
+
+
 _LIGHTNING = ("lightning.fabric", "lightning_fabric"), ("lightning.pytorch", "pytorch_lightning")
 _NAMES: dict[Any, list[str]] = {
     _Dtype: ["numpy.dtype"],
@@ -57,8 +69,13 @@ _NAMES: dict[Any, list[str]] = {
     _scalar: [f"numpy.{core}.multiarray.scalar" for core in ("core", "_core")],
     _nothing: [
         "builtins.bytes",  # Only an empty array's data is pickled as a call of this.
+        *(f"builtins.{name}" for name in ("range", "list", "dict", "int", "float")),
+        *(f"datetime.{name}" for name in ("datetime", "date", "timedelta", "timezone")),
         *(f"pathlib{m}.{kind}Path" for m in ("", "._local") for kind in ("Posix", "Windows")),
     ],
+    _dictionary: ["collections.defaultdict"],
+    _list: ["collections.deque"],
+    _Text: ["torch.torch_version.TorchVersion"],
     argparse.Namespace: ["argparse.Namespace", "types.SimpleNamespace"],
     collections.OrderedDict: [
         *(f"{package}.utilities.data.AttributeDict" for package in _LIGHTNING[0]),

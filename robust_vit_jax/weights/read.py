@@ -1,5 +1,6 @@
 """Reads a checkpoint from the Hugging Face Hub, a folder or a file."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from robust_vit_jax.errors import UserError, explain_read_errors
 from robust_vit_jax.models.classifier import Classifier, describe_model, variables
 from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance, read_training_images
+from robust_vit_jax.runtime.cache import cache_folder
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.storage.files import read_json
 from robust_vit_jax.weights import hub
@@ -37,7 +39,7 @@ def read_pretrained(source: str) -> Pretrained:
         seen = None
         if isinstance(section := config.get(EXPORT_SECTION), dict):
             config[EXPORT_SECTION] = upgrade(section, source)
-            seen = _training_images(file.parent)
+            seen = _training_images(file)
         elif contents.is_export:
             raise UserError(
                 f"{source} is an export without its config.json, which says what the tensors "
@@ -81,11 +83,18 @@ def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return read_json(folder / hub.CONFIG), preprocessor
 
 
-def _training_images(export: Path) -> np.ndarray | None:
-    """Returns an export's own record of its training images, or else its work directory's."""
-    export = export.resolve()
-    in_workdir = export.name == "export" and not (export / TRAINING_IMAGES).exists()
-    return read_training_images((export.parent if in_workdir else export) / TRAINING_IMAGES)
+def _training_images(weights: Path) -> np.ndarray | None:
+    """Returns the record of an export's training images, from it, this machine or its run."""
+    export = weights.absolute().parent
+    files = [export / TRAINING_IMAGES, private_record(weights)]
+    files += [export.parent / TRAINING_IMAGES] if export.name == "export" else []
+    return next((read_training_images(file) for file in files if file.exists()), None)
+
+
+def private_record(weights: Path) -> Path:
+    """Returns where this machine keeps the record that an export with those weights leaves out."""
+    with weights.open("rb") as file:
+        return cache_folder() / "exports" / f"{hashlib.file_digest(file, 'sha256').hexdigest()}.npy"
 
 
 def export_section(model: Classifier, provenance: Provenance) -> dict[str, Any]:

@@ -76,11 +76,13 @@ def test_pillow_images_in_memory_are_read_alike():
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 @pytest.mark.parametrize("bits", [8, 10, 12, 14])
 def test_few_bits_in_a_grey_file_are_asked_about(tmp_path, bits, suffix):
-    Image.fromarray(INK.astype(np.uint16) << (bits - 8)).save(file := tmp_path / f"scan.{suffix}")
+    values = INK.astype(np.uint16) << (bits - 8)
+    values[0, 0] = 65_535  # A hot pixel.
+    Image.fromarray(values).save(file := tmp_path / f"scan.{suffix}")
     with pytest.raises(rv.UserError, match=r"scan.*Set data\.bit_depth"):
         read_image(str(file))
-    assert read_image(str(file), Colours(bit_depth=bits)).max() >= 254
-    assert read_image(str(file), Colours(bit_depth=16)).max() <= 64
+    assert read_image(str(file), Colours(bit_depth=bits))[1:].max() >= 254
+    assert read_image(str(file), Colours(bit_depth=16))[1:].max() <= 64
 
 
 @pytest.mark.parametrize("bits", [10, 12, 16])
@@ -106,6 +108,15 @@ def test_twelve_bits_fill_the_range_once_they_are_named(tmp_path):
     assert np.abs(read_image(str(file), Colours(bit_depth=12))[..., 0] - expected).max() <= 0.5
     with pytest.raises(rv.UserError, match=r"more than data\.bit_depth=10 bits"):
         read_image(str(file), Colours(bit_depth=10))
+
+
+def test_a_training_set_that_is_black_is_asked_about(tmp_path):
+    write_classes(tmp_path / "images/test", {"a": 1})
+    for file in write_classes(tmp_path / "images/train", {"a": 16, "b": 8}).glob("a/*"):
+        drawing("RGBA").save(file)
+    keys = {"data__name": "folder", "data__dir": tmp_path / "images", "data__holdout": 0}
+    with pytest.raises(rv.UserError, match=r"16 of the 24 training images.* nearly black"):
+        rv.train(short_config(**keys, data__background="none"), tmp_path / "run")
 
 
 @pytest.mark.slow

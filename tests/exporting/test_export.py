@@ -243,8 +243,8 @@ def test_an_export_of_format_version_1_opens(tmp_path):
 @pytest.mark.parametrize(
     ("background", "grey", "alpha", "expected"),
     [
-        ("auto", 239, 255, 255),
-        ("auto", 240, 9, 0),
+        ("auto", 223, 255, 255),
+        ("auto", 224, 9, 0),
         ("auto", 255, 0, 255),
         ("none", 0, 255, 50),
         ("", 0, 255, 50),

@@ -12,6 +12,7 @@ import pytest
 import robust_vit_jax as rv
 from robust_vit_jax.config.derived import configured_network, mask_patch_size
 from robust_vit_jax.experiment.build_step import build_step_settings, for_training
+from robust_vit_jax.experiment.check import check_run
 from robust_vit_jax.main import main
 from robust_vit_jax.models.classifier import variables
 from robust_vit_jax.models.parts import named_parts
@@ -151,13 +152,14 @@ def test_a_linear_probe_on_a_work_directory_changes_only_the_head(finished, tmp_
 
 
 @pytest.mark.slow
-def test_auto_refuses_ard_once_it_knows_that_there_is_no_attention(tmp_path):
+def test_auto_drops_or_refuses_ard_once_it_knows_that_there_is_no_attention(tmp_path):
     weights = rv.export(tiny_model("wrn"), tmp_path / "weights")
     sizes = {f"model__{size}": 0 for size in ("width", "depth", "heads")}
     config = short_config(model__name="auto", model__pretrained=weights, **sizes)
     with pytest.raises(rv.UserError, match=r"has no attention\. Set warmup\.ard=false"):
         rv.train(config, tmp_path / "run")
     assert not (tmp_path / "run").exists()
+    assert ", PRM for 3 epochs" in check_run(config, tmp_path / "run")  # There it is derived.
 
 
 @pytest.mark.slow

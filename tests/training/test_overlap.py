@@ -108,7 +108,8 @@ def test_a_model_is_never_tested_on_its_own_images_by_our_split(root):
         file.rename(folder / file.parent.name / f"new{file.name}")
     report = rv.train(config(folder, epochs=1, **start), root / "a")
     assert (report["tested_training_images"], 0 < report["examples"] < 12) == (0, True)
-    imported = evaluate_run(config(folder, **start), root / "b")
+    moved = rv.export(root / "run", root / "published").rename(root / "moved")
+    imported = evaluate_run(config(folder, model__pretrained=moved), root / "b")
     assert (imported["tested_training_images"], imported["examples"]) == (0, 12)
 
 

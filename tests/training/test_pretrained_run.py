@@ -51,7 +51,9 @@ def test_a_resnet_at_another_image_size_gets_a_warning(tmp_path):
     oracles.save(oracles.timm_model("resnet18"), tmp_path)
     (tmp_path / "config.json").write_text('{"pretrained_cfg": {"input_size": [3, 224, 224]}}')
     model = {"name": "resnet18", "width": 4, "stages": "2,1,1,1", "pretrained": tmp_path}
-    with open_run(resolve({"model": model, "data": HALVES}), tmp_path / "run", "export") as run:
+    with open_run(
+        resolve({"model": model, "data": {"image_size": 32, **HALVES}}), tmp_path / "run", "export"
+    ) as run:
         (warning,) = select_model(run).warnings
     assert "32 pixels a side, not 224" in warning
 
@@ -59,8 +61,8 @@ def test_a_resnet_at_another_image_size_gets_a_warning(tmp_path):
 def test_eval_never_takes_a_random_stem(tmp_path):
     oracles.save(oracles.timm_model("resnet18", num_classes=10), tmp_path)
     model = {"name": "resnet18", "width": 4, "stages": "2,1,1,1", "stem": "cifar"}
+    config = {"model": {**model, "pretrained": tmp_path}, "data": {"image_size": 32, **HALVES}}
     with pytest.raises(rv.UserError, match="would be random"):
-        config = {"model": {**model, "pretrained": tmp_path}, "data": HALVES}
         evaluate_run(resolve(config), tmp_path / "run")
 
 

@@ -1,4 +1,6 @@
 import argparse
+import collections
+import datetime
 import pickle
 import sys
 from pathlib import Path
@@ -52,6 +54,8 @@ def test_numpys_values_and_paths_may_lie_beside_the_weights(tmp_path, name):
             np.eye(2),
             np.empty(0),
         ],
+        "history": collections.defaultdict(list, loss=[collections.deque([1.0], 5), range(3)]),
+        "saved": (torch.__version__, datetime.datetime.now(datetime.UTC)),
         "random": np.random.RandomState(0).get_state(),
         "objects": np.array([{"a": 1}, None]),
         "classes": np.array(["e", "dd", "c", "b", "a"]),
