@@ -5,6 +5,11 @@ from ml_collections import ConfigDict
 import robust_vit_jax as rv
 
 
+def _attack(config: ConfigDict) -> str:
+    one_step = config.threat.norm == "linf" and config.attack.steps == 1
+    return "nfgsm" if one_step and config.method != "natural" else "pgd"
+
+
 def get_config(variant: str = "") -> ConfigDict:
     if variant not in ("", "cpu"):
         raise rv.UserError(f"Unknown variant {variant!r}. The only one is cpu.")
@@ -28,15 +33,7 @@ def get_config(variant: str = "") -> ConfigDict:
     # Each of these follows other keys. None stands for the key's default.
     rv.derive(config, "data.crop_padding", lambda c: c.data.image_size // 8)
     rv.derive(config, "threat.eps", lambda c: 4 / 255 if c.threat.norm == "linf" else None)
-    rv.derive(
-        config,
-        "attack.name",
-        lambda c: (
-            "nfgsm"
-            if c.method != "natural" and (c.threat.norm, c.attack.steps) == ("linf", 1)
-            else None
-        ),
-    )
+    rv.derive(config, "attack.name", _attack)
     rv.derive(config, "warmup.eps_epochs", lambda c: 0 if c.method == "natural" else c.epochs * 0.4)
     rv.derive(config, "optimizer.warmup_epochs", lambda c: c.epochs / 5)
     rv.derive(config, "optimizer.weight_decay", lambda c: {"adamw": 0.05}.get(c.optimizer.name))

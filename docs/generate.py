@@ -85,7 +85,9 @@ def keys_page() -> str:
         rows = ["| Key | Default | Meaning | May change |", "|---|---|---|---|"]
         for name in names:
             key = KEYS[name]
-            default = f"`{text}`" if (text := format_value(name, key.default)) else "empty"
+            default = (
+                f"`{text}`" if (text := format_value(name, rv.default_config()[name])) else "empty"
+            )
             rows.append(f"| `{name}` | {default} | {key.meaning} | {key.change.description} |")
         parts += [f"## `{section}.*`" if section else "## General", "\n".join(rows)]
     return "\n\n".join(parts) + "\n"

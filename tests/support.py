@@ -121,6 +121,7 @@ SHORT_RUN = {
     "data.crop_padding": 1,
     "mix.prob": 0.5,
     "attack.steps": 3,
+    "attack.step_size": 0.04,
     "warmup.epochs": 3,
     "optimizer.lr_drops": "3",
     "eval.attacks": "pgd10",

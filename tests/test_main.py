@@ -71,7 +71,7 @@ def refusal(capsys, *arguments):
         ("--mode=export", "no checkpoint"),
         (
             "--config.model.name=resnet18 --config.warmup.ard",
-            "resnet18 has no attention. Set warmup.ard=false",
+            "resnet18 has no attention",
         ),
         ("--config=configs/cifar_resnet50.py --config.warmup.ard", "has no attention"),
         ("--config.model.name=swin_tiny --config.model.depth=4", "Set stages instead"),

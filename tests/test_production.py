@@ -93,11 +93,12 @@ def test_a_new_folder_is_tested_whole_and_the_report_names_its_failures(
     assert rows[1:] == [[f"0{tens}0.png", CLASSES[1], "'=dark", ""] for tens in range(3)]
     assert "`020.png`" in page
     shutil.copytree(run[0].parent / "photos", tmp_path / "copy")
+    (tmp_path / "copy/001.png").unlink()
     (tmp_path / "copy/labels.csv").write_text(
         (tmp_path / "copy/labels.csv").read_text().replace("001.png", "#")
     )
     assert main([f"--workdir={workdir}", *flags, f"--config.data.dir={tmp_path}/copy"]) == 2
-    assert "was trained on 9" in capsys.readouterr().err
+    assert "are images that the model is trained on" in capsys.readouterr().err
     assert "020.png" not in (rv.export(workdir) / "README.md").read_text()
 
 

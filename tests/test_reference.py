@@ -14,7 +14,7 @@ import robust_vit_jax as rv
 from docs import generate
 from robust_vit_jax import compare, main
 from robust_vit_jax.config.keys import KEYS
-from robust_vit_jax.config.resolve import flatten, resolve
+from robust_vit_jax.config.resolve import flatten, parse
 
 ROOT = Path(__file__).parents[1]
 FUNCTIONS = {name: f for name, f in generate.public_objects() if inspect.isfunction(f)}
@@ -28,7 +28,7 @@ def test_the_generated_pages_are_up_to_date(page):
 def test_the_table_of_keys_gives_defaults_that_parse_to_the_defaults():
     rows = dict(re.findall(r"(?m)^\| `(\S+)` \| (?:`(.*?)`|empty) \|", generate.keys_page()))
     assert list(rows) == list(KEYS)
-    assert resolve({}, rows) == resolve({})
+    assert parse(rows) == rv.default_config()
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -65,7 +65,7 @@ def test_keys_shows_every_key_in_its_group_with_its_default(capsys):
     text = capsys.readouterr().out
     shown = dict(re.findall(r"(?m)^  --config\.(\S+)=(.*)$", text))
     assert list(shown) == list(KEYS)
-    assert flatten(resolve({}, shown)) == flatten(rv.default_config())
+    assert flatten(parse(shown)) == flatten(rv.default_config())
     assert "\nthreat keys, with their defaults:\n  --config.threat.norm=linf\n" in text
 
 

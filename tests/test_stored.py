@@ -97,7 +97,7 @@ def test_a_stored_config_keeps_its_values_whatever_the_defaults_become(monkeypat
 def test_the_config_that_started_a_run_resumes_it_with_the_constants_of_its_release():
     with open_workdir(RUN) as workdir:
         saved = flatten(workdir.saved_config())
-    given = {key: value for key, value in saved.items() if key not in saved["derived"]}
+    given = {key: value for key, value in saved.items() if key not in resolve({}).derived}
     config = resolve(given)
     assert (config.data.background, config.data.skip_files) == ("auto", False)
     with open_run(config, RUN, "check") as run:

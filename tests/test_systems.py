@@ -36,5 +36,5 @@ def test_a_run_needs_neither_unix_modules_nor_the_fast_resizer(tmp_path):
     command = [sys.executable, "-c", ELSEWHERE, f"--workdir={tmp_path}/run", *flags]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "run/report.json").read_text())["examples"] == 12
+    assert json.loads((tmp_path / "run/report.json").read_text())["examples"] == 10
     assert not list((tmp_path / "run").glob(".*"))

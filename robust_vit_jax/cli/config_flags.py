@@ -6,16 +6,17 @@ from collections.abc import Iterable
 
 from robust_vit_jax.config.keys import KEYS, format_value
 from robust_vit_jax.config.parsers import boolean
+from robust_vit_jax.config.resolve import default_config
 from robust_vit_jax.errors import UserError, unknown
 
 
 def describe_keys() -> str:
     """Returns the text of --keys: each config key with its default and its meaning."""
-    lines = []
+    lines, defaults = [], default_config()
     for section, names in itertools.groupby(KEYS, lambda name: name.rpartition(".")[0]):
         lines.append(f"\n{section or 'general'} keys, with their defaults:")
         for name in names:
-            lines.append(f"  --config.{name}={format_value(name, KEYS[name].default)}")
+            lines.append(f"  --config.{name}={format_value(name, defaults[name])}")
             lines.append(textwrap.indent(textwrap.fill(KEYS[name].meaning, 72), " " * 8))
     return "\n".join(lines).lstrip()
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from robust_vit_jax.comparison.runs import Run, describe_threat, evaluate_like, most_attacked_first
 from robust_vit_jax.config.keys import KEYS, changeable_keys, format_value
-from robust_vit_jax.config.resolve import flatten
+from robust_vit_jax.config.resolve import default_config, flatten
 from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import title
@@ -55,8 +55,9 @@ def _experiment(run: Run) -> dict[str, str]:
     The seed is left out, and keys that do not affect the result are reset to their defaults.
     """
     config, changeable = run.config, changeable_keys(run.config, training=True)
+    defaults = default_config()
     values = {
-        key: KEYS[key].default if key in changeable else value
+        key: defaults[key] if key in changeable else value
         for key, value in flatten(config).items()
         if key != "seed"
     }

@@ -72,6 +72,9 @@ def derive(config: ConfigDict, key: str, function: Callable[[Any], Any]) -> None
         key: the key's dotted name.
         function: computes the value from the config. None stands for the key's default.
 
+    Returns:
+        Nothing. It changes `config`.
+
     Example:
         >>> import robust_vit_jax as rv
         >>> config = rv.default_config()

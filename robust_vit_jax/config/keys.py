@@ -93,8 +93,6 @@ def _attacks(value: Any) -> str:
 
 def format_value(key: str, value: Any) -> str:
     """Formats a key's value as it is written on the command line."""
-    if isinstance(value, Derived):
-        return value.shown
     if key in ("threat.eps", "attack.step_size"):
         return exact_length(value)
     if isinstance(value, tuple):
@@ -167,7 +165,7 @@ KEYS = {
     "model.name": Key("deit_tiny", one_of("model name", (*NETWORKS, AUTO, CUSTOM)), FIXED,
         f"Architecture: auto for that of model.pretrained, or {', '.join(NETWORKS)}."),
     "model.module": Key("", text, FIXED, "Describes a Flax module from Python. rv.train sets it."),
-    "model.patch_size": Key(Derived("4 or 0", rules.patch_size), integer(0, _SIDE), FIXED,
+    "model.patch_size": Key(Derived(rules.patch_size), integer(0, _SIDE), FIXED,
         "Side of a transformer's patches, in pixels. 0 uses that of the pretrained weights, or of "
         "model.name. The default is 4 only without such weights, for images of up to 64 pixels."),
     "model.pretrained": Key("", text, FIXED,
@@ -208,9 +206,9 @@ KEYS = {
         "Column of a CSV or parquet file that holds the labels. Empty finds it by a usual name."),
     "data.classes": Key("", text, FREE, "Order of the pretrained weights' classes: sorted "
         "(torchvision), natural (timm, and numbers), dataset, or a file with a name on each line."),
-    "data.skip_files": Key(unless_known(False, "false"), boolean, FREE,
+    "data.skip_files": Key(unless_known(False), boolean, FREE,
         "Goes on without files that have no label, and training images that cannot be read."),
-    "data.image_size": Key(unless_known(32, "32"), integer(0, _SIDE), FIXED,
+    "data.image_size": Key(unless_known(32), integer(0, _SIDE), FIXED,
         "Side of the model's input, in pixels. 0 uses that of the pretrained weights, which is "
         "the default when they are used without training."),
     "data.resize": Key("auto", one_of("resize", ("auto", "square", "crop")), FIXED,
@@ -220,7 +218,7 @@ KEYS = {
         "before its centre crop. 0 follows data.resize, whose crop takes 224 of 256 pixels."),
     "data.interpolation": Key("auto", one_of("interpolation", ("auto", "bilinear", "bicubic")),
         FIXED, "Filter for resizing: bilinear, bicubic, or auto for that of data.resize."),
-    "data.background": Key(unless_known("auto", "auto"), colour, FIXED,
+    "data.background": Key(unless_known("auto"), colour, FIXED,
         "Colour behind transparent pixels, such as #808080. auto is white, or black behind white "
         "ink. none drops the transparency. A run that starts from another's weights inherits it."),
     "data.bit_depth": Key(0, integer(0, 16), _IF_UNSET, "Number of bits that the pixels of "
@@ -231,7 +229,7 @@ KEYS = {
         "Fraction of the training images held out to choose the best checkpoint. 0 holds none."),
     "data.split_seed": Key(0, integer(), FIXED,
         "Seed of the data splits and subsets, so that they stay the same when seed changes."),
-    "data.split_by": Key(Derived("content", rules.split_by), one_of("split", _SPLITS), FIXED,
+    "data.split_by": Key(Derived(rules.split_by), one_of("split", _SPLITS), FIXED,
         "What decides the side of an image in a split: its content, or for digits its position."),
     "data.mean": Key((), several(number(0, 1)), FIXED,
         "Mean of each channel, for normalisation. Empty uses the pretrained weights', or 0.5."),
@@ -266,19 +264,20 @@ KEYS = {
 
     "threat.norm": Key("linf", one_of("norm", NORMS), TO_EVALUATE,
         f"Norm that bounds the perturbation: {', '.join(NORMS)}."),
-    "threat.eps": Key(Derived("8/255", rules.radius), number(), TO_EVALUATE,
+    "threat.eps": Key(Derived(rules.radius), number(), TO_EVALUATE,
         "Largest norm ε of a perturbation, for pixels in [0, 1]. Only linf has a default."),
     "attack.name": Key("pgd", one_of("training attack", TRAINING_ATTACKS), FIXED,
         f"Attack that makes the training examples: {', '.join(TRAINING_ATTACKS)}."),
-    "attack.steps": Key(Derived("10", rules.attack_steps), integer(1, 10_000), FIXED,
+    "attack.steps": Key(Derived(rules.attack_steps), integer(1, 10_000), FIXED,
         "Number of steps of the training attack. The default is 1 for an attack of one step."),
-    "attack.step_size": Key(Derived("ε/4", rules.step_size), number(), FIXED, "Step size α of PGD "
-        "in training. With fewer than 10 steps, the default is 2.5ε/steps, and at most 1.25ε. "
+    "attack.step_size": Key(Derived(rules.step_size), number(), FIXED, "Step size α of PGD "
+        "in training. By default it is 2.5ε/steps, but from ε/4 to 1.25ε. "
         "Under L1, the steps add up to 4ε."),
 
-    "warmup.epochs": Key(Derived("epochs/4", lambda config: config.epochs / 4), number(), FIXED,
-        "Epochs over which the rate p of ARD and PRM falls from 1 to 0. 0 turns the warm-up off."),
-    "warmup.ard": Key(Derived("true", rules.has_attention), boolean, FIXED, "Attention Random "
+    "warmup.epochs": Key(Derived(lambda config: config.epochs / 4), number(), FIXED,
+        "Epochs over which the rate p of ARD and PRM falls from 1 to 0, by default a quarter of "
+        "all. 0 turns the warm-up off."),
+    "warmup.ard": Key(Derived(rules.has_attention), boolean, FIXED, "Attention Random "
         "Dropping: the attack's gradient skips the attention of random blocks. Off for a CNN."),
     "warmup.prm": Key(True, boolean, FIXED,
         "Perturbation Random Masking: each attack step first clears random patches of δ."),
@@ -295,7 +294,7 @@ KEYS = {
 
     "optimizer.name": Key("sgd", one_of("optimizer", ("sgd", "adamw")), FIXED,
         "Optimiser: sgd, with momentum, or adamw."),
-    "optimizer.lr": Key(Derived("0.1", rules.learning_rate), number(), FIXED,
+    "optimizer.lr": Key(Derived(rules.learning_rate), number(), FIXED,
         "Peak learning rate. For AdamW, the default is 0.001, or 0.0001 from pretrained weights."),
     "optimizer.schedule": Key("drops", one_of("schedule", ("drops", "cosine", "cyclic")), FIXED,
         "Learning-rate schedule: drops (step decay), cosine, or cyclic (one triangular cycle)."),
@@ -303,9 +302,9 @@ KEYS = {
         "Epochs over which the learning rate rises. 0 means none, or half of a cyclic run."),
     "optimizer.final_lr": Key(0.0, number(), FIXED,
         "Learning rate at the end of a cosine or cyclic schedule."),
-    "optimizer.lr_drops": Key(Derived("35/40 and 38/40 of epochs", rules.lr_drops),
-        several(number()), FIXED,
-        "Epochs after each of which the drops schedule divides the learning rate by 10."),
+    "optimizer.lr_drops": Key(Derived(rules.lr_drops), several(number()), FIXED,
+        "Epochs after each of which the drops schedule divides the learning rate by 10. By "
+        "default they keep their share of the run."),
     "optimizer.momentum": Key(0.9, number(0, 1), FIXED, "Momentum of SGD, or β₁ of AdamW."),
     "optimizer.nesterov": Key(False, boolean, FIXED, "Gives SGD Nesterov momentum."),
     "optimizer.layer_decay": Key(1.0, number(0.01, 1), FIXED,
@@ -322,7 +321,7 @@ KEYS = {
         "Attacks on the test set, such as pgd20,autoattack. Empty measures natural accuracy only."),
     "eval.limit": Key(0, integer(), FREE,
         "Evaluates a random sample of this many test images. 0 evaluates all."),
-    "eval.allow_training_images": Key(unless_known(False, "false"), boolean, FREE,
+    "eval.allow_training_images": Key(unless_known(False), boolean, FREE,
         "Accepts a test set that holds images that the model was trained on, or may hold them."),
     "eval.subset": Key("", text, FREE, "A file that lists the test images, by name or by index."),
     "eval.curve": Key((), several(number()), FREE, "Values of ε at which accuracy is plotted."),

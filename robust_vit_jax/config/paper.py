@@ -14,11 +14,11 @@ from robust_vit_jax.models.preprocessing import CIFAR10, IMAGENET
 
 def _while(key: str, setting: Any, value: Any) -> Derived:
     """Returns a value that gives way to the default if `key` gets another setting."""
-    return Derived("", lambda config: value if attrgetter(key)(config) == setting else None)
+    return Derived(lambda config: value if attrgetter(key)(config) == setting else None)
 
 
 def _of_ten_epochs(*epochs: int) -> Derived:
-    return Derived("", lambda config: [config.epochs * epoch / 10 for epoch in epochs])
+    return Derived(lambda config: [config.epochs * epoch / 10 for epoch in epochs])
 
 
 _AT_224 = {
@@ -44,7 +44,7 @@ _DATASETS: dict[str, dict[str, Any]] = {
         "batch_size": 512,
         "threat.eps": _while("threat.norm", "linf", 4 / 255),
         "attack.steps": _while("attack.name", "pgd", 5),
-        "warmup.epochs": Derived("", lambda config: config.epochs / 5),
+        "warmup.epochs": Derived(lambda config: config.epochs / 5),
         "optimizer.lr_drops": _of_ten_epochs(5, 7),
     },
 }
@@ -77,7 +77,7 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "released": {"warmup.draws": "released"},
 }
 _RELEASED_IMAGENET = {
-    "attack.step_size": Derived("", lambda config: config.threat.eps / 4),
+    "attack.step_size": Derived(lambda config: config.threat.eps / 4),
     "optimizer.lr_drops": _of_ten_epochs(5, 8),
 }
 

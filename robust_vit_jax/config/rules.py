@@ -12,15 +12,14 @@ SMALL_PATCH = 4  # The paper's patches at 32×32.
 
 
 class Derived(NamedTuple):
-    """A default that is computed, and how the table of keys shows it."""
+    """A default that is computed from the config."""
 
-    shown: str
     function: Callable[[Any], Any]
 
 
-def unless_known(value: Any, shown: str) -> Derived:
+def unless_known(value: Any) -> Derived:
     """Returns a default that gives way to what a stored run or pretrained weights state."""
-    return Derived(shown, lambda config: value)
+    return Derived(lambda config: value)
 
 
 def radius(config: Any) -> float:

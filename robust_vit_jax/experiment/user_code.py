@@ -1,7 +1,7 @@
 """The code that a user passes in from Python: a Flax module, its weights and an objective."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,10 @@ from robust_vit_jax.models.custom import CUSTOM, Custom, describe_module
 from robust_vit_jax.models.naming import digest, stable_name
 from robust_vit_jax.models.network import is_kernel
 from robust_vit_jax.models.traces import module_trace, trace
-from robust_vit_jax.runs.checkpoints import Checkpoint
 from robust_vit_jax.training.objectives import UserLoss
+
+if TYPE_CHECKING:  # Importing Orbax takes seconds.
+    from robust_vit_jax.runs.checkpoints import Checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,7 @@ class UserCode:
                     "your own. Give its BatchNorm use_running_average=True, or do not freeze it."
                 )
 
-    def identify(self, model: Classifier, last: Checkpoint | None) -> dict[str, Any]:
+    def identify(self, model: Classifier, last: "Checkpoint | None") -> dict[str, Any]:
         """Returns a checkpoint's `user_code`, and refuses an objective that `last` did not have."""
         record: dict[str, Any] = {}
         if isinstance(model.network, Custom):  # Reading the checkpoint has compared this.

@@ -30,7 +30,7 @@ def classes(cats):
         ({}, {"data": {"test_examples": 200}}, "whole test set"),
         (FOLDER, {"data": {"dir": "foggy"}}, "images in the first and foggy"),
         (FOLDER | {"report": classes(50)}, {"report": classes(49)}, "class 'cat'"),
-        ({"threat__norm": "l2"}, {"data__image_size": 64}, "data.image_size"),
+        ({"threat__norm": "l2", "threat__eps": 0.5}, {"data__image_size": 64}, "data.image_size"),
     ],
 )
 def test_a_mix_is_refused(make_run, refusal, both, second, difference):
@@ -44,7 +44,10 @@ def test_a_mix_is_refused(make_run, refusal, both, second, difference):
     ("both", "second"),
     [
         ({}, {"threat__eps": 0.03137255}),
-        ({}, {"threat__eps": 0.1, "report": {"threat": {"norm": "linf", "eps": 8 / 255}}}),
+        (
+            {"attack__step_size": "2/255"},
+            {"threat__eps": 0.1, "report": {"threat": {"norm": "linf", "eps": 8 / 255}}},
+        ),
         ({}, {"threat__eps": 0.1, "accuracy": {"natural": 90}}),
         ({"accuracy": {"natural": 90, "autoattack": 40}}, {"attack__step_size": 0.001}),
         ({"data__name": "cifar10"}, {"data__dir": "/elsewhere"}),

@@ -22,8 +22,9 @@ def test_arrays_train_what_the_same_images_in_a_folder_do(tmp_path):
     settings = {"epochs": 2, "method": "natural", "data__holdout": 0, "eval__attacks": ""}
     config = short_config(**settings, data__name="folder", data__dir=tmp_path / "images")
     expected = rv.train(config, tmp_path / "folder")
-    report = rv.train(short_config(**settings), tmp_path / "run", images=PIXELS / 255, labels=names)
-    assert (report["examples"], report["per_class"]) == (8, expected["per_class"])
+    arrays = short_config(**settings, data__name="arrays")
+    report = rv.train(arrays, tmp_path / "run", images=PIXELS / 255, labels=names)
+    assert report["per_class"] == expected["per_class"]
     models = rv.load(tmp_path / "run"), rv.load(tmp_path / "folder")
     jax.tree.map(np.testing.assert_array_equal, *models)
 

@@ -128,7 +128,8 @@ def test_a_step_that_does_not_suit_the_radius_gets_a_warning(step, words):
     ("keys", "step"),
     [
         ({}, 2 / 255),
-        ({"threat.eps": "4/255"}, 2 / 255),
+        ({"threat.eps": "4/255"}, 1 / 255),
+        ({"threat.eps": "4/255", "attack.steps": 5}, 2 / 255),
         ({"threat.eps": "0.5/255"}, 0.125 / 255),
         ({"threat.eps": 0.3}, 0.075),
         ({"threat.norm": "l2", "threat.eps": 0.5}, 0.125),

@@ -73,6 +73,7 @@ for folder in sys.argv[1:]:
 
 def config_for(family, **changes):
     quick = {"epochs": 2, "data__holdout": 0, "attack__steps": 1, "eval__attacks": ""}
+    quick["attack__step_size"] = 0.1
     return short_config(**{**quick, "data__mean": 0.3, **RUNS[family], **changes})
 
 
@@ -148,7 +149,10 @@ def test_the_wrapper_sets_a_smaller_epsilon_than_timm_can_be_told(tmp_path):
 @pytest.mark.parametrize("kind", ["legacy", "swin_padded", "wide_cifar"])
 def test_an_export_is_pretrained_weights_too(tmp_path, kind):
     model = oracles.imported(oracles.timm_model(kind), tmp_path, kind)
-    model = model.replace(class_names=tuple("a`\n|é"), preprocessing=Preprocessing("shorter_side"))
+    model = model.replace(
+        class_names=tuple("a`\n|é"),
+        preprocessing=Preprocessing("shorter_side", background="#808080"),
+    )
     name, sizes = SMALL[kind]
     body = {n: sizes.get(n) for n in ("width", "depth", "heads", "mlp_ratio", "stages")}
     again = rv.create_model(name, pretrained=rv.export(model, tmp_path / "out"), **body)

@@ -27,6 +27,7 @@ EVERYTHING = {
     "data__erase_prob": 0.2,
     "attack__name": "apgd",
     "attack__steps": 2,
+    "attack__step_size": 0.05,
     "warmup__eps_epochs": 3.5,
     "awp__gamma": 0.005,
     "optimizer__name": "adamw",

@@ -223,8 +223,8 @@ def test_a_folder_run_follows_its_images_when_they_move_and_notices_when_they_ch
     moved = images.rename(tmp_path / "moved")
     assert rv.train(config(moved), workdir)["accuracy"] == report["accuracy"]
     (moved / "0 dark/0.png").unlink()
-    with pytest.raises(rv.UserError, match="may hold training images"):
-        evaluate_run(config(moved), workdir)
+    write_classes(tmp_path / "more", {"0 dark": 3}).joinpath("0 dark").rename(moved / "0 dark/new")
+    assert evaluate_run(config(moved), workdir)["examples"] >= report["examples"] + 2
     (moved / "0 dark").rename(moved / "zebra")
     with pytest.raises(rv.UserError, match="other images"):
         rv.train(config(moved), workdir)

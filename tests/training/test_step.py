@@ -59,7 +59,7 @@ def test_with_every_block_skipped_the_attack_stays_at_its_start(norm):
     start = START / 100
     draws = draws_of(start, np.ones((3, 3), bool), None)
     np.testing.assert_array_equal(
-        attack(MODEL, X, Y, settings_for(threat__norm=norm), draws), start
+        attack(MODEL, X, Y, settings_for(threat__norm=norm, threat__eps=0.1), draws), start
     )
 
 
@@ -77,7 +77,7 @@ def test_ard_leaves_the_training_gradient_alone():
     slow_except([("at", "linf")], [("at", "linf"), ("trades", "linf"), ("at", "l2")]),
 )
 def test_delta_stays_in_the_ball_and_the_box(method, norm):
-    base, x = settings_for(method=method, threat__norm=norm), random_batch()[0]
+    base, x = settings_for(method=method, threat__norm=norm, threat__eps=0.1), random_batch()[0]
     drawn_attack = jax.jit(
         lambda r, at: step.attack(MODEL, x, Y, r, random_samples(r, at, x.shape, 3))
     )

@@ -67,7 +67,7 @@ def test_shards_and_a_nested_processor_are_downloaded(hub, monkeypatch, pickled)
 
 
 def test_an_export_without_its_training_images_loads_in_silence(hub, monkeypatch, capsys):
-    rv.export(model := tiny_model(), hub)
+    rv.export(model := tiny_model(num_classes=11), hub)  # Other tests give the usual one a past.
     for offline in (False, True):
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
         assert rv.create_model("auto", pretrained="some/model").network == model.network
