@@ -81,13 +81,12 @@ def keys_page() -> str:
         "\nThe last column says whether the key may change in an existing "
         "[work directory](workdir.md).",
     ]
+    defaults = rv.default_config()
     for section, names in itertools.groupby(KEYS, lambda name: name.rpartition(".")[0]):
         rows = ["| Key | Default | Meaning | May change |", "|---|---|---|---|"]
         for name in names:
             key = KEYS[name]
-            default = (
-                f"`{text}`" if (text := format_value(name, rv.default_config()[name])) else "empty"
-            )
+            default = f"`{text}`" if (text := format_value(name, defaults[name])) else "empty"
             rows.append(f"| `{name}` | {default} | {key.meaning} | {key.change.description} |")
         parts += [f"## `{section}.*`" if section else "## General", "\n".join(rows)]
     return "\n\n".join(parts) + "\n"

@@ -45,9 +45,12 @@ def depends_on_batch(victim: Victim, image: np.ndarray) -> bool:
     return any(_differ(first, other) for other in others)
 
 
-def check_independent(victim: Victim, images: np.ndarray) -> None:
-    """Refuses a model that mixes the images of a batch, since the attacks regroup them."""
-    if not is_randomized(victim, images) and depends_on_batch(victim, images[0]):
+def check_independent(victim: Victim, image: np.ndarray) -> None:
+    """Refuses a model that mixes the images of a batch, since the attacks regroup them.
+
+    The model must not be randomised.
+    """
+    if depends_on_batch(victim, image):
         raise UserError(BATCH_DEPENDENT)
 
 

@@ -64,8 +64,8 @@ def run_in_pool(
         proposals, broken = attack_one_batch(stages_if(victim.takes_key), context)
         return jnp.asarray(where(broken, proposals, context.jobs.images)) if restore else proposals
 
-    gradient_masking.check_independent(victim, images)
-    randomized = gradient_masking.is_randomized(victim, images)
+    if not (randomized := gradient_masking.is_randomized(victim, images)):
+        gradient_masking.check_independent(victim, images[0])
     stages, mesh = stages_if(randomized), mesh_for(victim)
     pool = Pool(
         victim, threat, key, mesh, wanted_size(victim, mesh, batch_size, images.shape), goal

@@ -9,6 +9,7 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.text import verbatim
 
 ARRAYS = "arrays"  # The `data.name` of images that are given in Python.
+USER_DATASETS = ("folder", ARRAYS)
 TEST_FOLDERS = ("test", "val", "valid", "validation")  # The first that exists is the test split.
 Example = tuple[np.ndarray, int]  # The pixels, as uint8[height, width, 1 or 3], and the label.
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from robust_vit_jax.attacks.capacity import mesh_for
-from robust_vit_jax.attacks.gradient_masking import check_independent
+from robust_vit_jax.attacks.gradient_masking import check_independent, is_randomized
 from robust_vit_jax.attacks.inputs import (
     Model,
     Problem,
@@ -122,8 +122,8 @@ def evaluate(
     if radii and not parse_attacks(curve_attacks):
         raise UserError("curve has no attack to run. Name one in curve_attacks, such as pgd20.")
     with module_errors():
-        if not isinstance(model, Classifier):
-            check_independent(problem.victim, x)
+        if not (isinstance(model, Classifier) or is_randomized(problem.victim, x)):
+            check_independent(problem.victim, x[0])
     if isinstance(model, TorchModel):
         model = model.in_float32(x.shape[1:])
     if isinstance(source, TorchModel):

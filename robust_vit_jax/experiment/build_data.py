@@ -17,7 +17,7 @@ from robust_vit_jax.config.derived import (
     steps_per_epoch,
 )
 from robust_vit_jax.config.resolve import flatten
-from robust_vit_jax.data.dataset import ARRAYS, Dataset, Split
+from robust_vit_jax.data.dataset import USER_DATASETS, Dataset, Split
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.data.loader import Batches, UnreadableLog, count_workers, training_batches
@@ -197,7 +197,7 @@ def _hold_out(dataset: Dataset, config: ConfigDict, training: bool) -> tuple[Spl
     available = dataset.train.limit(data.train_limit, data.split_seed)
     count = held_out_count(config, len(available))
     # A published training set is not read for this: it may have a million images.
-    users_own = data.name in ("folder", ARRAYS) or dataset.sampled_test
+    users_own = data.name in USER_DATASETS or dataset.sampled_test
     if training and count and users_own and data.split_by == "content":
         return hold_out_by_content(available, count, data.split_seed)
     return available.divide(count, data.split_seed)[::-1]

@@ -25,9 +25,8 @@ from robust_vit_jax.models.classifier import (
 from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
 from robust_vit_jax.models.family import Pretrained, Untold
 from robust_vit_jax.models.network import Transformer
-from robust_vit_jax.models.preprocessing import Preprocessing
+from robust_vit_jax.models.preprocessing import Colours, Preprocessing
 from robust_vit_jax.models.provenance import Provenance, remember
-from robust_vit_jax.runs.inheritance import inherited_colours
 from robust_vit_jax.runs.workdir import is_workdir
 from robust_vit_jax.runtime.console import warn
 from robust_vit_jax.weights.fit import Changes
@@ -130,8 +129,6 @@ def create_model(
     request = Request(name, sizes, mean, std, new_head)
     model, provenance, _ = _requested_model(request, pretrained, key)
     warn(provenance.departures)
-    colours = inherited_colours(os.fspath(pretrained))
-    model = model.replace(preprocessing=model.preprocessing.with_colours(colours))
     return remember(model, provenance).with_precision(precision)
 
 
@@ -146,6 +143,7 @@ def _requested_model(
         network = make_network(name, **given)
         weights = initial_variables(network, key)
         model = make_classifier(name, network, weights, request.mean, request.std)
+        model = model.replace(preprocessing=Preprocessing().with_colours(Colours()))
         return model, Provenance(), Changes()
     if name != AUTO:  # A mistake in these should not wait for a download.
         make_network(name, **{size: given[size] for size in given.keys() - set(FITTED)})

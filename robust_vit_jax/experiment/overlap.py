@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from robust_vit_jax.data.dataset import ARRAYS, Split
+from robust_vit_jax.data.dataset import USER_DATASETS, Split
 from robust_vit_jax.data.loader import UNREADABLE_SHARE, too_many_unreadable
 from robust_vit_jax.data.survey import Survey, survey
 from robust_vit_jax.errors import UserError
@@ -21,7 +21,6 @@ from robust_vit_jax.runs.run import Run
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.hosts import on_each, on_leader, process_share
 
-_USER_DATASETS = ("folder", ARRAYS)
 _PERMISSION = "eval.allow_training_images"
 _ALLOW = f"{_PERMISSION}=true"
 _RECORD_REBUILT = (
@@ -123,7 +122,7 @@ def choose_test_set(run: Run, selected: SelectedModel, data: RunData) -> Tested:
     sampled, recorded = data.dataset.sampled_test, _has_record(provenance)
     # Only the user's images can overlap, since a published dataset keeps its splits apart.
     at_risk = stored and (
-        sampled or stored["extra_fingerprint"] or config.data.name in _USER_DATASETS
+        sampled or stored["extra_fingerprint"] or config.data.name in USER_DATASETS
     )
     same = None
     if at_risk and (sampled or not recorded):
@@ -201,7 +200,7 @@ def _counted(config: ConfigDict, data: RunData, known: np.ndarray) -> tuple[str,
     if not len(known):
         return ()
     count, tested = len(known), len(data.test)
-    published = config.data.name not in _USER_DATASETS
+    published = config.data.name not in USER_DATASETS
     few = is_a_handful(count, tested, len(data.dataset.test), published)
     example, accepted = (
         data.test.display_name(int(known[0])),

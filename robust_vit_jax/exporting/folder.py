@@ -1,6 +1,5 @@
 """Writes a model as timm's state dict and config.json, with its model card and PyTorch module."""
 
-import io
 import os
 from importlib import resources
 from pathlib import Path
@@ -16,9 +15,9 @@ from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.classifier import Classifier, variables
 from robust_vit_jax.models.family import Tensors
 from robust_vit_jax.models.network import Transformer
-from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance
+from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance, write_training_images
 from robust_vit_jax.runtime.console import log
-from robust_vit_jax.storage.files import to_json, write_atomically
+from robust_vit_jax.storage.files import to_json
 from robust_vit_jax.storage.replacing import replacing_files
 from robust_vit_jax.weights.formats import EXPORT_METADATA
 from robust_vit_jax.weights.names import to_timm
@@ -76,10 +75,8 @@ def write_export(
 
 
 def _keep_privately(digests: np.ndarray, file: Path) -> None:
-    np.save(contents := io.BytesIO(), digests)
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(file, contents.getvalue())
+        write_training_images(file, digests)
     except OSError as error:
         log.info("Only the work directory keeps the record of the training images: %s.", error)
 

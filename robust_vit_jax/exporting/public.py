@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.weights import hub
+from robust_vit_jax.weights.read import hub_name
 
 # The values of these keys are chosen from this package's own words.
 _KEYS_OF_WORDS = {
@@ -54,8 +55,7 @@ def public_weights(source: str) -> str | None:
     A path such as runs/first looks like a name, and may have moved since. So only the Hub's cache
     shows that it was one.
     """
-    name = re.sub(r"^hf[-_]hub:", "", source)
-    if os.path.lexists(source) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+    if os.path.lexists(source) or not (name := hub_name(source)):
         return None
     return (
         name if isinstance(huggingface_hub.try_to_load_from_cache(name, hub.CONFIG), str) else None

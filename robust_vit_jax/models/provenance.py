@@ -1,6 +1,7 @@
 """Records where a model's weights come from, as far as that affects its evaluation."""
 
 import hashlib
+import io
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.naming import digest
+from robust_vit_jax.storage.files import write_atomically
 
 TRAINING_IMAGES = "training_images.npy"
 _WITHHELD = (
@@ -105,6 +107,12 @@ def image_digest(pixels: np.ndarray) -> int:
     total = hashlib.sha256(repr(pixels.shape).encode())
     total.update(np.ascontiguousarray(pixels).data)
     return int.from_bytes(total.digest()[:8])
+
+
+def write_training_images(file: Path, digests: np.ndarray) -> None:
+    np.save(contents := io.BytesIO(), digests)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, contents.getvalue())
 
 
 def read_training_images(file: Path) -> np.ndarray | None:

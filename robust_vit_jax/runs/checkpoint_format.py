@@ -32,6 +32,7 @@ def upgrade(stored: Mapping[str, Any], step: int, name: str) -> dict[str, Any]:
         "extra_fingerprint": None,
         "precisions": ["not recorded"],
         "training_images": None,
+        "user_code": {},
         "steps_per_epoch": step / max(stored["epoch"], 1),  # This is exact at the end of an epoch.
         **stored,
         "config": config,

@@ -57,7 +57,7 @@ class Checkpoint:
     @property
     def user_code(self) -> dict[str, Any]:
         """What identifies the user's `module` and `objective`, if that was recorded."""
-        return dict(self.metadata.get("user_code", {}))
+        return dict(self.metadata["user_code"])
 
     def read_model(self, module: Any = None) -> Classifier:
         """Reads the model. `module` is the user's Flax module, if the run has one."""

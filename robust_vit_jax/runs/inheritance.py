@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from robust_vit_jax.models.preprocessing import Colours, stated_colours
+from robust_vit_jax.models.preprocessing import stated_colours
 from robust_vit_jax.runs.workdir import is_workdir, open_workdir
 from robust_vit_jax.weights.read import EXPORT_SECTION, read_config
 
@@ -25,9 +25,3 @@ def inherited_settings(source: str) -> dict[str, Any]:
         return {}
     colours = stated_colours(stated.get("background", ""), stated.get("bit_depth", 16))
     return vars(colours) | splitting
-
-
-def inherited_colours(source: str) -> Colours:
-    """Returns how a model from those weights, if any, reads transparent and 16-bit images."""
-    settings = inherited_settings(source) if source else {}
-    return Colours(**{name: settings[name] for name in settings.keys() & vars(Colours())})

@@ -19,6 +19,7 @@ from robust_vit_jax.config.keys import PERMISSIONS, changeable_keys, format_valu
 from robust_vit_jax.config.resolve import flatten, parse
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.journal import check_none_unfinished
+from robust_vit_jax.models.provenance import TRAINING_IMAGES, write_training_images
 from robust_vit_jax.runs.checkpoint_paths import check_can_save
 from robust_vit_jax.runs.checkpoints import Checkpoint, CheckpointWriter, Restored, restore
 from robust_vit_jax.runs.inheritance import inherited_settings
@@ -83,7 +84,7 @@ class Run:
         self.saved = self.config
 
     def save_training_images(self, digests: np.ndarray) -> None:
-        on_leader(lambda: self.folder.write_training_images(digests))
+        on_leader(lambda: write_training_images(self.folder / TRAINING_IMAGES, digests))
 
     def save_export(self, write: Callable[[Path], Path]) -> Path:
         """Calls `write` with the folder of the run's export, and returns its result."""

@@ -4,13 +4,11 @@ docs/workdir.md describes the files. Evaluation and export name the files within
 """
 
 import contextlib
-import io
 import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from etils import epath
@@ -96,10 +94,6 @@ class Workdir(files.Folder):
     def training_images(self) -> np.ndarray | None:
         """Returns the digests of the images that the run was trained on, if they are on record."""
         return read_training_images(self / TRAINING_IMAGES)
-
-    def write_training_images(self, digests: Any) -> None:
-        np.save(contents := io.BytesIO(), digests)
-        self.write(TRAINING_IMAGES, contents.getvalue())
 
     @property
     def checkpoint_folder(self) -> epath.Path:

@@ -11,7 +11,14 @@ from robust_vit_jax.models.catalog import AUTO, FAMILIES
 from robust_vit_jax.models.classifier import Classifier, make_classifier, per_channel
 from robust_vit_jax.models.family import Pretrained, Sizes, Untold, unsupported
 from robust_vit_jax.models.network import Network, Transformer
-from robust_vit_jax.models.preprocessing import HALVES, IMAGENET, Normalization, Preprocessing
+from robust_vit_jax.models.preprocessing import (
+    HALVES,
+    IMAGENET,
+    Colours,
+    Normalization,
+    Preprocessing,
+    stated_colours,
+)
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.architecture import family_of, trained_fields
@@ -19,6 +26,7 @@ from robust_vit_jax.weights.fit import Changes, fit_weights
 from robust_vit_jax.weights.inputs import Inputs, trained_inputs
 from robust_vit_jax.weights.matching import matching_network
 from robust_vit_jax.weights.questions import NORMALIZATION, questions
+from robust_vit_jax.weights.read import EXPORT_SECTION
 
 _Rows = Sequence[int | None]
 _FEWEST_PATCHES = 4  # Along one side.
@@ -111,7 +119,7 @@ def pretrained_model(
     for field, values in zip(("mean", "std"), normalization, strict=True):
         if getattr(request, field) is None:
             model = model.replace(**{field: per_channel(field, values, network.channels)})
-    model = model.replace(preprocessing=_preprocessing(inputs, network))
+    model = model.replace(preprocessing=_preprocessing(weights, inputs, network))
     has_names = len(inputs.class_names) == known.fields.get("num_classes")
     if keeps_names := has_names and len(copied) == len(rows):
         model = model.replace(class_names=tuple(inputs.class_names[row] for row in copied))
@@ -223,13 +231,14 @@ def _normalization(
     return HALVES
 
 
-def _preprocessing(inputs: Inputs, network: Network) -> Preprocessing:
+def _preprocessing(weights: Pretrained, inputs: Inputs, network: Network) -> Preprocessing:
     """Returns the weights' own preprocessing, or at another size just how they read colours."""
     own = inputs.preprocessing or Preprocessing()
-    if inputs.image_size == network.image_size:
-        return own
+    is_ours = EXPORT_SECTION in weights.config
+    colours = stated_colours(own.background, own.bit_depth) if is_ours else Colours()
     # A crop that suits large photos would spoil the 32×32 images that such weights get fitted to.
-    return Preprocessing(background=own.background, bit_depth=own.bit_depth)
+    resizing = own if inputs.image_size == network.image_size else Preprocessing()
+    return resizing.with_colours(colours)
 
 
 def _obstacle(known: _Known, network: Network) -> str:

@@ -62,7 +62,7 @@ def read_pretrained(source: str) -> Pretrained:
 def read_config(source: str) -> dict[str, Any]:
     """Returns the config.json of a checkpoint, if it has one, without downloading the weights."""
     with explain_read_errors("the weights", "Check that path."):
-        if name := _hub_name(source):
+        if name := hub_name(source):
             file = hub.fetch(name, hub.CONFIG)
             return read_json(file) if file else {}
         file = _locate(_without_entry(source)[0])
@@ -149,7 +149,7 @@ def _locate(source: str) -> Path:
     if path.exists():
         is_shard = re.search(r"-\d{5}-of-\d{5}\.", path.name)
         return _in_folder(path.parent) if is_shard else path
-    if name := _hub_name(source):
+    if name := hub_name(source):
         return hub.download(name)
     raise UserError(
         f"The pretrained weights {source} do not exist. Give a file, a folder, or a Hugging Face "
@@ -157,7 +157,7 @@ def _locate(source: str) -> Path:
     )
 
 
-def _hub_name(source: str) -> str:
+def hub_name(source: str) -> str:
     """Returns the name on the Hub that the source stands for, or nothing if it is a path."""
     name = re.sub(r"^hf[-_]hub:", "", source)
     is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_SUFFIXES)
