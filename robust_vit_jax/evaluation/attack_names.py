@@ -13,6 +13,7 @@ from robust_vit_jax.text import printable, verbatim_cell
 
 DEFAULT_ATTACKS = ("pgd20", "autoattack_adaptive")
 DEFAULT_CURVE_ATTACKS = ("autoattack_adaptive",)
+RADIUS_SEARCH = "radius"
 ENSEMBLES = {f"autoattack_{version}".removesuffix("_standard"): version for version in VERSIONS}
 _LOSSES = {"pgd": "cross_entropy", "cw": "margin"}
 _PGD_OR_CW = re.compile(r"(pgd|cw)([1-9]\d{0,5})")

@@ -14,7 +14,7 @@ import numpy as np
 
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.attacks.pytorch import TorchModel
-from robust_vit_jax.evaluation import failures, figures
+from robust_vit_jax.evaluation import failures, figures, image_rows
 from robust_vit_jax.evaluation.evaluator import PICTURED, Evaluator
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.journal import Journal, open_journal, stage_key
@@ -42,6 +42,7 @@ _FAILURES_IN_A_REPORT = 20
 _OUTPUTS = {
     **{figure: f".{figure}" for figure in CAPTIONS},
     FAILURES: ".csv",
+    image_rows.IMAGES: ".images.csv",
     _ADVERSARIAL: ".npz",
     REPORT_MARKDOWN: ".md",
     REPORT_JSON: ".json",
@@ -115,6 +116,10 @@ def _write(
             failed = failures.failures(results, examples.name_of, examples.class_names)
             # Without the byte-order mark, Excel would not read the names as UTF-8.
             (new / FAILURES).write_bytes(failures.to_csv(failed).encode("utf-8-sig"))
+        name_of = examples.name_of or (lambda position: str(examples.indices[position]))
+        (new / image_rows.IMAGES).write_bytes(
+            image_rows.to_csv(results, name_of, examples.class_names)
+        )
         shown = [name for name in CAPTIONS if (new / name).exists()]
         (new / REPORT_MARKDOWN).write_bytes(to_markdown(report, shown).encode())
         (new / REPORT_JSON).write_bytes(to_json(report).encode())

@@ -1,14 +1,29 @@
 """The results of an evaluation for each image, from which the report is computed."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
 from robust_vit_jax.attacks.repair import Repair
 from robust_vit_jax.attacks.verdicts import Clean, Outcome
+from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH
 from robust_vit_jax.threat import Threat
 
 Runs = dict[str, list[Outcome]]  # For each attack, this holds the outcome of each of its stages.
+
+
+class Breaks(NamedTuple):
+    """The nearest verified adversarial example of each image, under the evaluation's own norm.
+
+    Attributes:
+        radii: its distance. That is 0 if the clean image is misclassified, and infinite if no
+            attack broke it. An image is in the worst case at ε exactly if this is above ε.
+        classes: the class that the model takes it for, or −1 if that is unknown.
+    """
+
+    radii: np.ndarray
+    classes: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +84,17 @@ class Results:
         """Returns whether each image survived every attack that stayed `within` the threat."""
         survived = [stages[-1].robust for _, _, stages in self.within(threat)]
         return np.asarray(np.logical_and.reduce([self.clean.correct, *survived]))
+
+    @property
+    def searched(self) -> bool:
+        """Whether an attack looked for the smallest radius at which each image breaks."""
+        return RADIUS_SEARCH in self.outcomes
+
+    def breaks(self) -> Breaks:
+        radii = np.where(self.clean.correct, np.inf, 0)
+        for radius, _, stages in self.within(Threat(self.threat.norm, np.inf)):
+            radii = np.where(stages[-1].robust, radii, np.minimum(radii, radius))
+        return Breaks(radii, np.full(len(radii), -1))
 
     def _by_threat(self) -> list[tuple[Threat, Runs]]:
         curve = [(Threat(self.threat.norm, radius), runs) for radius, runs in self.curve.items()]
