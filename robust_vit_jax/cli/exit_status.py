@@ -15,12 +15,20 @@ from robust_vit_jax.runtime.console import show
 from robust_vit_jax.runtime.hosts import is_leader
 
 
+class Unmet(Exception):
+    """A figure is below what was required. Its arguments are the results and the shortfalls."""
+
+
 def run_program(work: Callable[[], str]) -> int:
     """Prints what `work` returns, or the message of its error. Returns the exit status."""
     silence_libraries()
     before = signal.signal(signal.SIGTERM, signals.stop)
     try:
         result = work()
+    except Unmet as unmet:
+        for text, stream in zip(unmet.args, (sys.stdout, sys.stderr), strict=True):
+            show(text, stream)
+        return 3
     except (Exception, KeyboardInterrupt, signals.Terminated) as error:
         status, message = _explain(error)
         show(message, sys.stderr)

@@ -36,8 +36,10 @@ class FlagParser(argparse.ArgumentParser):
 def _parser() -> FlagParser:
     parser = FlagParser(
         "robust-vit",
-        "%(prog)s --config=FILE [--mode=MODE] [--config.KEY=VALUE ...]",
-        "Adversarial training and robustness evaluation for Vision Transformers.",
+        "%(prog)s --config=FILE [--mode=MODE] [--config.KEY=VALUE ...]\n"
+        "       %(prog)s audit MODEL IMAGES",
+        "Adversarial training and robustness evaluation for Vision Transformers.\n"
+        "To test a model of your own, see %(prog)s audit --help.",
         "\n".join(["modes:", *(f"  {mode:<8} {meaning}" for mode, meaning in _MODES.items())]),
     )
     flag = parser.add_argument

@@ -3,19 +3,17 @@
 import argparse
 import os
 import shlex
-import textwrap
 
 from ml_collections import ConfigDict
 
 from robust_vit_jax.cli.cluster import start_jax
 from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.cli.results import describe_results
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.config.keys import PERMISSIONS, parse_value
 from robust_vit_jax.config.own_code import EVALUATION_KEYS, TRAINING_KEYS, references_in
 from robust_vit_jax.config.resolve import default_workdir, load_config, resolve
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.markdown import accuracy_table, describe_checkpoint
-from robust_vit_jax.evaluation.report import REPORT_MARKDOWN
 from robust_vit_jax.planning.gpus import GPUS
 from robust_vit_jax.runs.workdir import EXPORT, open_workdir
 from robust_vit_jax.runtime.accelerator import keep_to_the_cpu
@@ -61,12 +59,7 @@ def run_mode(flags: argparse.Namespace) -> str:
         from robust_vit_jax.experiment.train import train_run
 
         report = train_run(config, workdir)
-    return (
-        f"\nAccuracy (%) on {report['examples']:,} test images\n\n{accuracy_table(report)}\n\n"
-        f"{textwrap.fill(report['verdict'], 100)}\n\n"
-        f"Checkpoint: {describe_checkpoint(report['checkpoint'])}\n"
-        f"Report: {os.path.join(workdir, REPORT_MARKDOWN)}"
-    )
+    return describe_results(report, workdir)
 
 
 def _config_and_workdir(flags: argparse.Namespace) -> tuple[ConfigDict, str]:
@@ -91,12 +84,12 @@ def _check_code_is_named(saved: ConfigDict, flags: argparse.Namespace) -> None:
     if flags.mode in ("train", "check", "eval"):
         has_curve = parse_value("eval.curve", flags.overrides.get("eval.curve", saved.eval.curve))
         keys += EVALUATION_KEYS if has_curve else EVALUATION_KEYS[:1]
+    keys += ["model.pretrained"] if flags.mode == "eval" else []
     unnamed = [key for key in keys if key not in flags.overrides and references_in(key, saved[key])]
     if unnamed:
         words = printable(shlex.join(f"--config.{key}={saved[key]}" for key in unnamed))
-        other = (
-            "" if set(unnamed) & set(TRAINING_KEYS) else "To do without it, name other attacks. "
-        )
+        optional = set(unnamed) <= set(EVALUATION_KEYS)
+        other = "To do without it, name other attacks. " if optional else ""
         raise UserError(
             f"The config in {flags.workdir} names Python code, which runs only if your command "
             f"names it too. {other}If you trust it, add: {words}"

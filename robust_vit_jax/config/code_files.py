@@ -26,6 +26,10 @@ class Reference(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}:{self.name}"
 
+    @property
+    def path(self) -> Path:
+        return Path(self.file).expanduser().absolute()
+
 
 def as_reference(text: str) -> Reference | None:
     """Parses `FILE.py:NAME` without opening the file. It returns None for any other text."""
@@ -41,14 +45,14 @@ def load_functions(references: Iterable[Reference]) -> dict[Reference, Callable[
     files: dict[Path, dict[str, Any]] = {}
     functions = {}
     for reference in references:
-        file, shown = Path(reference.file).expanduser().absolute(), printable(reference.file)
+        file, shown = reference.path, printable(reference.file)
         if not os.path.isfile(file):
             raise UserError(
                 f"There is no file {shown} to take {reference.name} from. Give its whole path, or "
                 f"its path from {Path.cwd()}."
             )
         if file not in files:
-            with explain_errors_in(file, shown, "Correct that file."), _importing_from(file.parent):
+            with running(reference):
                 files[file] = runpy.run_path(str(file))
         if reference.name not in (names := files[file]):
             known = [name for name, value in names.items() if callable(value) and name[0] != "_"]
@@ -76,10 +80,15 @@ def explain_errors_in(file: Path, name: str, cure: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Lets a file import the modules beside it, which never hide an installed package."""
-    sys.path.append(str(folder))
+def running(reference: Reference) -> Iterator[None]:
+    """Explains errors in a file's code, which may import the modules beside it.
+
+    Those never hide an installed package.
+    """
+    file = reference.path
+    sys.path.append(str(file.parent))
     try:
-        yield
+        with explain_errors_in(file, printable(reference.file), "Correct that file."):
+            yield
     finally:
-        sys.path.remove(str(folder))
+        sys.path.remove(str(file.parent))

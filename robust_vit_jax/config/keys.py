@@ -189,7 +189,10 @@ KEYS = {
         "model.name. The default is 4 only without such weights, for images of up to 64 pixels."),
     "model.pretrained": Key("", text, FIXED,
         "Pretrained weights: a Hugging Face Hub name, a folder, a work directory, or a file. "
-        "FILE:ENTRY chooses among several networks in it."),
+        "FILE:ENTRY chooses among several networks in it. An evaluation also takes any timm or "
+        "transformers classifier, FILE.onnx, and FILE.py:FUNCTION, which returns a model."),
+    "model.architecture": Key("", _name, FIXED, "To evaluate a bare file of weights that none of "
+        "our networks takes: timm:NAME or torchvision:NAME."),
     "model.new_head": Key(False, boolean, FIXED,
         "Replaces the pretrained weights' head even for the classes that it has."),
     "model.enlarged_size": Key(0, integer(0, _SIDE), FIXED, "Side to which the model enlarges its "

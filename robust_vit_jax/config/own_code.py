@@ -1,4 +1,4 @@
-"""The keys whose values may name a user's own loss or attack."""
+"""The keys whose values may name a user's own loss, attack or model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ EVALUATION_KEYS = ("eval.attacks", "eval.curve_attacks")
 
 def references_in(key: str, value: Any) -> list[Reference]:
     """Returns the functions in files that a key's parsed value names."""
-    if key not in (*TRAINING_KEYS, *EVALUATION_KEYS):
+    if key not in (*TRAINING_KEYS, *EVALUATION_KEYS, "model.pretrained"):
         return []
     entries = value.split(",") if key in EVALUATION_KEYS else [value]
     return list(filter(None, map(as_reference, entries)))

@@ -29,6 +29,7 @@ _BEFORE_THE_KEY_EXISTED = {
     "remat": False,
     "shard_parameters": False,
     "model.module": "",
+    "model.architecture": "",
     "model.new_head": False,
     "model.enlarged_size": 0,
     "model.stages": (),

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from robust_vit_jax.attacks.callbacks import module_errors
+from robust_vit_jax.attacks.gradient_masking import check_independent, is_randomized
 from robust_vit_jax.attacks.inputs import Model, as_victim, examined
 from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.attacks.pytorch import TorchModel
@@ -29,6 +31,14 @@ def chosen_precision(precision: str, model: Model | None, mesh: Mesh) -> str:
     if isinstance(model, TorchModel):
         return "bfloat16" if model.has_tensor_cores else "float32"
     return "float32" if platform_of(mesh) == "cpu" else fastest_precision()
+
+
+def checked_model(model: Model, victim: Victim, images: np.ndarray) -> Model:
+    """Refuses a user's model that mixes the images of a batch, and widens a 16-bit module."""
+    with module_errors():
+        if not (isinstance(model, Classifier) or is_randomized(victim, images)):
+            check_independent(victim, images[0])
+    return model.in_float32(images.shape[1:]) if isinstance(model, TorchModel) else model
 
 
 def exact_victim(model: Model, images: np.ndarray) -> Victim:

@@ -9,13 +9,16 @@ import jax
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.checks import check_config
+from robust_vit_jax.config.code_files import as_reference
 from robust_vit_jax.config.derived import configured_colours, model_sizes
 from robust_vit_jax.config.rules import SMALL_PATCH
 from robust_vit_jax.data.dataset import Dataset
-from robust_vit_jax.data.labels import ORDERS, find_classes, read_class_names
+from robust_vit_jax.data.labels import ORDERS, read_class_names
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.build_preprocessing import build_preprocessing
+from robust_vit_jax.experiment.head_rows import head_rows
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
+from robust_vit_jax.external.opening import is_onnx
 from robust_vit_jax.models.catalog import AUTO, make_network
 from robust_vit_jax.models.classifier import (
     Classifier,
@@ -23,12 +26,13 @@ from robust_vit_jax.models.classifier import (
     make_classifier,
 )
 from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
-from robust_vit_jax.models.family import Pretrained, Untold
+from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.models.preprocessing import Colours, Preprocessing
 from robust_vit_jax.models.provenance import Provenance, remember
 from robust_vit_jax.runs.workdir import is_workdir
 from robust_vit_jax.runtime.console import warn
+from robust_vit_jax.text import printable
 from robust_vit_jax.weights.fit import Changes
 from robust_vit_jax.weights.matching import FITTED
 from robust_vit_jax.weights.pretrained import Request, pretrained_model
@@ -166,6 +170,11 @@ def configured_model(
     For `training`, it has a head for the dataset's classes. Otherwise it has the weights' own.
     """
     name, pretrained, order = config.model.name, config.model.pretrained, config.data.classes
+    if config.model.architecture or as_reference(pretrained) or is_onnx(pretrained):
+        raise UserError(
+            f"{printable(pretrained)} runs outside our networks, so it can only be evaluated. To "
+            "train, predict or export, give weights of an architecture in docs/models.md."
+        )
     if dataset:
         sizes = {"channels": dataset.channels}
         sizes |= {"num_classes": len(dataset.class_names)} if training else {}
@@ -176,7 +185,7 @@ def configured_model(
         mean,
         std,
         config.model.new_head and (training or "model.new_head" not in config.derived),
-        head_rows=functools.partial(_head_rows, dataset, order, training) if dataset else None,
+        head_rows=functools.partial(head_rows, dataset, order, training) if dataset else None,
         ask_image_size=True,
         small_patch_size=SMALL_PATCH,
         resize_given=config.data.resize != "auto" or config.data.resized_size > 0,
@@ -192,22 +201,6 @@ def configured_model(
         departure = f"The weights' own preprocessing is a {original}, and this one a {used}."
         provenance = provenance._replace(departures=(*provenance.departures, departure))
     return configured, provenance, changes
-
-
-def _head_rows(
-    dataset: Dataset, order: str, training: bool, names: Sequence[str], named: bool
-) -> Sequence[int | None] | Untold:
-    """Returns the row of a pretrained head for each of the dataset's classes, or what to ask."""
-    rows = find_classes(dataset, names, named, order)
-    file = f"a file with the dataset's name for each of their {len(names):,} logits"
-    if len(names) == len(dataset.class_names):
-        file = f"sorted (torchvision's order), natural (timm's, and that of numbers), or {file}"
-    if rows is None:
-        cure = "; or set model.new_head=true" if training else ""
-        return Untold("in which order it has these classes", file + cure)
-    if None in rows and not training:
-        return Untold(f"which of its logits is for {dataset.class_names[rows.index(None)]!r}", file)
-    return rows
 
 
 def settle_config(config: ConfigDict, model: Classifier) -> None:

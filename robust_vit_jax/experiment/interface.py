@@ -11,7 +11,6 @@ import numpy as np
 from robust_vit_jax.arrays import as_array
 from robust_vit_jax.attacks.callbacks import module_errors
 from robust_vit_jax.attacks.capacity import mesh_for
-from robust_vit_jax.attacks.gradient_masking import check_independent, is_randomized
 from robust_vit_jax.attacks.inputs import (
     Model,
     Problem,
@@ -35,7 +34,7 @@ from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.given import Given, given_arrays, given_batches
 from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.evaluation.precision import chosen_precision
+from robust_vit_jax.evaluation.precision import checked_model, chosen_precision
 from robust_vit_jax.evaluation.report import Origins
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import provenance_of
@@ -137,11 +136,7 @@ def evaluate(
         raise UserError("threats have no attack to run. Name one in attacks, such as pgd20.")
     if radii and not on_curve:
         raise UserError("curve has no attack to run. Name one in curve_attacks, such as pgd20.")
-    with module_errors():
-        if not (isinstance(model, Classifier) or is_randomized(problem.victim, x)):
-            check_independent(problem.victim, x[0])
-    if isinstance(model, TorchModel):
-        model = model.in_float32(x.shape[1:])
+    model = checked_model(model, problem.victim, x)
     if isinstance(source, TorchModel):
         source = source.in_float32(x.shape[1:])
     mesh = mesh_for(*victims)

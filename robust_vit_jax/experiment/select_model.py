@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ml_collections import ConfigDict
 
@@ -12,14 +12,17 @@ from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.report import CheckpointFacts
 from robust_vit_jax.experiment.build_model import configured_model, settle_config
+from robust_vit_jax.experiment.takes_images import TakesImages
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runs.checkpoints import Checkpoint, restore
 from robust_vit_jax.runs.run import Run
 
+_Model = TypeVar("_Model", bound=TakesImages)
+
 
 @dataclasses.dataclass(frozen=True)
-class SelectedModel:
+class SelectedModel(Generic[_Model]):
     """A model to evaluate or export, with its origin and any warnings about it.
 
     `checkpoint` is None for pretrained weights. `origin` is the report's `checkpoint` field.
@@ -27,7 +30,7 @@ class SelectedModel:
     `labels` has the model's label for each class of the dataset that it is to be evaluated on.
     """
 
-    model: Classifier
+    model: _Model
     provenance: Provenance
     checkpoint: Checkpoint | None
     origin: CheckpointFacts
@@ -37,7 +40,9 @@ class SelectedModel:
     labels: Sequence[int] = ()
 
 
-def select_model(run: Run, dataset: Dataset | None = None, module: Any = None) -> SelectedModel:
+def select_model(
+    run: Run, dataset: Dataset | None = None, module: Any = None
+) -> SelectedModel[Classifier]:
     """Returns the checkpoint that `eval.checkpoint` names or, without any, `model.pretrained`."""
     config, workdir = run.config, run.folder
     if restored := restore(workdir, config.eval.checkpoint, module=module):

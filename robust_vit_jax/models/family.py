@@ -36,11 +36,15 @@ class Untold(NamedTuple):
     answers: str
 
 
-def unsupported(cause: str) -> UserError:
+class Unsupported(UserError):
+    """The error for weights that none of our networks computes, though another library may."""
+
+
+def unsupported(cause: str) -> Unsupported:
     """Returns the error for weights of an architecture that this package does not have."""
-    return UserError(
+    return Unsupported(
         f"{cause}. docs/models.md lists the architectures that can be loaded. To evaluate any "
-        "other, build it in PyTorch and wrap it with rv.from_torch."
+        "other, use robust-vit audit, or in Python wrap it with rv.from_torch."
     )
 
 

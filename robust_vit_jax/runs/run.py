@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.code_files import as_reference
 from robust_vit_jax.config.keys import PERMISSIONS, changeable_keys, format_value
 from robust_vit_jax.config.own_code import is_own_attack, references_in
 from robust_vit_jax.config.resolve import flatten, parse
@@ -153,7 +154,7 @@ def open_run(config: ConfigDict, path: str | os.PathLike[str], mode: str) -> Ite
 def _started(config: ConfigDict) -> ConfigDict:
     """Returns the config of a new run, which reads images as its pretrained weights did."""
     config, source = copy.deepcopy(config), config.model.pretrained
-    if source:
+    if source and not as_reference(source):
         for name, value in on_leader(lambda: inherited_settings(source)).items():
             if f"data.{name}" in config.derived:
                 config.data[name] = value
@@ -206,4 +207,5 @@ def _changes(saved: ConfigDict, config: ConfigDict, training: bool) -> str:
 
 def _identity(key: str, value: Any) -> Any:
     """Leaves out the path of a function's file, which may move. A checkpoint knows its code."""
-    return [reference.name for reference in references_in(key, value)] or value
+    references = [] if key == "model.pretrained" else references_in(key, value)
+    return [reference.name for reference in references] or value

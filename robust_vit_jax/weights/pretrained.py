@@ -25,17 +25,17 @@ from robust_vit_jax.weights.architecture import family_of, trained_fields
 from robust_vit_jax.weights.fit import Changes, fit_weights
 from robust_vit_jax.weights.inputs import Inputs, trained_inputs
 from robust_vit_jax.weights.matching import matching_network
-from robust_vit_jax.weights.questions import NORMALIZATION, questions
+from robust_vit_jax.weights.questions import (
+    HOW_LARGE,
+    HOW_TO_NORMALIZE,
+    NORMALIZATION,
+    how_to_resize,
+    questions,
+)
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
 _Rows = Sequence[int | None]
 _FEWEST_PATCHES = 4  # Along one side.
-_HOW_TO_NORMALIZE = Untold(
-    "how to normalise images",
-    "those that it was trained with: 0 and 1 for raw pixels, or {} and {} for ImageNet's".format(
-        *(",".join(map(str, values)) for values in IMAGENET)
-    ),
-)
 
 
 class Request(NamedTuple):
@@ -101,8 +101,7 @@ def pretrained_model(
     normalization = _normalization(request, weights, inputs, bool(copied), asked)
     obstacle = _obstacle(known, network)
     if obstacle and not request.resize_given:
-        question = f"how to get square images, since its preprocessing {obstacle}"
-        asked["data.resize"] = Untold(question, "square or crop, whichever is nearer")
+        asked["data.resize"] = how_to_resize(obstacle)
     if asked:
         raise questions(weights.source, asked)
 
@@ -156,7 +155,7 @@ def _fit(
     name, network, untold = matching_network(request.name, given, weights, found)
     asked |= {field: q for field, q in (known.untold | untold).items() if field not in given}
     if request.ask_image_size and not (known.trained_size or "image_size" in given):
-        asked["image_size"] = Untold("how large its images are", "their side in pixels")
+        asked["image_size"] = HOW_LARGE
     rows = _head_rows(request, known, network, asked)
     whole = list(rows) == list(range(found.get("num_classes", 0)))
     if not asked.keys() & {"image_size", "patch_size"}:  # Until then, the sizes only stand in.
@@ -227,7 +226,7 @@ def _normalization(
         if weights.layout == "dinov2" and not (stated or has_head):
             log.info("Normalisation: ImageNet's, as in the code of DINOv2's authors.")
             return IMAGENET
-        asked[NORMALIZATION] = stated or _HOW_TO_NORMALIZE
+        asked[NORMALIZATION] = stated or HOW_TO_NORMALIZE
     return HALVES
 
 

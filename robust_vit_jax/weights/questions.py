@@ -2,17 +2,43 @@
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.family import Untold
+from robust_vit_jax.models.preprocessing import IMAGENET
 
 NORMALIZATION = "mean and std"
+HOW_LARGE = Untold("how large its images are", "their side in pixels")
+HOW_TO_NORMALIZE = Untold(
+    "how to normalise images",
+    "those that it was trained with: 0 and 1 for raw pixels, or {} and {} for ImageNet's".format(
+        *(",".join(map(str, values)) for values in IMAGENET)
+    ),
+)
 # A question is filed under the argument of `create_model`, which is mostly a key of `model` too.
 _KEYS = {NORMALIZATION: "data.mean and data.std", "image_size": "data.image_size"}
 
 
-def questions(source: str, asked: dict[str, Untold]) -> UserError:
+class Questions(UserError):
+    """The error for a `source` of weights that leaves open what is `asked`."""
+
+    source: str
+    asked: dict[str, Untold]
+
+
+def config_key(name: str) -> str:
+    """Returns the key that answers the question of that name."""
+    return name if "." in name else _KEYS.get(name, f"model.{name}")
+
+
+def how_to_resize(obstacle: str) -> Untold:
+    question = f"how to get square images, since its preprocessing {obstacle}"
+    return Untold(question, "square or crop, whichever is nearer")
+
+
+def questions(source: str, asked: dict[str, Untold], by_config: bool = False) -> Questions:
     """Returns the error that names every key to set. A dotted key has no argument in Python."""
-    keys = {name: name if "." in name else _KEYS.get(name, f"model.{name}") for name in asked}
     unknown = ", nor ".join(untold.question for untold in asked.values())
-    cures = " ".join(f"Set {keys[name]} to {untold.answers}." for name, untold in asked.items())
-    in_python = f" In create_model, give {' and '.join(asked)}."
-    by_config = any("." in name for name in asked)
-    return UserError(f"{source} does not say {unknown}. {cures}{'' if by_config else in_python}")
+    cures = " ".join(f"Set {config_key(name)} to {each.answers}." for name, each in asked.items())
+    if not (by_config or any("." in name for name in asked)):
+        cures += f" In create_model, give {' and '.join(asked)}."
+    error = Questions(f"{source} does not say {unknown}. {cures}")
+    error.source, error.asked = source, asked
+    return error

@@ -160,7 +160,7 @@ def _locate(source: str) -> Path:
 def hub_name(source: str) -> str:
     """Returns the name on the Hub that the source stands for, or nothing if it is a path."""
     name = re.sub(r"^hf[-_]hub:", "", source)
-    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith(_SUFFIXES)
+    is_name = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not name.endswith((*_SUFFIXES, ".onnx"))
     return name if is_name and not Path(source).expanduser().exists() else ""
 
 

@@ -230,7 +230,7 @@ def test_a_table_with_some_of_the_classes_of_a_grey_model(tmp_path):
     write(tmp_path, ["images"] * 10, images, labels)
     rows = [f"images/{index:03}.png,{'abcdefghij'[label]}" for index, label in enumerate(labels)]
     (table := tmp_path / "labels.csv").write_text("\n".join(["file,label", *rows]))
-    with pytest.raises(rv.UserError, match=r"has 3 classes, .* the model's 10 is 'h'"):
+    with pytest.raises(rv.UserError, match=r"for 'h' .it has 10 classes, and the images have 3"):
         evaluate(table, model=model)
     (names := tmp_path / "names").write_text("\n".join("abcdefghij"))
     report = evaluate(table, model=model, attacks="", options={"data.classes": names})
