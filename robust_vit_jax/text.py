@@ -3,8 +3,10 @@
 import math
 import re
 import unicodedata
+from decimal import Decimal
 from fractions import Fraction
 
+LEVELS = 255  # From black to white, an 8-bit image has this many grey levels.
 # Control characters, line breaks, what reverses the text after it, and bytes that are not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -40,6 +42,11 @@ def format_length(length: float) -> str:
     levels = length * 255
     is_whole = 0.5 < levels < 50 and abs(levels - round(levels)) < 1e-6
     return f"{round(levels)}/255" if is_whole else f"{length:.4g}"
+
+
+def format_levels(length: float) -> str:
+    """Formats a length as a number of grey levels, to three digits and with no exponent."""
+    return f"{Decimal(f'{LEVELS * length:.3g}'):,f}"
 
 
 def exact_length(length: float) -> str:

@@ -1,4 +1,4 @@
-"""The confidence intervals of accuracies."""
+"""The confidence intervals of accuracies and medians."""
 
 import statistics
 from collections.abc import Sequence
@@ -16,6 +16,18 @@ def wilson_interval(hits: int, count: int) -> list[float]:
     from scipy.stats import binomtest  # It is slow to import, and only an evaluation needs it.
 
     return [100 * float(bound) for bound in binomtest(hits, count).proportion_ci(0.95, "wilson")]
+
+
+def median_interval(values: np.ndarray) -> list[float]:
+    """Returns two of these lengths, or 0 and infinity, as a 95% confidence interval of the median.
+
+    It holds for any distribution, since the number of values below the median is binomial.
+    """
+    from scipy.stats import binom
+
+    ranked = np.concatenate([[0], np.sort(values), [np.inf]])
+    rank = int(binom.ppf(0.025, len(values), 0.5))
+    return [float(ranked[rank]), float(ranked[-1 - rank])]
 
 
 def class_mean_interval(mean: float, counts: Sequence[int]) -> list[float]:

@@ -8,7 +8,7 @@ import msgspec
 
 from robust_vit_jax.evaluation.report_upgrade import upgrade
 
-REPORT_JSON, REPORT_MARKDOWN = "report.json", "report.md"
+REPORT_JSON, REPORT_MARKDOWN, REPORT_HTML = "report.json", "report.md", "report.html"
 
 Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]
 Interval = Annotated[list[Percent], msgspec.Meta(min_length=2, max_length=2)]
@@ -42,6 +42,31 @@ _ClassSize = TypedDict("_ClassSize", {"class": str, "examples": int})
 class ClassResult(_ClassSize):
     accuracy: dict[str, Percent]
     worst_case: Percent
+    median_radius: NotRequired[Length | None]
+
+
+class Steps(TypedDict):
+    """The accuracy at increasing radii. Up to the next radius, it is no higher."""
+
+    eps: list[Length]
+    accuracy: list[Percent]
+
+
+# The number of images of a class whose nearest adversarial example is taken for another class.
+Confusion = TypedDict("Confusion", {"class": str, "adversarial_class": str, "count": int})
+
+
+class Radii(TypedDict):
+    """The radii at which the images that are classified correctly were broken.
+
+    The `median` is None if half of them are unbroken, and 0 if there is no such image. In its 95%
+    `interval` too, None stands for infinity.
+    """
+
+    median: Length | None
+    interval: Annotated[list[Length | None], msgspec.Meta(min_length=2, max_length=2)]
+    curve: Steps
+    confusions: list[Confusion]
 
 
 class ThreatFacts(TypedDict):
@@ -124,17 +149,20 @@ class Report(Origins):
 
     Only an aimed evaluation has `target_success`, only a transferred one has `source`, and only
     one of named files has `failures`. With further `threats`, `union` is the accuracy on the images
-    that survive them all, and `threat` too.
+    that survive them all, and `threat` too. Only a search for each image's radius gives `radii`,
+    and a `median_radius` for each class.
     """
 
     format_version: int
     examples: int
+    image_shape: NotRequired[list[int]]
     accuracy: dict[str, Percent]
     intervals: dict[str, Interval]
     worst_case: Estimate
     stages: dict[str, dict[str, Percent]]
     per_class: list[ClassResult]
     curve: list[CurvePoint]
+    radii: NotRequired[Radii]
     threat: ThreatFacts
     threats: NotRequired[list[FurtherThreat]]
     union: NotRequired[Estimate]

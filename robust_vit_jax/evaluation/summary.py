@@ -1,5 +1,6 @@
 """Computes the numbers of a report from the results for each image."""
 
+import functools
 from collections.abc import Sequence
 
 import flax
@@ -19,6 +20,7 @@ from robust_vit_jax.evaluation.diagnostics import (
 )
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.intervals import wilson_interval
+from robust_vit_jax.evaluation.radii import median_radius, summarize_radii
 from robust_vit_jax.evaluation.report import (
     ClassResult,
     CurvePoint,
@@ -83,6 +85,11 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
         report["warnings"].append("Rounding may cause NaNs. Evaluate with the precision float32.")
     if "repaired" not in flags and (sentence := repairs(results)):
         report["warnings"].append(sentence)
+    if results.searched:
+        breaks, name_of = results.breaks(), functools.partial(class_name, class_names)
+        report["radii"] = summarize_radii(breaks, labels, float(evaluator.threat.eps), name_of)
+        for row, label in zip(report["per_class"], np.unique(labels), strict=True):
+            row["median_radius"] = median_radius(breaks.radii[labels == label])
     if results.further:
         report["threats"] = [_further_threat(threat, results) for threat in results.further]
         survived = [worst, *map(results.worst_case, results.further)]
