@@ -1,7 +1,7 @@
 """Tells the layout of the user's files by what is among them, and has its reader list the rows."""
 
 import dataclasses
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from robust_vit_jax.data.documents import find_tables, is_paperwork
 from robust_vit_jax.data.folder import holds_splits, read_folders, wrapper
@@ -70,7 +70,9 @@ def _read_folder(listing: Listing, reading: Reading) -> Table:
             raise
         raise UserError(f"{error} To go by the folders alone, set data.layout=folders.") from error
     if classes and not _agrees_with_folders(table):
-        raise _two_layouts(root, tables[0], "table", "folders")
+        if not (named := _named_by_folders(table)):
+            raise _two_layouts(root, tables[0], "table", "folders")
+        return named
     return table
 
 
@@ -109,6 +111,26 @@ def _agrees_with_folders(table: Table) -> bool:
         for part in table.parts
         for row, label in enumerate(part.labels or ())
     )
+
+
+def _named_by_folders(table: Table) -> Table | None:
+    """Gives the classes their folders' names, if the table only numbers those in their order."""
+    parts, pairs = [], set[tuple[str, str]]()
+    for part in table.parts:
+        assert part.name
+        labels = [str(label) for label in part.labels or ()]
+        folders = [PurePosixPath(part.name(row)).parent.name for row in range(len(labels))]
+        pairs.update(zip(labels, folders, strict=True))
+        parts.append(part._replace(labels=folders))
+    if not all(label.isdecimal() and folder for label, folder in pairs):
+        return None
+    in_order = [folder for _, folder in sorted(pairs, key=lambda pair: int(pair[0]))]
+    if in_order != sorted(set(in_order)) or len({int(label) for label, _ in pairs}) < len(pairs):
+        return None
+    if any(folder.isdecimal() or role(folder) for folder in in_order):
+        return None
+    note = "the classes have the names of their folders, which the table numbers"
+    return dataclasses.replace(table, parts=parts, notes=[*table.notes, note])
 
 
 def _read_tables(listing: Listing, names: list[str], reading: Reading) -> Table:
