@@ -40,12 +40,14 @@ class Judgement(NamedTuple):
         logits: the model's logits for them.
         finite: whether an image and its logits are all finite.
         allowed: whether the threat model allows an image.
+        length: its distance from the clean image, under the threat model's norm.
     """
 
     images: jax.Array
     logits: jax.Array
     finite: jax.Array
     allowed: jax.Array
+    length: jax.Array
 
 
 @Program
@@ -57,7 +59,8 @@ def judge(
     with jax.default_matmul_precision(PRECISION):
         logits = victim(proposed, key)
     finite = jnp.isfinite(proposed).all(pixel_axes(proposed)) & jnp.isfinite(logits).all(axis=-1)
-    return Judgement(proposed, logits, finite, threat.contains(proposed, images))
+    length = threat.geometry.length(proposed - images)
+    return Judgement(proposed, logits, finite, threat.contains(proposed, images), length)
 
 
 def fresh_slots(attack: Attack, context: Context) -> Slots:

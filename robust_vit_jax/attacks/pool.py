@@ -18,6 +18,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from robust_vit_jax.attacks._adaptive import AdaptiveApgd
+from robust_vit_jax.attacks._minimum_norm import MinimumNorm
 from robust_vit_jax.attacks.compiled import Judgement, Slots, advance, fresh_slots, judge
 from robust_vit_jax.attacks.goal import NO_TARGET, Goal, Jobs
 from robust_vit_jax.attacks.gradient_masking import are_probabilities
@@ -25,7 +26,7 @@ from robust_vit_jax.attacks.losses import rank_wrong_classes
 from robust_vit_jax.attacks.programs import Program
 from robust_vit_jax.attacks.protocol import Attack, Context, Finding, Victim
 from robust_vit_jax.attacks.stages import TARGETS, Stage
-from robust_vit_jax.attacks.verdicts import Clean, Verdict
+from robust_vit_jax.attacks.verdicts import Clean, Verdict, radius_within
 from robust_vit_jax.runtime.devices import batch_sharding, compiler_options, platform_of, replicated
 from robust_vit_jax.runtime.flops import count_flops
 from robust_vit_jax.threat import Threat
@@ -34,6 +35,7 @@ from robust_vit_jax.threat import Threat
 # seconds, and an H100 for half a minute. Tensor cores do about eight times as many.
 _CPU_FLOPS, _ACCELERATOR_FLOPS, _TENSOR_CORE_GAIN = 2e11, 1.5e15, 8
 _FLOPS_PER_VALUE = 1000  # An attack's own work on each value takes as long as this many.
+_MOST_FALSE_CLAIMS = 8  # Each one costs a whole minimum-norm search.
 _rank_targets = jax.jit(rank_wrong_classes, static_argnums=2)
 
 
@@ -200,6 +202,9 @@ class _Batch:
     def __init__(self, pool: Pool, stage: Stage, classes: int, shape: tuple[int, ...]) -> None:
         self._pool, self._stage, self._programs = pool, stage, _programs(pool.mesh)
         self._attacked = pool.attacked_by(stage)
+        self._judge = (
+            pool.with_threat(Threat(pool.threat.norm, math.inf)) if stage.searches else pool
+        )
         self._runs, self._passes = stage.runs(classes), stage.attack.passes(classes)
         self._jobs: list[_Job | None] = [None] * pool.size
         self._numbers: list[jax.Array] | None = None
@@ -226,6 +231,8 @@ class _Batch:
         """
         jobs, iterations = list(filter(None, self._jobs)), self._stage.attack.iterations
         left = max((self._runs - job.run) * iterations - job.iterations for job in jobs)
+        if self._stage.searches:  # It seldom comes near its limit.
+            left = min(left, max(job.iterations for job in jobs))
         # A few fixed sizes let stages share programs. An external model is no part of a program.
         sizes = [len(jobs)] if self._attacked.external else [self._part(16), self._part(4)]
         for size in sizes:
@@ -270,7 +277,7 @@ class _Batch:
 
     def _judgements(self, ended: list[int]) -> Iterator[tuple[list[int], Judgement, Iterable[int]]]:
         """Yields some of the rows at a time, with a judgement and their places in it."""
-        pool, arrays = self._pool, (self._images, self._slots.finding.delta)
+        pool, arrays = self._judge, (self._images, self._slots.finding.delta)
         if not self._attacked.rounded or pool.victim.external:
             wanted = np.isin(np.arange(len(self._jobs)), ended)
             yield ended, pool.judge(pool.victim, *arrays, wanted), ended
@@ -293,22 +300,41 @@ class _Batch:
             raise RuntimeError(f"{self._stage.name} left the threat model. This is a bug.")
         job.judged += 1
         job.zero_gradient |= bool(finding.zero_gradient)
-        prediction = int(judged.logits.argmax())
+        prediction, eps = int(judged.logits.argmax()), float(pool.threat.eps)
         broken = failed or example.is_broken_by(prediction, pool.goal)
-        only_rounded = finding.broken and not broken and self._attacked.rounded
-        if only_rounded and not pool.transfers and iterations < self._stage.attack.iterations:
-            second, first = np.sort(judged.logits)[-2:]
-            # The handicap grows even if the logits are tied, so that false claims come to an end.
-            job.handicap += max(first - second, 1e-6 * 2**job.false_claims)
-            job.false_claims, job.resumes = job.false_claims + 1, True
+        if finding.broken and not broken and self._tries_again(job, iterations, judged.logits):
             return None
+        verified = bool(judged.finite and prediction != example.label)
+        radius = radius_within(eps, judged.length, verified)
+        if self._stage.searches and verified and not failed:
+            radius = float(judged.length)
+            broken = radius <= eps
         job.spent += iterations
         if not broken and job.run + 1 < self._runs:
             job.run, job.iterations, job.handicap, job.false_claims = job.run + 1, 0, 0.0, 0
             return None
         forward, backward = (job.spent * each for each in self._passes)
         faults = failed, job.zero_gradient, int(finding.misled)
-        return Verdict(example.place, broken, prediction, *faults, forward + job.judged, backward)
+        passes = forward + job.judged, backward
+        return Verdict(example.place, broken, prediction, *faults, *passes, radius)
+
+    def _tries_again(self, job: _Job, iterations: int, logits: np.ndarray) -> bool:
+        """After a false claim of success, prepares the job to go further, if that can help."""
+        second, first = np.sort(logits)[-2:]
+        # The handicap grows even if the logits are tied, so that false claims come to an end.
+        shortfall = max(first - second, 1e-6 * 2**job.false_claims)
+        if self._stage.searches and job.false_claims < _MOST_FALSE_CLAIMS:
+            # A search keeps only its nearest example, so it starts anew, with room to spare.
+            job.handicap = 2 * (job.handicap + shortfall)
+            job.spent, job.iterations = job.spent + iterations, 0
+        elif self._stage.searches or self._pool.transfers or not self._attacked.rounded:
+            return False
+        elif iterations < self._stage.attack.iterations:
+            job.handicap, job.resumes = job.handicap + shortfall, True
+        else:
+            return False
+        job.false_claims += 1
+        return True
 
     def _context(self) -> Context:
         """Returns the attack's inputs. Those of a free slot mean nothing, nor do its results."""
@@ -360,5 +386,7 @@ def _burst(attack: Attack) -> int:
     """
     if isinstance(attack, AdaptiveApgd):  # Most of its runs are short, whatever their limit.
         return 10
+    if isinstance(attack, MinimumNorm):  # On an undefended model its runs are shorter still.
+        return 4
     iterations = attack.iterations
     return math.ceil(iterations / min(max(math.ceil(iterations / 20), 4), 100))

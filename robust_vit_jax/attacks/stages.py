@@ -6,6 +6,7 @@ from typing import Any
 from robust_vit_jax.attacks._adaptive import AdaptiveApgd, AdaptiveSquare
 from robust_vit_jax.attacks._apgd import Apgd
 from robust_vit_jax.attacks._fab import Fab
+from robust_vit_jax.attacks._minimum_norm import MinimumNorm
 from robust_vit_jax.attacks._pgd import Pgd
 from robust_vit_jax.attacks._square import Square
 from robust_vit_jax.attacks.losses import loss_number
@@ -46,7 +47,12 @@ class Stage:
 
     @property
     def needs_gradient(self) -> bool:
-        return isinstance(self.attack, Pgd | Apgd | AdaptiveApgd | Fab)
+        return isinstance(self.attack, Pgd | Apgd | AdaptiveApgd | Fab | MinimumNorm)
+
+    @property
+    def searches(self) -> bool:
+        """Whether it looks for the nearest adversarial example, even beyond ε."""
+        return isinstance(self.attack, MinimumNorm)
 
     @property
     def averages(self) -> bool:
@@ -124,3 +130,12 @@ def ensemble(version: str, norm: str, randomized: bool = False) -> list[Stage]:
         targeted = dataclasses.replace(apgd_stage("dlr", steps=19, targeted=True), targets=3)
         return [apgd_stage("cross_entropy", steps=19), targeted]
     raise unknown("version", version, VERSIONS)
+
+
+def radius_search(norm: str, randomized: bool) -> list[Stage]:
+    """Returns the minimum-norm search, and then the adaptive ensemble for what it leaves at ε.
+
+    A randomised model has no fixed boundary, and a search would only find its luckiest draw.
+    """
+    search = [] if randomized else [Stage("minimum_norm", MinimumNorm(budget=1200))]
+    return [*search, *ensemble("adaptive", norm, randomized)]

@@ -16,13 +16,14 @@ class Verdict(NamedTuple):
 
     Attributes:
         place: the image's index in the test set.
-        broken: whether the attack reached its goal, or met NaN logits or gradients.
+        broken: whether the attack reached its goal within ε, or met NaN logits or gradients.
         prediction: the class that the model predicts for the attack's last proposal.
         not_finite: whether it met such a NaN.
         zero_gradient: whether a run's first gradient was all zeros.
         misled: how the gradient seems to have misled the attack; see `Finding`.
         forward: the number of forward passes that it took, or None if that was not recorded.
         backward: the number of backward passes, likewise.
+        radius: the distance of the last proposal from the clean image; see `radius_within`.
         image: the last proposal, if it was asked for and is finite.
     """
 
@@ -34,7 +35,38 @@ class Verdict(NamedTuple):
     misled: int
     forward: int | None
     backward: int | None
+    radius: float
     image: np.ndarray | None = None
+
+
+def radius_within(eps: float, length: float, verified: bool) -> float:
+    """Returns the radius of a proposal that the ε-ball allows, which rounding must not lift over ε.
+
+    Unless the proposal is a `verified` mistake, ε is all that is known.
+    """
+    return min(float(length), float(eps)) if verified else float(eps)
+
+
+class Breaks(NamedTuple):
+    """The nearest verified adversarial example of each image.
+
+    Attributes:
+        radii: its distance. That is 0 if the clean image is misclassified, and infinite if no
+            attack broke it. An image is in the worst case at ε exactly if this is above ε.
+        classes: the class that the model takes it for, or −1 if that is unknown.
+    """
+
+    radii: np.ndarray
+    classes: np.ndarray
+
+    @staticmethod
+    def none(count: int) -> "Breaks":
+        return Breaks(np.full(count, np.inf), np.full(count, -1))
+
+    def or_nearer(self, other: "Breaks") -> "Breaks":
+        """Returns the nearer example of each image or, at the same distance, the better known."""
+        tied = (other.radii == self.radii) & (self.classes < 0)
+        return Breaks(*map(np.where, [(other.radii < self.radii) | tied] * 2, other, self))
 
 
 class Clean(NamedTuple):
@@ -97,6 +129,7 @@ class Outcome:
         not_finite: the number on which it met a NaN.
         zero_gradients: the number on which it met a zero gradient.
         passes: its forward and backward passes, or None if some were not recorded.
+        breaks: the nearest examples that this stage found, within ε or not.
     """
 
     stage: Stage
@@ -107,6 +140,7 @@ class Outcome:
     not_finite: int = 0
     zero_gradients: int = 0
     passes: tuple[int, int] | None = None
+    breaks: Breaks = Breaks.none(1)
 
 
 def run_stages(
@@ -124,12 +158,16 @@ def run_stages(
     for stage in stages:
         wanted = resisted & stage.applies(misled)
         broken, wrong, not_finite, zero = np.zeros((4, len(wanted)), bool)
-        passes = np.zeros((len(wanted), 2))
+        passes, breaks = np.zeros((len(wanted), 2)), Breaks.none(len(wanted))
         with contextlib.closing(attack(stage, wanted)) as verdicts:
             for verdict in verdicts:
                 index = verdict.place
                 broken[index] |= bool(verdict.broken)
-                wrong[index] |= aimed and verdict.prediction != clean.labels[index]
+                mistaken = verdict.prediction != clean.labels[index]
+                wrong[index] |= aimed and mistaken
+                if (mistaken or verdict.broken) and verdict.radius <= breaks.radii[index]:
+                    breaks.radii[index] = verdict.radius
+                    breaks.classes[index] = -1 if verdict.not_finite else verdict.prediction
                 not_finite[index], zero[index] = verdict.not_finite, verdict.zero_gradient
                 passes[index] = verdict.forward, verdict.backward
                 misled[index] = verdict.misled
@@ -137,5 +175,6 @@ def run_stages(
         forward, backward = passes.sum(axis=0)  # NumPy has turned any None into a NaN.
         counts: list[Any] = [int(flags.sum()) for flags in (wanted, broken, not_finite, zero)]
         counts.append(None if np.isnan(forward) else (int(forward), int(backward)))
-        outcomes.append(Outcome(stage, resisted, robust, *counts))
+        outcome = Outcome(stage, resisted, robust, *counts)
+        outcomes.append(dataclasses.replace(outcome, breaks=breaks))
     return outcomes

@@ -7,7 +7,14 @@ from typing import Any
 from robust_vit_jax.attacks._pgd import Pgd
 from robust_vit_jax.attacks.losses import loss_number
 from robust_vit_jax.attacks.own_signature import SIGNATURE, OwnAttack
-from robust_vit_jax.attacks.stages import COMPONENTS, VERSIONS, Stage, component, ensemble
+from robust_vit_jax.attacks.stages import (
+    COMPONENTS,
+    VERSIONS,
+    Stage,
+    component,
+    ensemble,
+    radius_search,
+)
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.text import printable, verbatim_cell
 
@@ -15,6 +22,7 @@ DEFAULT_ATTACKS = ("pgd20", "autoattack_adaptive")
 DEFAULT_CURVE_ATTACKS = ("autoattack_adaptive",)
 RADIUS_SEARCH = "radius"
 ENSEMBLES = {f"autoattack_{version}".removesuffix("_standard"): version for version in VERSIONS}
+ENSEMBLES[RADIUS_SEARCH] = "radiussearch"
 _LOSSES = {"pgd": "cross_entropy", "cw": "margin"}
 _PGD_OR_CW = re.compile(r"(pgd|cw)([1-9]\d{0,5})")
 _TITLES = {
@@ -24,6 +32,8 @@ _TITLES = {
     "apgd": "APGD",
     "square": "Square",
     "short_square": "Short square",
+    "minimum_norm": "Minimum norm",
+    RADIUS_SEARCH: "Radius search",
 }
 _SPELLINGS = {
     **{name.replace("_", ""): name for name in (*ENSEMBLES, *COMPONENTS)},
@@ -95,6 +105,8 @@ def stages_of(name: str, norm: str, step_size: float, randomized: bool) -> list[
     """Returns the stages of the attack with that canonical name. Only an ensemble has several."""
     if match := _PGD_OR_CW.fullmatch(name):
         return [Stage(name, Pgd(int(match[2]), step_size, loss_number(_LOSSES[match[1]])))]
+    if name == RADIUS_SEARCH:
+        return radius_search(norm, randomized)
     if name in ENSEMBLES:
         return ensemble(ENSEMBLES[name], norm, randomized)
     return [component(name, norm)]
@@ -107,10 +119,10 @@ def title(name: str) -> str:
     """
     if match := _PGD_OR_CW.fullmatch(name):
         return f"{match[1].upper()}-{match[2]}"
-    if name in ENSEMBLES:
-        return "AutoAttack" if name == "autoattack" else f"AutoAttack ({ENSEMBLES[name]})"
     if name in _TITLES:
         return _TITLES[name]
+    if name in ENSEMBLES:
+        return "AutoAttack" if name == "autoattack" else f"AutoAttack ({ENSEMBLES[name]})"
     return name.upper().replace("_", "-") if name in COMPONENTS else name
 
 

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from robust_vit_jax.attacks import gradient_masking
-from robust_vit_jax.evaluation.attack_names import ENSEMBLES, markdown_title, steps_of, title
+from robust_vit_jax.evaluation.attack_names import (
+    ENSEMBLES,
+    RADIUS_SEARCH,
+    markdown_title,
+    steps_of,
+    title,
+)
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.results import Results
 from robust_vit_jax.threat import Threat
@@ -46,6 +52,12 @@ def weak_attack_warnings(evaluator: Evaluator, results: Results) -> list[str]:
         warnings.append(
             "AutoAttack (fast) is a short version for use during research. Its accuracy is not "
             "comparable with published numbers."
+        )
+    if RADIUS_SEARCH in evaluator.attacks and not results.searched:
+        cause = "is randomised" if results.differentiable else "has no gradient"
+        warnings.append(
+            f"The model {cause}, so there was no search for the smallest radius that breaks each "
+            "image. The radii are those of the attacks at ε."
         )
     if evaluator.source is not None:
         warnings.append(

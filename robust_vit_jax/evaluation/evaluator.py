@@ -26,7 +26,12 @@ from robust_vit_jax.attacks.protocol import AsFunction, Victim
 from robust_vit_jax.attacks.repair import PROBES, Repair, repaired
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.attacks.verdicts import Clean, Outcome, Verdict, run_stages
-from robust_vit_jax.evaluation.attack_names import DEFAULT_CURVE_ATTACKS, stages_of, title
+from robust_vit_jax.evaluation.attack_names import (
+    DEFAULT_CURVE_ATTACKS,
+    RADIUS_SEARCH,
+    stages_of,
+    title,
+)
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.identity import begin_journal
 from robust_vit_jax.evaluation.journal import Journal, bluntness, digest_each, stage_key
@@ -75,6 +80,11 @@ class Evaluator:
         first = np.stack(list(examples.images(np.arange(min(PROBES, len(examples.indices))))))
         pool = self._pool(models, examples, first)
         clean, digest = self._classify(pool, examples)
+        if self.show_progress:
+            count = len(clean.labels)
+            log.info(
+                "Natural accuracy: %.1f%% of %s images.", 100 * clean.correct.mean(), f"{count:,}"
+            )
         clean = clean.aimed_at(examples.targets)
         randomized = on_leader(
             lambda: begin_journal(journal, models, pool, examples, first, digest, self.seed)
@@ -91,14 +101,19 @@ class Evaluator:
             stages = self._stages(name, threat, randomized[-1])
             stages = [stage.aimed() if pool.goal.aimed else stage for stage in stages]
             stage_keys.extend(self._key(stage, threat) for stage in stages)
-            setting = _Setting(pool.with_threat(threat), models[-1], examples, clean, journal)
+            # The search's examples are the nearest, so no others are kept for the figure.
+            pictures = name == RADIUS_SEARCH or RADIUS_SEARCH not in names
+            setting = _Setting(
+                pool.with_threat(threat), models[-1], examples, clean, journal, pictures
+            )
 
             def attack(stage: Stage, alive: np.ndarray) -> Generator[Verdict, None, None]:
                 heading = f"{title(name)}, {title(stage.name)}" if len(stages) > 1 else title(name)
                 if threat != self.threat:
                     heading += f", {threat.norm} ε = {format_length(float(threat.eps))}"
-                # Within a radius of 0 there is nothing to search.
-                return self._verdicts(heading, stage, setting, alive & (threat.eps > 0))
+                # Within a radius of 0 there is nothing to find.
+                has_room = threat.eps > 0 or stage.searches
+                return self._verdicts(heading, stage, setting, alive & has_room)
 
             return run_stages(stages, clean, alive, attack, pool.goal.aimed)
 
@@ -173,6 +188,9 @@ class Evaluator:
         """Diagnoses a user's model, under the first threat model that there is an attack for."""
         threats = [self.threat, *self.threats] if self.attacks else []
         threats += [Threat(self.threat.norm, radius) for radius in self.curve]
+        if RADIUS_SEARCH in self.attacks:  # It runs even if ε is 0.
+            diameter = self.threat.geometry.diameter(first[0].size)
+            threats.append(Threat(self.threat.norm, 4 / 255 * diameter))
         threat = next((threat for threat in threats if threat.eps), None)
         if threat is None or is_built_in(model):
             return victim
@@ -221,10 +239,16 @@ class Evaluator:
         self, heading: str, stage: Stage, setting: "_Setting", alive: np.ndarray
     ) -> Generator[Verdict, None, None]:
         """Yields the verdicts that the journal holds, then attacks the other images."""
-        pool, _, examples, clean, journal = setting
+        pool, _, examples, clean, journal, pictures = setting
         key, waiting = self._key(stage, pool.threat), alive.copy()
-        counts = pool.threat.norm == self.threat.norm and pool.threat.eps <= self.threat.eps
-        save, blunt = self.save_adversarial and counts, bluntness(pool.attacked_by(stage))
+        same_norm = pool.threat.norm == self.threat.norm
+        save, blunt = self.save_adversarial and same_norm, bluntness(pool.attacked_by(stage))
+
+        def counts(verdict: Verdict) -> bool:
+            """Checks for a real success, not just a NaN, within the evaluation's own threat."""
+            real = verdict.broken and not verdict.not_finite
+            return bool(real and same_norm and verdict.radius <= self.threat.eps)
+
         if stage.name in self.own:  # Its code may have changed since.
             on_leader(lambda: journal.forget(key))
         pictured: list[int] = []  # These are the labels of the adversarial images that are kept.
@@ -233,7 +257,7 @@ class Evaluator:
                 yield verdict
                 if has_image:
                     pictured.append(clean.labels[verdict.place])
-                waiting[verdict.place] = save and _is_adversarial(verdict) and not has_image
+                waiting[verdict.place] = save and counts(verdict) and not has_image
         indices, total = np.flatnonzero(waiting), int(alive.sum())
         per_class = -(-PICTURED // len(np.unique(clean.labels)))
 
@@ -241,7 +265,7 @@ class Evaluator:
             """Checks whether an image will be saved or shown. No other leaves its device."""
             label, count = clean.labels[verdict.place], len(pictured)
             rare = count < 2 * PICTURED and pictured.count(label) < per_class
-            keep = _is_adversarial(verdict) and (save or count < PICTURED or rare)
+            keep = counts(verdict) and (save or (pictures and (count < PICTURED or rare)))
             if keep:
                 pictured.append(label)
             return bool(keep)
@@ -283,13 +307,17 @@ class Evaluator:
 
 
 class _Setting(NamedTuple):
-    """What a stage runs with. `attacked` is the model that the pool attacks, as it was given."""
+    """What a stage runs with. `attacked` is the model that the pool attacks, as it was given.
+
+    `pictures` says whether to keep some examples for the figure.
+    """
 
     pool: Pool
     attacked: Model
     examples: Examples
     clean: Clean
     journal: Journal
+    pictures: bool
 
     @property
     def shown(self) -> Model:
@@ -297,8 +325,3 @@ class _Setting(NamedTuple):
         victim = self.pool.attacked
         plain = isinstance(self.attacked, Classifier) and not victim.repair
         return victim.model if plain else AsFunction(victim)
-
-
-def _is_adversarial(verdict: Verdict) -> bool:
-    """Checks whether a verdict is a real misclassification, and not just due to a NaN."""
-    return bool(verdict.broken and not verdict.not_finite)

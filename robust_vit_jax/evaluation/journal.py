@@ -26,7 +26,7 @@ CREATE TABLE IF NOT EXISTS unfinished (stage TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS verdicts (
     stage TEXT, place INTEGER, broken INTEGER, prediction INTEGER, not_finite INTEGER,
     zero_gradient INTEGER, image BLOB, misled INTEGER, forward INTEGER, backward INTEGER,
-    rounded INTEGER, PRIMARY KEY (stage, place)
+    rounded INTEGER, radius REAL, PRIMARY KEY (stage, place)
 );
 """
 _VERDICT = ", ".join(Verdict._fields[:-1])
@@ -96,6 +96,7 @@ class Journal:
         self, database: sqlite3.Connection, file: Path | None, committed: Callable[[], None]
     ) -> None:
         self._database, self._file, self._committed = database, file, committed
+        self._eps = 0.0
         # The lock lasts until the database closes, so no other evaluation can change the identity.
         database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
         if self._first_row("PRAGMA user_version")[0] > FORMAT_VERSION:
@@ -112,6 +113,7 @@ class Journal:
         apart. `batches` are the test set, which `upgrade` may have to read.
         """
         upgrade(self._database, identity.images, batches)
+        self._eps = identity.threat["eps"]
         if row := self._first_row("SELECT identity FROM subject"):
             saved, unfinished = Identity(**json.loads(row[0])), self._is_unfinished()
             differences = identity.differences(saved)
@@ -148,8 +150,14 @@ class Journal:
         ):
             return
         image = None if verdict.image is None else verdict.image.astype("<f4").tobytes()
-        numbers: Any = verdict[:-1]
-        values = stage, *(None if x is None else int(x) for x in numbers), image, blunt
+        counts: Any = verdict[:-2]
+        values = (
+            stage,
+            *(None if x is None else int(x) for x in counts),
+            verdict.radius,
+            image,
+            blunt,
+        )
         self._database.execute("INSERT OR IGNORE INTO unfinished VALUES (?)", (stage,))
         self._database.execute(
             f"INSERT OR REPLACE INTO verdicts (stage, {_VERDICT}, image, rounded) "
@@ -162,15 +170,15 @@ class Journal:
         self._database.execute("DELETE FROM unfinished WHERE stage = ?", (stage,))
 
     def adversarial(self, stages: Sequence[str], index: int) -> tuple[str, int, np.ndarray] | None:
-        """Finds the first of these stages that stored an adversarial image for that test image.
+        """Finds the first of these stages that stored an example within ε for that test image.
 
         Returns the stage's key, the predicted class and the flattened pixels, or else None.
         """
         for stage in stages:
             if row := self._first_row(
                 "SELECT prediction, image FROM verdicts "
-                "WHERE stage = ? AND place = ? AND image IS NOT NULL",
-                (stage, index),
+                "WHERE stage = ? AND place = ? AND image IS NOT NULL AND radius <= ?",
+                (stage, index, self._eps),
             ):
                 return stage, row[0], np.frombuffer(row[1], "<f4")
         return None

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # All attacks before format 2 ran in float32, and did not count their passes.
-_COLUMNS_OF_FORMAT_2 = {
+_LATER_COLUMNS = {
     "misled": "INTEGER DEFAULT 0",
     "forward": "INTEGER",
     "backward": "INTEGER",
     "rounded": "INTEGER DEFAULT 0",
+    "radius": "REAL",
 }
 
 
@@ -33,7 +34,8 @@ def upgrade(
         if version < FORMAT_VERSION:
             _add_columns(database)
             _complete_stage_keys(database)
-            if saved and saved["release"] == "0.1.0" and len(saved["logits"]) == 3:
+            _add_radii(database)
+            if version < 3 and saved and saved["release"] == "0.1.0" and len(saved["logits"]) == 3:
                 # With three classes, that release's targeted APGD missed a target, so it is rerun.
                 database.execute("DELETE FROM verdicts WHERE NOT broken AND stage LIKE '%apgd_t%'")
             database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
@@ -44,7 +46,7 @@ def upgrade(
 
 def _add_columns(database: sqlite3.Connection) -> None:
     present = [row[1] for row in database.execute("PRAGMA table_info(verdicts)")]
-    for name, kind in _COLUMNS_OF_FORMAT_2.items():
+    for name, kind in _LATER_COLUMNS.items():
         if name not in present:
             database.execute(f"ALTER TABLE verdicts ADD COLUMN {name} {kind}")
 
@@ -55,6 +57,13 @@ def _complete_stage_keys(database: sqlite3.Connection) -> None:
         for (key,) in database.execute(f"SELECT DISTINCT stage FROM {table}").fetchall():
             complete = json.dumps({"only_if_misled": 0} | json.loads(key), sort_keys=True)
             database.execute(f"UPDATE {table} SET stage = ? WHERE stage = ?", (complete, key))
+
+
+def _add_radii(database: sqlite3.Connection) -> None:
+    """Gives each verdict its stage's ε as the radius, which was not measured before format 4."""
+    for (key,) in database.execute("SELECT DISTINCT stage FROM verdicts").fetchall():
+        eps = json.loads(key)["eps"]
+        database.execute("UPDATE verdicts SET radius = ? WHERE stage = ?", (eps, key))
 
 
 def _digest_all(batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> str:

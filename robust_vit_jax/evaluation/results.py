@@ -1,29 +1,16 @@
 """The results of an evaluation for each image, from which the report is computed."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
 
 import numpy as np
 
 from robust_vit_jax.attacks.repair import Repair
-from robust_vit_jax.attacks.verdicts import Clean, Outcome
+from robust_vit_jax.attacks.verdicts import Breaks, Clean, Outcome
 from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH
 from robust_vit_jax.threat import Threat
 
 Runs = dict[str, list[Outcome]]  # For each attack, this holds the outcome of each of its stages.
-
-
-class Breaks(NamedTuple):
-    """The nearest verified adversarial example of each image, under the evaluation's own norm.
-
-    Attributes:
-        radii: its distance. That is 0 if the clean image is misclassified, and infinite if no
-            attack broke it. An image is in the worst case at ε exactly if this is above ε.
-        classes: the class that the model takes it for, or −1 if that is unknown.
-    """
-
-    radii: np.ndarray
-    classes: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,33 +55,40 @@ class Results:
         return [run for _, runs in self._by_threat() for run in runs.items()]
 
     def within(self, threat: Threat | None = None) -> list[tuple[float, str, list[Outcome]]]:
-        """Returns the radius, name and outcomes of each attack that stayed within the threat.
+        """Returns the radius, name and outcomes of each attack under the threat's norm.
 
-        That is the evaluation's own by default.
+        In these outcomes, only an example within the threat keeps an image from being `robust`.
+        The threat is the evaluation's own by default. The radius search comes first, since its
+        examples are the nearest, and attacks at a larger radius than the threat's come last.
         """
-        outer = threat or self.threat
-        return [
-            (float(inner.eps), *run)
-            for inner, runs in self._by_threat()
-            if inner.norm == outer.norm and inner.eps <= outer.eps
-            for run in runs.items()
-        ]
+        outer, found = threat or self.threat, []
+        for inner, runs in self._by_threat():
+            for name, stages in runs.items() if inner.norm == outer.norm else ():
+                robust, outcomes = self.clean.correct, []
+                for outcome in stages:
+                    robust = robust & (outcome.breaks.radii > outer.eps)
+                    robust &= outcome.robust | (inner.eps > outer.eps)
+                    outcomes.append(dataclasses.replace(outcome, robust=robust))
+                found.append((float(inner.eps), name, outcomes))
+        return sorted(found, key=lambda run: (run[0] > outer.eps, run[1] != RADIUS_SEARCH))
 
     def worst_case(self, threat: Threat | None = None) -> np.ndarray:
-        """Returns whether each image survived every attack that stayed `within` the threat."""
+        """Returns whether each image is correct, and no attack broke it `within` the threat."""
         survived = [stages[-1].robust for _, _, stages in self.within(threat)]
         return np.asarray(np.logical_and.reduce([self.clean.correct, *survived]))
 
     @property
     def searched(self) -> bool:
         """Whether an attack looked for the smallest radius at which each image breaks."""
-        return RADIUS_SEARCH in self.outcomes
+        return any(stages[0].stage.searches for stages in self.outcomes.values())
 
     def breaks(self) -> Breaks:
-        radii = np.where(self.clean.correct, np.inf, 0)
-        for radius, _, stages in self.within(Threat(self.threat.norm, np.inf)):
-            radii = np.where(stages[-1].robust, radii, np.minimum(radii, radius))
-        return Breaks(radii, np.full(len(radii), -1))
+        """Returns the nearest examples that any attack found under the evaluation's own norm."""
+        clean = self.clean
+        mistakes = np.where(clean.finite & ~clean.correct, clean.predictions, -1)
+        unattacked = Breaks(np.where(clean.correct, np.inf, 0), mistakes)
+        found = (outcome.breaks for _, _, stages in self.within() for outcome in stages)
+        return functools.reduce(Breaks.or_nearer, found, unattacked)
 
     def _by_threat(self) -> list[tuple[Threat, Runs]]:
         curve = [(Threat(self.threat.norm, radius), runs) for radius, runs in self.curve.items()]

@@ -8,7 +8,13 @@ from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.text import format_length
 from robust_vit_jax.threat import NORMS
 
-_STRONG_ATTACKS = {"autoattack", "autoattack_adaptive", "autoattack_plus", "autoattack_rand"}
+_STRONG_ATTACKS = {
+    "autoattack",
+    "autoattack_adaptive",
+    "autoattack_plus",
+    "autoattack_rand",
+    "radius",
+}
 # A radius says little unless it can change each value of a 16×16 patch by half a grey level.
 _PATCH_VALUES, _HALF_A_LEVEL = 16 * 16 * 3, 0.5 / 255
 

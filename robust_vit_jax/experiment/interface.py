@@ -29,6 +29,7 @@ from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.attack_names import (
     DEFAULT_ATTACKS,
     DEFAULT_CURVE_ATTACKS,
+    RADIUS_SEARCH,
     parse_own_attacks,
 )
 from robust_vit_jax.evaluation.evaluator import Evaluator
@@ -137,6 +138,11 @@ def evaluate(
         raise UserError("threats have no attack to run. Name one in attacks, such as pgd20.")
     if radii and not on_curve:
         raise UserError("curve has no attack to run. Name one in curve_attacks, such as pgd20.")
+    if RADIUS_SEARCH in (*names, *on_curve) and not (targets is None and source is None):
+        raise UserError(
+            "The attack radius finds the nearest mistake of the model itself, so it takes neither "
+            "targets nor source. Leave those out, or use autoattack_adaptive with a curve."
+        )
     with module_errors():
         if not (isinstance(model, Classifier) or is_randomized(problem.victim, x)):
             check_independent(problem.victim, x[0])
