@@ -12,6 +12,7 @@ from robust_vit_jax.data.listing import Listing, PackedStrings, file_part, subfo
 from robust_vit_jax.data.split_names import TRAIN, is_plain, role, roles
 from robust_vit_jax.data.table import Reading, Table
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.storage import JOURNAL
 from robust_vit_jax.text import printable
 
 _CONTAINERS = ("images", "imgs", "data", "dataset")
@@ -91,11 +92,13 @@ def _check_are_classes(listing: Listing) -> None:
 
 
 def _check_none_empty(listing: Listing, reading: Reading, parent: Path, filled: set[str]) -> None:
-    """Refuses a class folder without images. One that holds documents or the run is no class."""
+    """Refuses a class folder without images. One that holds documents or a run is no class."""
     documented = {listing.root / name for name in set(map(posixpath.dirname, listing.documents))}
     for folder in subfolders(parent):
         ours = reading.workdir and Path(reading.workdir).resolve().is_relative_to(folder.resolve())
-        if not (folder.name in filled or folder in documented or ours):
+        if not (
+            folder.name in filled or folder in documented or ours or any(folder.rglob(JOURNAL))
+        ):
             raise UserError(
                 f"The class folder {printable(str(folder))} has no images ({', '.join(FORMATS)}). "
                 "Fill it or remove it."

@@ -11,6 +11,7 @@ from robust_vit_jax.data.decode import SUFFIXES, is_image, read_file
 from robust_vit_jax.data.table import Part
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.preprocessing import Colours
+from robust_vit_jax.storage import JOURNAL
 
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")  # The last is Synology's.
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
@@ -61,7 +62,7 @@ class Listing:
 
 
 def list_files(root: Path, without: str = "") -> Listing:
-    """Lists a folder at any depth, without the folder `without`."""
+    """Lists a folder at any depth, without work directories, such as `without`."""
     listing, start = Listing(root, PackedStrings(), [], []), len(os.path.join(root, ""))
     skipped = {_inode(without)} - {_inode(root)} if os.path.isdir(without) else set()
     for entry in _files(str(root), skipped):
@@ -127,6 +128,8 @@ def _files(folder: str, ancestors: set[tuple[int, int]]) -> Iterator[os.DirEntry
     if identity in ancestors:  # A link to a parent would list the same files without end.
         return
     entries = _entries(folder)[::-1]
+    if ancestors and any(entry.name == JOURNAL for entry in entries):
+        return  # The figures and tables of a work directory are no data.
     while entries:  # An entry caches its stat result, so each is released after use.
         entry = entries.pop()
         if entry.is_dir():
