@@ -3,7 +3,8 @@
 import os
 import textwrap
 
-from robust_vit_jax.evaluation.markdown import accuracy_table, describe_checkpoint
+from robust_vit_jax.evaluation.details import describe_checkpoint
+from robust_vit_jax.evaluation.markdown import accuracy_table
 from robust_vit_jax.evaluation.report import REPORT_MARKDOWN, Report
 
 

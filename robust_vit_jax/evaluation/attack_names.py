@@ -9,7 +9,7 @@ from robust_vit_jax.attacks.losses import loss_number
 from robust_vit_jax.attacks.own_signature import SIGNATURE, OwnAttack
 from robust_vit_jax.attacks.stages import COMPONENTS, VERSIONS, Stage, component, ensemble
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.text import printable, verbatim_cell
+from robust_vit_jax.text import printable, verbatim
 
 DEFAULT_ATTACKS = ("pgd20", "autoattack_adaptive")
 DEFAULT_CURVE_ATTACKS = ("autoattack_adaptive",)
@@ -115,6 +115,6 @@ def title(name: str) -> str:
 
 
 def markdown_title(name: str) -> str:
-    """Returns the title as Markdown that a user's name cannot break out of, even in a table."""
+    """Returns the title as Markdown that a user's name cannot break out of."""
     plain = re.fullmatch(r"[a-zA-Z\d]+([ _-][a-zA-Z\d]+)*", name)
-    return title(name) if plain else verbatim_cell(name)
+    return title(name) if plain else verbatim(name)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from robust_vit_jax.evaluation.intervals import wilson_interval
-from robust_vit_jax.evaluation.report import Estimate, Report
+from robust_vit_jax.evaluation.report import Estimate, Report, is_attacked
 from robust_vit_jax.text import LEVELS
 
 _MOST_DECADES = 5
@@ -39,7 +39,7 @@ def curve_of(report: Report) -> Curve | None:
     if not report["curve"]:
         return None
     worst: dict[float, Estimate] = {point["eps"]: point for point in report["curve"]}
-    if len(report["accuracy"]) > 1:  # A line between two radii could pass above this point.
+    if is_attacked(report):  # A line between two radii could pass above this point.
         worst.setdefault(report["threat"]["eps"], report["worst_case"])
     eps = sorted(worst)
     accuracy, intervals = [worst[x]["accuracy"] for x in eps], [worst[x]["interval"] for x in eps]

@@ -11,6 +11,8 @@ from robust_vit_jax.evaluation.results import Results
 from robust_vit_jax.evaluation.summary import class_name
 from robust_vit_jax.text import printable, spreadsheet_text
 
+FAILURES = "failures.csv"
+
 
 def failures(
     results: Results, name_of: Callable[[int], str], class_names: Sequence[str]

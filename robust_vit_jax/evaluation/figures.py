@@ -1,48 +1,20 @@
-"""Draws the figures of a report, and a batch of training images."""
+"""Draws the charts of a report, and a batch of training images."""
 
+import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from robust_vit_jax.evaluation import attack_names
-from robust_vit_jax.evaluation.report import Estimate, Report
-from robust_vit_jax.text import format_length, printable
+from robust_vit_jax.evaluation.curves import Curve, plot_curve, set_radius_axes
+from robust_vit_jax.evaluation.report import Report, is_attacked
+from robust_vit_jax.text import LEVELS, format_levels, printable
 
 # These are accuracies in percent, by their legend and then by the epoch.
 TrainingCurves = dict[str, dict[float, float]]
-
-
-class Picture(NamedTuple):
-    """A clean image and its adversarial version, each with the name of its predicted class."""
-
-    clean: np.ndarray
-    adversarial: np.ndarray
-    clean_class: str
-    adversarial_class: str
-
-
-def can_show(image_shape: tuple[int, ...]) -> bool:
-    """Checks whether arrays of that shape can be drawn as greyscale or RGB images."""
-    return len(image_shape) == 2 or (len(image_shape) == 3 and image_shape[2] in (1, 3))
-
-
-def draw_examples(pictures: Sequence[Picture], file: Path) -> None:
-    """Draws a column for each picture: the clean image, the magnified δ and the adversarial one."""
-    figure = new_figure(0.6 + 1.7 * len(pictures), 5.8)
-    grid = figure.subplots(3, len(pictures), squeeze=False)
-    for column, picture in zip(grid.T, pictures, strict=True):
-        delta = picture.adversarial - picture.clean
-        gain = 0.5 / max(float(np.abs(delta).max()), 1e-6)
-        images = (picture.clean, 0.5 + gain * delta, picture.adversarial)
-        titles = (picture.clean_class, f"× {gain:.3g}", picture.adversarial_class)
-        for axes, image, title in zip(column, images, titles, strict=True):
-            _show(axes, image, title)
-    for axes, name in zip(grid[:, 0], ("Clean", "Perturbation", "Adversarial"), strict=True):
-        axes.set_ylabel(name)
-    save_figure(figure, file)
+_CHART_INCHES = 5.6, 3.6  # At this size, the text can still be read on a phone.
 
 
 def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> None:
@@ -56,42 +28,40 @@ def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> No
     save_figure(figure, file)
 
 
-def draw_curve(report: Report, file: Path) -> None:
-    """Draws the worst case against ε with its 95% confidence interval, and then each attack."""
-    figure = new_figure(6, 4)
-    axes, curve = figure.subplots(), report["curve"]
-    worst: dict[float, Estimate] = {point["eps"]: point for point in curve}
-    if len(report["accuracy"]) > 1:  # A line between two radii could pass above this point.
-        worst.setdefault(report["threat"]["eps"], report["worst_case"])
-    eps = sorted(worst)
-    accuracy, bounds = (
-        [worst[radius][field] for radius in eps] for field in ("accuracy", "interval")
-    )
-    axes.plot(eps, accuracy, marker="o", clip_on=False, zorder=3, label="Worst case")
-    axes.fill_between(eps, *np.transpose(bounds), alpha=0.2, linewidth=0, label="95% interval")
-    for name in curve[0]["attacks"]:
-        alone = np.transpose([(point["eps"], point["attacks"][name]) for point in curve])
-        # Matplotlib would read a dollar sign in a user's name as mathematics.
-        label = f"{attack_names.title(name)} alone".replace("$", r"\$")
-        axes.plot(*alone, "x", clip_on=False, label=label)
-    axes.set(xlabel=f"ε ({report['threat']['norm']})", ylabel="Accuracy (%)", ylim=(0, 100))
-    if len(eps) <= 10:
-        axes.set_xticks(eps, [format_length(radius) for radius in eps])
-    axes.legend(frameon=False)
-    axes.grid(alpha=0.3)
-    save_figure(figure, file)
+def draw_curve(report: Report, curve: Curve) -> bytes:
+    """Returns a PNG file of the report's curve, on which the median and the tested ε are marked."""
+    figure = new_figure(*_CHART_INCHES)
+    axes, eps = figure.subplots(), report["threat"]["eps"]
+    plot_curve(axes, curve, color="#1f5fa8", linewidth=2, label="Accuracy and 95% interval")
+    if (radii := report.get("radii")) and (median := radii["median"]):
+        label = f"Half are broken: {format_levels(median)}"
+        axes.axvline(LEVELS * median, color="#c77700", linestyle="--", label=label)
+    if is_attacked(report):
+        axes.axvline(
+            LEVELS * eps, color="0.2", linestyle=":", label=f"Tested: {format_levels(eps)}"
+        )
+    set_radius_axes(axes, [curve], report["threat"]["norm"])
+    spacing = {"columnspacing": 1, "handlelength": 1.5, "handletextpad": 0.4}
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9, **spacing)
+    return _png(figure)
 
 
-def draw_training(curves: TrainingCurves, file: Path) -> None:
-    """Draws the accuracy on the training batches and on the held-out images against the epoch."""
-    figure = new_figure(6, 4)
+def draw_training(curves: TrainingCurves) -> bytes:
+    """Returns a PNG file of the accuracy on training and on held-out images against the epoch."""
+    figure = new_figure(*_CHART_INCHES)
     axes = figure.subplots()
     for legend, curve in curves.items():
         axes.plot(list(curve), list(curve.values()), marker=".", clip_on=False, label=legend)
     axes.set(xlabel="Epoch", ylabel="Accuracy (%)", ylim=(0, 100))
+    axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    axes.grid(alpha=0.3)
-    save_figure(figure, file)
+    axes.grid(alpha=0.25)
+    return _png(figure)
+
+
+def _png(figure: Any) -> bytes:
+    figure.savefig(file := io.BytesIO(), format="png", dpi=180)
+    return file.getvalue()
 
 
 def _show(axes: Any, image: np.ndarray, title: str) -> None:
@@ -112,6 +82,6 @@ def new_figure(width: float, height: float) -> Any:
 def save_figure(figure: Any, file: Path) -> None:
     file.parent.mkdir(exist_ok=True)
     with warnings.catch_warnings():
-        # Characters that the font lacks show as boxes, but the report also has the names as text.
+        # Characters that the font lacks show as boxes.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(file, dpi=120)

@@ -1,6 +1,5 @@
 """Runs an evaluation and writes its outputs: the report, its figures and the adversarial images."""
 
-import collections
 import contextlib
 import itertools
 import math
@@ -14,22 +13,32 @@ import numpy as np
 
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.attacks.pytorch import TorchModel
-from robust_vit_jax.evaluation import failures, figures, image_rows
-from robust_vit_jax.evaluation.evaluator import PICTURED, Evaluator
+from robust_vit_jax.evaluation import blocks, failures, image_rows
+from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.examples import Examples
+from robust_vit_jax.evaluation.figures import TrainingCurves
 from robust_vit_jax.evaluation.journal import Journal, open_journal, stage_key
-from robust_vit_jax.evaluation.markdown import (
-    CAPTIONS,
+from robust_vit_jax.evaluation.markdown import to_markdown
+from robust_vit_jax.evaluation.notebook import ShownReport
+from robust_vit_jax.evaluation.pictures import choose_pictures, contact_sheet
+from robust_vit_jax.evaluation.report import (
+    REPORT_HTML,
+    REPORT_JSON,
+    REPORT_MARKDOWN,
+    Origins,
+    Report,
+)
+from robust_vit_jax.evaluation.results import Results
+from robust_vit_jax.evaluation.sections import (
     CURVE_FIGURE,
     EXAMPLES_FIGURE,
-    FAILURES,
     TRAINING_FIGURE,
-    to_markdown,
+    Illustrations,
+    sections,
 )
-from robust_vit_jax.evaluation.report import REPORT_JSON, REPORT_MARKDOWN, Origins, Report
-from robust_vit_jax.evaluation.results import Results
-from robust_vit_jax.evaluation.summary import class_name, summarize
+from robust_vit_jax.evaluation.summary import summarize
 from robust_vit_jax.evaluation.verdict import verdict
+from robust_vit_jax.evaluation.webpage import to_page
 from robust_vit_jax.runtime.hosts import is_leader, on_leader, together
 from robust_vit_jax.runtime.signals import deferred_signals
 from robust_vit_jax.storage.files import Folder, to_json
@@ -40,10 +49,11 @@ _FAILURES_IN_A_REPORT = 20
 # This maps each output to the ending that follows its number in earlier_reports/. report.json comes
 # last, so that it never exists without the others.
 _OUTPUTS = {
-    **{figure: f".{figure}" for figure in CAPTIONS},
-    FAILURES: ".csv",
+    **{figure: f".{figure}" for figure in (TRAINING_FIGURE, CURVE_FIGURE, EXAMPLES_FIGURE)},
+    failures.FAILURES: ".csv",
     image_rows.IMAGES: ".images.csv",
     _ADVERSARIAL: ".npz",
+    REPORT_HTML: ".html",
     REPORT_MARKDOWN: ".md",
     REPORT_JSON: ".json",
 }
@@ -56,11 +66,13 @@ def evaluate_into(
     examples: Examples,
     origins: Origins | None = None,
     warnings: Sequence[str] = (),
-    training: figures.TrainingCurves | None = None,
+    training: TrainingCurves | None = None,
+    illustrated: bool = True,
 ) -> Report:
     """Evaluates the model, and returns the report with those origins and warnings added.
 
-    Without a folder, it writes nothing and cannot resume.
+    Without a folder, it writes nothing and cannot resume. The report is a `ShownReport`, which
+    keeps some of the images if it is `illustrated`.
     """
     # Only the leader keeps its journal in the folder. The others' are in memory, and never read.
     local = folder.local if folder and is_leader() else None
@@ -81,13 +93,21 @@ def evaluate_into(
                 "The module has 16-bit weights, and a float32 copy of it does not run. Its "
                 "verdicts are therefore not in float32, and rounding can blunt the attacks."
             )
-        report = cast(Report, {**report, **(origins or {})})
+        shown = ShownReport(
+            {**report, "image_shape": list(examples.image_shape), **(origins or {})}
+        )
+        report = cast(Report, shown)
         report["verdict"] = verdict(report, math.prod(examples.image_shape))
+        if illustrated:
+            stages = list(_stage_names(results))
+            pictures = together(lambda: choose_pictures(results, examples, journal, stages))
+            shown.illustrations = Illustrations(pictures, training)
         if folder:
             if examples.name_of:
                 failed = failures.failures(results, examples.name_of, examples.class_names)
                 report["failures"] = list(itertools.islice(failed, _FAILURES_IN_A_REPORT))
-            contents = report, results, examples, journal, evaluator.save_adversarial, training
+            save = evaluator.save_adversarial
+            contents = report, shown.illustrations, results, examples, journal, save
             on_leader(lambda: _write(folder.local, *contents))
     return report
 
@@ -95,33 +115,35 @@ def evaluate_into(
 def _write(
     folder: Path,
     report: Report,
+    illustrations: Illustrations,
     results: Results,
     examples: Examples,
     journal: Journal,
     save_adversarial: bool,
-    training: figures.TrainingCurves | None,
 ) -> None:
     """Writes the outputs, and sets aside those of an earlier, different report."""
     archive = f"{folder}/earlier_reports/"
     with replacing_files(folder, _OUTPUTS, archive, REPORT_JSON, _relink) as new:
-        if pictures := _pictures(results, examples, journal):
-            figures.draw_examples(pictures, new / EXAMPLES_FIGURE)
-        if report["curve"]:
-            figures.draw_curve(report, new / CURVE_FIGURE)
         if save_adversarial:
             _save_adversarial(new / _ADVERSARIAL, results, examples, journal)
-        if training:
-            figures.draw_training(training, new / TRAINING_FIGURE)
         if examples.name_of:
             failed = failures.failures(results, examples.name_of, examples.class_names)
             # Without the byte-order mark, Excel would not read the names as UTF-8.
-            (new / FAILURES).write_bytes(failures.to_csv(failed).encode("utf-8-sig"))
+            (new / failures.FAILURES).write_bytes(failures.to_csv(failed).encode("utf-8-sig"))
         name_of = examples.name_of or (lambda position: str(examples.indices[position]))
         (new / image_rows.IMAGES).write_bytes(
             image_rows.to_csv(results, name_of, examples.class_names)
         )
-        shown = [name for name in CAPTIONS if (new / name).exists()]
-        (new / REPORT_MARKDOWN).write_bytes(to_markdown(report, shown).encode())
+        parts = sections(report, illustrations)
+        for block in (block for section in parts for block in section.blocks):
+            if isinstance(block, blocks.Chart | blocks.Gallery):
+                png = (
+                    block.png if isinstance(block, blocks.Chart) else contact_sheet(block.examples)
+                )
+                (new / block.file).parent.mkdir(exist_ok=True)
+                (new / block.file).write_bytes(png)
+        (new / REPORT_HTML).write_bytes(to_page(parts).encode())
+        (new / REPORT_MARKDOWN).write_bytes(to_markdown(parts).encode())
         (new / REPORT_JSON).write_bytes(to_json(report).encode())
 
 
@@ -139,30 +161,6 @@ def _stage_names(results: Results) -> dict[str, str]:
         for radius, _, outcomes in results.within()
         for outcome in outcomes
     }
-
-
-def _pictures(results: Results, examples: Examples, journal: Journal) -> list[figures.Picture]:
-    """Chooses the adversarial images for the figure of examples."""
-    clean, stages, names = results.clean, list(_stage_names(results)), examples.class_names
-    broken = np.flatnonzero(clean.correct & ~results.worst_case())
-    # The classes take turns, since a test set is often sorted by class.
-    turns: collections.Counter[int] = collections.Counter()
-    ranked = []
-    for index in broken.tolist():
-        label = int(clean.labels[index])
-        if turns[label] < PICTURED and journal.adversarial(stages, index):
-            turns[label] += 1
-            ranked.append((turns[label], index))
-    kept = ((index, journal.adversarial(stages, index)) for _, index in sorted(ranked)[:PICTURED])
-    selected = {index: row for index, row in kept if row}
-    if not (selected and figures.can_show(examples.image_shape)):
-        return []
-    pictures = []
-    for index, image in zip(selected, examples.images(np.array(list(selected))), strict=True):
-        _, prediction, pixels = selected[index]
-        titles = class_name(names, clean.predictions[index]), class_name(names, prediction)
-        pictures.append(figures.Picture(image, pixels.reshape(image.shape), *titles))
-    return pictures
 
 
 def _save_adversarial(file: Path, results: Results, examples: Examples, journal: Journal) -> None:

@@ -179,6 +179,10 @@ class Report(Origins):
     versions: Versions
 
 
+def is_attacked(report: Report) -> bool:
+    return len(report["accuracy"]) > 1
+
+
 def parse_report(contents: bytes) -> Report:
     """Reads the `report.json` of this release or an earlier one, and checks each field.
 

@@ -63,7 +63,8 @@ def measure_holdout(
     )
     examples = build_examples(data, model, data.holdout, data.holdout)
     with explain_evaluation_oom(config):
-        report = evaluate_into(None, evaluator, on_this_host(model, make_mesh()), examples)
+        local = on_this_host(model, make_mesh())
+        report = evaluate_into(None, evaluator, local, examples, illustrated=False)
     for warning in report["warnings"]:
         log.warning("On the held-out images at step %d, %s", step, warning)
     accuracy = report["accuracy"]

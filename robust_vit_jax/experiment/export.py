@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from robust_vit_jax.config.own_code import is_own_attack
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.errors import UserError, unknown
-from robust_vit_jax.evaluation.markdown import describe_checkpoint
+from robust_vit_jax.evaluation.details import describe_checkpoint
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.evaluation.report_upgrade import UNKNOWN_DIGEST
 from robust_vit_jax.experiment.select_model import SelectedModel, select_model

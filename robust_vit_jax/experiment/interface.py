@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -32,7 +32,6 @@ from robust_vit_jax.evaluation.attack_names import (
 )
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.given import Given, given_arrays, given_batches
-from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.evaluation.precision import checked_model, chosen_precision
 from robust_vit_jax.evaluation.report import Origins
@@ -171,7 +170,7 @@ def evaluate(
         with explain_out_of_memory("evaluate", cure), module_errors(), one_call():
             report = evaluate_into(folder, evaluator, model, examples, origins, warnings)
     warn(report["warnings"])
-    return ShownReport(report)
+    return cast(dict[str, Any], report)
 
 
 def _given(

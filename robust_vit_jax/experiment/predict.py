@@ -19,7 +19,7 @@ from robust_vit_jax.data.decode import FORMATS, decode, read_file
 from robust_vit_jax.data.listing import scan
 from robust_vit_jax.data.loader import read_in_groups
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.markdown import describe_checkpoint
+from robust_vit_jax.evaluation.details import describe_checkpoint
 from robust_vit_jax.experiment.select_model import select_model
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runs.run import open_run

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from ml_collections import ConfigDict
 
@@ -11,7 +11,6 @@ from robust_vit_jax.config.resolve import Config, resolve
 from robust_vit_jax.data.dataset import ARRAYS
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.experiment.build_data import RunData
 from robust_vit_jax.experiment.describe import describe_run
@@ -80,7 +79,7 @@ def train(
     user_code = UserCode(module, variables, objective, attack)
     keys = user_code.config_keys(config) | ({"data.name": ARRAYS, "data.dir": ""} if arrays else {})
     checked = resolve(config, keys, training=True)
-    return ShownReport(train_run(checked, workdir, arrays, user_code, on_metrics))
+    return cast(dict[str, Any], train_run(checked, workdir, arrays, user_code, on_metrics))
 
 
 def train_run(

@@ -9,9 +9,11 @@ import re
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.evaluation.markdown import describe_checkpoint, to_markdown
+from robust_vit_jax.evaluation.details import describe_checkpoint
+from robust_vit_jax.evaluation.markdown import to_markdown
 from robust_vit_jax.evaluation.report import CheckpointFacts, Report
 from robust_vit_jax.evaluation.report_upgrade import UNKNOWN_DIGEST
+from robust_vit_jax.evaluation.sections import sections
 from robust_vit_jax.evaluation.verdict import verdict
 from robust_vit_jax.exporting.public import (
     public_dataset,
@@ -156,7 +158,7 @@ def _dataset(name: str) -> str:
 def _report_section(model: Classifier, report: Report, config: ConfigDict) -> str:
     public = public_report(report, model.class_names)
     public["method"], public["warnings"] = config.method, _caveats(report)
-    data = report["data"]
+    public["image_shape"], data = list(model.input_shape), report["data"]
     tested = (
         f"It was tested on {'a chosen subset of ' if data['subset'] else ''}"
         f"{_dataset(data['name'])}, whose test set has {data['test_examples']:,} images."
@@ -166,7 +168,7 @@ def _report_section(model: Classifier, report: Report, config: ConfigDict) -> st
         if public["per_class"]
         else tested
     )
-    return re.sub("(?m)^#", "##", to_markdown(public).rstrip())
+    return re.sub("(?m)^#", "##", to_markdown(sections(public)).rstrip())
 
 
 def _caveats(report: Report) -> list[str]:

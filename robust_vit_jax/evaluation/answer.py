@@ -1,0 +1,157 @@
+"""Says what an evaluation found, and what to beware of, in words that anyone can follow."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+
+from robust_vit_jax.evaluation.blocks import Tile
+from robust_vit_jax.evaluation.report import Report, is_attacked
+from robust_vit_jax.evaluation.verdict import (
+    Finding,
+    find,
+    is_near_chance,
+    ran_a_strong_attack,
+)
+from robust_vit_jax.text import counted, format_levels
+
+_FEW_IMAGES = 100
+_HEADLINES = {
+    Finding.UNTESTED: "The model was not attacked, so its robustness is unknown.",
+    Finding.INDIRECT: "These attacks cannot show whether the model is robust.",
+    Finding.UPPER_BOUND: "Only a weak attack could run, so the model may be far less robust.",
+    Finding.ONE_CLASS: "Images of a single class cannot show whether the model is robust.",
+    Finding.NEAR_CHANCE: "The model is hardly better than guessing, even without an attack.",
+    Finding.NOT_ROBUST: "The model is not robust: under attack, it does no better than guessing.",
+    Finding.TINY_RADIUS: "The change that was tested is too small to show robustness.",
+    Finding.UNCLEAR: "The model is not clearly robust: under attack, it may be no better than "
+    "guessing.",
+    Finding.DOUBTFUL: "The model seems robust, but there is reason to doubt that.",
+    Finding.ROBUST: "Under attack, the model still does better than guessing.",
+}
+_CHANGES = {
+    "linf": "changing each pixel by at most {} of its 255 brightness levels",
+    "l2": "making a change with an overall length of at most {} brightness levels",
+    "l1": "making changes that add up to at most {} brightness levels over the whole image",
+}
+
+
+def plain_answer(report: Report) -> str:
+    """Returns the answer and its cautions as text for a terminal."""
+    lines = [textwrap.fill(f"{headline(report)} {account(report)}", 100)]
+    lines += [textwrap.fill(f"- {text}", 100, subsequent_indent="  ") for text in cautions(report)]
+    return "\n".join(lines)
+
+
+def headline(report: Report) -> str:
+    finding = _finding(report)
+    return _HEADLINES[finding] if finding else "This report is too old to have a verdict."
+
+
+def account(report: Report) -> str:
+    """Returns a paragraph with the main figures."""
+    count, natural = report["examples"], report["accuracy"]["natural"]
+
+    def images(percent: float) -> str:
+        hits = round(percent * count / 100)
+        return f"{hits:,} ({percent:.1f}%)" if hits else "none"
+
+    sentences = [f"Of {counted(count, 'test image')}, it classifies {images(natural)} correctly."]
+    if not (is_attacked(report) and natural):
+        return sentences[0]
+    if (radii := report.get("radii")) and radii["median"] is None:
+        sentences.append("At least half of those withstood every change that was tried.")
+    elif radii and (median := radii["median"]):
+        sentences.append(
+            f"An attacker can make it misread half of those by {_change(report, median)}."
+        )
+    sentences.append(
+        f"The test allowed an attacker to go as far as {_change(report, report['threat']['eps'])}, "
+        f"and that left {images(report['worst_case']['accuracy'])} correct."
+    )
+    if union := report.get("union"):
+        others = counted(len(report["threats"]), "other kind of change", "other kinds of change")
+        sentences.append(
+            f"An attacker who may also use {others} leaves {images(union['accuracy'])}."
+        )
+    if success := report.get("target_success"):
+        sentences.append(
+            f"The best attack got the answer that it aimed at for {images(max(success.values()))}."
+        )
+    return " ".join(sentences)
+
+
+def _change(report: Report, radius: float) -> str:
+    norm = report["threat"]["norm"]
+    words = _CHANGES.get(norm, "making a change of at most {} brightness levels")
+    words = words.format(format_levels(radius))
+    if norm == "l2" and (shape := report.get("image_shape")):
+        each = format_levels(radius / math.sqrt(math.prod(shape)))
+        words += f" (as much as {each} of 255 in every pixel)"
+    return words
+
+
+def tiles(report: Report) -> Iterator[Tile]:
+    """Yields the headline figures."""
+
+    def share(accuracy: float, interval: list[float], label: str) -> Tile:
+        return Tile(f"{accuracy:.1f}%", label, "{:.1f}–{:.1f}%".format(*interval))
+
+    yield share(
+        report["accuracy"]["natural"], report["intervals"]["natural"], "correct without an attack"
+    )
+    if (radii := report.get("radii")) and (median := radii["median"]):
+        low, high = radii["interval"]
+        bounds = format_levels(low or 0) + (f"–{format_levels(high)}" if high else " or more")
+        yield Tile(format_levels(median), "brightness levels break half of those", bounds)
+    if is_attacked(report):
+        levels = format_levels(report["threat"]["eps"])
+        label = f"correct under an attack of {levels} level{'' if levels == '1' else 's'}"
+        yield share(**report["worst_case"], label=label)
+    if union := report.get("union"):
+        yield share(**union, label="correct under every kind of change")
+
+
+def cautions(report: Report) -> Iterator[str]:
+    """Yields each reason to doubt the figures."""
+    finding, flags = _finding(report), set(report["flags"])
+    if finding and is_near_chance(report):
+        yield (
+            "A model that is this near to guessing may have been given the wrong labels, or images "
+            "that were prepared in the wrong way. Check both."
+        )
+    if (training := report.get("training")) and training["unfinished"]:
+        yield "The model's training is unfinished."
+    if count := report.get("tested_training_images"):
+        yield f"The model had seen {count:,} of the test images before, which flatters it."
+    if "target_success" in report:
+        yield "The attacks aimed at chosen answers. Causing any mistake at all is easier."
+    if "source" in report:
+        yield "The attacks were made on another model. An attacker who has this one can do better."
+    if "no_gradient" in flags:
+        yield (
+            "The attack could see only the model's outputs, so its accuracy under attack is only "
+            "an upper bound."
+        )
+    if flags - {"no_gradient", "unchecked"}:
+        yield (
+            "Something in the model hinders the usual attacks (a masked gradient). That can make "
+            "it look more robust than it is."
+        )
+    if finding is Finding.TINY_RADIUS:
+        yield "A change of that size hardly alters an image. Check the units in which it was given."
+    resisted = finding in (Finding.UNCLEAR, Finding.DOUBTFUL, Finding.ROBUST)
+    if resisted and not ran_a_strong_attack(report):
+        yield "None of the strongest attacks was run, and weak attacks flatter a model."
+    if finding is Finding.UNCLEAR:
+        yield "Its lead over guessing could be luck. Test on more images of each class."
+    elif report["examples"] < _FEW_IMAGES:
+        yield f"With only {counted(report['examples'], 'test image')}, the figures are rough."
+    if count := len(report["warnings"]):
+        yield f"The evaluation gave {counted(count, 'warning')}, which an engineer should read."
+
+
+def _finding(report: Report) -> Finding | None:
+    if not report["per_class"]:  # The first reports had none, and the verdict needs them.
+        return None
+    shape = report.get("image_shape")
+    return find(report, math.prod(shape) if shape else None)
