@@ -86,7 +86,11 @@ def refusal(capsys, monkeypatch):
             patch.setattr(Evaluator, "run", lambda *_: pytest.fail("The evaluation started."))
             assert audit(command) == 2
         output = capsys.readouterr()
-        assert (output.out, f"\n{output.err}".count("\nError: "), Path("runs").exists()) == ("", 1, False)
+        assert (output.out, f"\n{output.err}".count("\nError: "), Path("runs").exists()) == (
+            "",
+            1,
+            False,
+        )
         return output.err.partition("Error: ")[2]
 
     return refused

@@ -3,17 +3,20 @@
 import argparse
 import os
 import shlex
+import textwrap
 
 from ml_collections import ConfigDict
 
 from robust_vit_jax.cli.cluster import start_jax
 from robust_vit_jax.cli.process import split_cpu
-from robust_vit_jax.cli.results import describe_results
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.config.keys import PERMISSIONS, parse_value
 from robust_vit_jax.config.own_code import EVALUATION_KEYS, TRAINING_KEYS, references_in
 from robust_vit_jax.config.resolve import default_workdir, load_config, resolve
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.details import describe_checkpoint
+from robust_vit_jax.evaluation.markdown import accuracy_table
+from robust_vit_jax.evaluation.report import REPORT_HTML, REPORT_MARKDOWN
 from robust_vit_jax.planning.gpus import GPUS
 from robust_vit_jax.runs.workdir import EXPORT, open_workdir
 from robust_vit_jax.runtime.accelerator import keep_to_the_cpu
@@ -59,7 +62,12 @@ def run_mode(flags: argparse.Namespace) -> str:
         from robust_vit_jax.experiment.train import train_run
 
         report = train_run(config, workdir)
-    return describe_results(report, workdir)
+    return (
+        f"\nAccuracy (%) on {report['examples']:,} test images\n\n{accuracy_table(report)}\n\n"
+        f"{textwrap.fill(report['verdict'], 100)}\n\n"
+        f"Checkpoint: {describe_checkpoint(report['checkpoint'])}\n"
+        f"Report: {os.path.join(workdir, REPORT_MARKDOWN)}, or {REPORT_HTML} beside it"
+    )
 
 
 def _config_and_workdir(flags: argparse.Namespace) -> tuple[ConfigDict, str]:
