@@ -84,7 +84,7 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	@echo "Installing into .venv, with PyTorch to compare against. This takes a few minutes, once."
-	$(BIN)/python -m pip install --quiet --no-compile -e ".[test,tfds,onnx,oracles,lint]"
+	$(BIN)/python -m pip install --quiet --no-compile -e ".[test,tfds,onnx,audit,oracles,lint]"
 	@# The tests read only RobustBench's model classes, and its pins would downgrade timm.
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps robustbench==1.1.1
 	touch $@ .venv/.installed

@@ -150,6 +150,8 @@ def examined(model: Model, images: Any) -> tuple[Victim, int]:
             f"The model returns shape {shape}. It must return logits of shape (batch, classes), or "
             "one for each image if there are two classes."
         )
+    if isinstance(model, TorchModel) and not is_traced(images):
+        model.prepare_for(images)
     if shape[1:] in ((), (1,)):
         return victim.replace(one_probability=_is_probability(victim, images)), 2
     return victim, shape[1]

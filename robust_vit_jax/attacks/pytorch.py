@@ -73,6 +73,9 @@ class TorchModel:
         bridge = jax.tree_util.Partial(self._bridges[rounded])
         return Victim(bridge, takes_key=True, rounded=rounded, external=True, owner=self._owner)
 
+    def prepare_for(self, images: np.ndarray) -> None:
+        """Shows the model some of the images before any attack. A plain module needs none."""
+
     def in_float32(self, image_shape: tuple[int, ...]) -> "TorchModel":
         """Returns a float32 copy if the module has 16-bit weights and can run without them."""
         # A copy of a function would still call the modules that it closes over.

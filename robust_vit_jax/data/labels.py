@@ -104,10 +104,11 @@ def find_classes(
     if named and names == list(model_names):  # This allows duplicates, such as ImageNet's "crane".
         return list(range(count))
     found = match_names(names, model_names if named else ())
-    if count == 1000 and found.count(None) == len(found):
-        first, last = caseless(model_names[0]), caseless(model_names[-1])
+    # Models from TensorFlow have a class for the background before ImageNet's.
+    if count in (1000, 1001 if named else 1000) and found.count(None) == len(found):
+        first, last = caseless(model_names[-1000]), caseless(model_names[-1])
         if not named or (first.startswith("tench") and last.startswith("toilet")):
-            found = match_names(names, imagenet_wnids())
+            found = match_names(names, [*model_names[:-1000], *imagenet_wnids()])
     if named or len(names) != count or found.count(None) < len(found):
         return found
     if dataset.numbered or names == in_order(names, "sorted") == in_order(names, "natural"):

@@ -68,7 +68,7 @@ def write_export(
         for name, text in texts.items():
             (new / name).write_bytes(text.encode())
         if onnx:
-            write_onnx(original, new)
+            write_onnx(original, section, new)
     if provenance.training_images is not None:
         _keep_privately(provenance.training_images, private_record(folder / _WEIGHTS))
     return folder

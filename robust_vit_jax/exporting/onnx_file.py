@@ -14,6 +14,7 @@ import numpy as np
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.models.classifier import Classifier, describe_preprocessing
 from robust_vit_jax.runtime.console import log
+from robust_vit_jax.weights.read import EXPORT_SECTION
 
 ONNX_FILE = "model.onnx"
 _LIBRARIES = ("torch", "timm", "onnx", "onnxscript", "onnxruntime")
@@ -27,8 +28,11 @@ def check_onnx_libraries() -> None:
         )
 
 
-def write_onnx(model: Classifier, folder: Path) -> None:
-    """Adds `model.onnx` to a folder that holds the model's export to PyTorch."""
+def write_onnx(model: Classifier, section: dict[str, Any], folder: Path) -> None:
+    """Adds `model.onnx` to a folder that holds the model's export to PyTorch.
+
+    The file gets the `export_section` too, so that it states all that an audit needs by itself.
+    """
     import torch
 
     from robust_vit_jax.exporting.robust_model import RobustModel
@@ -57,6 +61,7 @@ def write_onnx(model: Classifier, folder: Path) -> None:
     _clear_notes(program.model)
     program.model.metadata_props["class_names"] = json.dumps(model.class_names)
     program.model.metadata_props["preprocessing"] = describe_preprocessing(model)
+    program.model.metadata_props[EXPORT_SECTION] = json.dumps(section)
     program.save(folder / ONNX_FILE, external_data=False)
     _check_logits(model, folder / ONNX_FILE, images)
 

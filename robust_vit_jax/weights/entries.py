@@ -37,10 +37,14 @@ class Model(NamedTuple):
     undecided: Untold | None
 
 
-def find_model(entries: dict[str, Tensors], file: str, wanted: str) -> Model:
-    """Returns the model in a file's entries. `wanted` is the user's name for it, or empty."""
+def find_model(entries: dict[str, Tensors], file: str, wanted: str, marker: str = "") -> Model:
+    """Returns the model in a file's entries. `wanted` is the user's name for it, or empty.
+
+    `marker` names a tensor of a network that is none of ours, whose tensors then keep their names.
+    """
     tensors = _by_full_name(entries)
-    scopes = network_scopes(tensors) or [""]
+    marked = [name.removesuffix(marker) for name in tensors if f".{name}".endswith(f".{marker}")]
+    scopes = (marked if marker else network_scopes(tensors)) or [""]
     candidates = _named(scopes, wanted, file) if wanted else _by_convention(scopes, entries)
     scope = candidates[0]
     for rival in set(scopes) - {scope}:
@@ -51,7 +55,8 @@ def find_model(entries: dict[str, Tensors], file: str, wanted: str) -> Model:
             if not name.startswith(branch) or (name.startswith(scope) and len(scope) > len(branch))
         }
     tensors, normalization = without_normalizer(tensors)
-    own, layout = in_timm_layout(_within(tensors, scope))
+    own = _within(tensors, scope)
+    own, layout = (own, "") if marker else in_timm_layout(own)
 
     # What lies outside the part that the user named is no part of the model.
     part = scope[: f".{scope}".find(f".{wanted}.") + len(wanted) + 1] if wanted else ""

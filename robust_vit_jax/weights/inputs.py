@@ -9,7 +9,7 @@ from PIL import Image
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.classifier import is_for_bytes, model_from_description
-from robust_vit_jax.models.family import Pretrained, Untold
+from robust_vit_jax.models.family import Pretrained, Untold, unsupported
 from robust_vit_jax.models.preprocessing import CLIP, Normalization, Preprocessing
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runtime.console import log
@@ -65,9 +65,8 @@ def trained_inputs(pretrained: Pretrained, shown_size: int | None) -> Inputs:
         return Inputs(model.input_shape[0], model.preprocessing, own, "", *facts)
     for step in _UNKNOWN_STEPS:
         if pretrained.preprocessor.get(step):
-            raise UserError(
-                f"The image processor of {pretrained.source} has {step}, which is not supported. "
-                "Choose other weights."
+            raise unsupported(
+                f"The image processor of {pretrained.source} has {step}, which is not supported"
             )
     # Older versions of timm keep these settings at the top level.
     timm = config.get("pretrained_cfg") or (config if {"mean", "input_size"} & set(config) else {})

@@ -3,13 +3,13 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from robust_vit_jax.errors import UserError, explain_read_errors
 from robust_vit_jax.models.classifier import Classifier, describe_model, variables
-from robust_vit_jax.models.family import Pretrained
+from robust_vit_jax.models.family import Pretrained, Tensors
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance, read_training_images
 from robust_vit_jax.runtime.cache import cache_folder
 from robust_vit_jax.runtime.console import log
@@ -25,11 +25,26 @@ EXPORT_VERSION = 3
 _SUFFIXES = (".safetensors", ".npz", ".pth", ".pt", ".bin", ".pth.tar", ".ckpt")
 
 
+class Checkpoint(NamedTuple):
+    """All that a weights file and the JSON files beside it hold, before the model is picked out."""
+
+    source: str
+    file: Path
+    entries: dict[str, Tensors]
+    config: dict[str, Any]
+    preprocessor: dict[str, Any]
+    training_images: np.ndarray | None
+
+
 def read_pretrained(source: str) -> Pretrained:
+    """Reads a checkpoint as the weights of one of our networks."""
+    return pick_model(read_checkpoint(source))
+
+
+def read_checkpoint(source: str) -> Checkpoint:
     """Reads a checkpoint and its JSON files, given a file, `FILE:ENTRY`, a folder or a Hub name."""
     with explain_read_errors("the weights", "Check that path."):
-        place, entry = _without_entry(source)
-        file = _locate(place)
+        file = _locate(_without_entry(source)[0])
         contents = read_tensors(file)
         if heads := google_heads(contents.entries.get("", {})):
             config: dict[str, Any] = {"num_attention_heads": heads}
@@ -39,7 +54,7 @@ def read_pretrained(source: str) -> Pretrained:
         seen = None
         if isinstance(section := config.get(EXPORT_SECTION), dict):
             config[EXPORT_SECTION] = upgrade(section, source)
-            seen = _training_images(file)
+            seen = recorded_training_images(file)
         elif contents.is_export:
             raise UserError(
                 f"{source} is an export without its config.json, which says what the tensors "
@@ -49,10 +64,16 @@ def read_pretrained(source: str) -> Pretrained:
     for key, value in contents.config.items():
         both = isinstance(value, dict) and isinstance(config.get(key), dict)
         config[key] = config[key] | value if both else value
+    return Checkpoint(source, file, contents.entries, config, preprocessor, seen)
+
+
+def pick_model(checkpoint: Checkpoint, marker: str = "") -> Pretrained:
+    """Returns a checkpoint's model. For `marker`, see `find_model`."""
+    source, _, entries, config, preprocessor, seen = checkpoint
     # A whole CLIP describes its image tower there.
     if isinstance(config.get("vision_config"), dict):
-        config |= config["vision_config"]
-    model = find_model(contents.entries, place, entry)
+        config = config | config["vision_config"]
+    model = find_model(entries, *_without_entry(source), marker)
     for name, tensor in model.tensors.items():
         if not (model.undecided or np.isfinite(tensor).all()):
             raise UserError(f"{name} in {source} holds NaN or infinity. Choose other weights.")
@@ -83,7 +104,7 @@ def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return read_json(folder / hub.CONFIG), preprocessor
 
 
-def _training_images(weights: Path) -> np.ndarray | None:
+def recorded_training_images(weights: Path) -> np.ndarray | None:
     """Returns the record of an export's training images, from it, this machine or its run."""
     export = weights.absolute().parent
     files = [export / TRAINING_IMAGES, private_record(weights)]
