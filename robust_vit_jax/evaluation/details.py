@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from robust_vit_jax.evaluation.attack_names import markdown_title, steps_of
+from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH, markdown_title, steps_of
 from robust_vit_jax.evaluation.blocks import Block, Facts, Note, Table
 from robust_vit_jax.evaluation.failures import FAILURES
 from robust_vit_jax.evaluation.report import (
@@ -26,7 +26,7 @@ def results(report: Report) -> Iterator[Block]:
         if attacked
         else "No attack was run for this table, so it says nothing of robustness."
     )
-    if {"autoattack_adaptive", "radius"} & set(accuracy) and "autoattack" not in accuracy:
+    if {"autoattack_adaptive", RADIUS_SEARCH} & set(accuracy) and "autoattack" not in accuracy:
         meaning += " Published figures are for the standard AutoAttack, which is `autoattack`."
     if attacked and report["threat"]["eps"] and not report["flags"]:
         meaning += " These attacks showed no sign of a masked gradient."

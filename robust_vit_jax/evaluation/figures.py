@@ -37,9 +37,8 @@ def draw_curve(report: Report, curve: Curve) -> bytes:
         label = f"Half are broken: {format_levels(median)}"
         axes.axvline(LEVELS * median, color="#c77700", linestyle="--", label=label)
     if is_attacked(report):
-        axes.axvline(
-            LEVELS * eps, color="0.2", linestyle=":", label=f"Tested: {format_levels(eps)}"
-        )
+        label = f"Tested: {format_levels(eps)}"
+        axes.axvline(LEVELS * eps, color="0.2", linestyle=":", label=label)
     set_radius_axes(axes, [curve], report["threat"]["norm"])
     spacing = {"columnspacing": 1, "handlelength": 1.5, "handletextpad": 0.4}
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9, **spacing)

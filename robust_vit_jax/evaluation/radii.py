@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from robust_vit_jax.attacks.verdicts import Breaks
 from robust_vit_jax.evaluation.intervals import median_interval
 from robust_vit_jax.evaluation.report import Confusion, Radii, Steps
-from robust_vit_jax.evaluation.results import Breaks
 
 _MOST_STEPS, _MOST_CONFUSIONS = 100, 10
 

@@ -4,13 +4,13 @@ import enum
 import statistics
 from collections.abc import Iterator
 
-from robust_vit_jax.evaluation.attack_names import ENSEMBLES, RADIUS_SEARCH
+from robust_vit_jax.evaluation.attack_names import ENSEMBLES
 from robust_vit_jax.evaluation.intervals import class_mean_interval
 from robust_vit_jax.evaluation.report import Report, is_attacked
 from robust_vit_jax.text import format_length
 from robust_vit_jax.threat import NORMS
 
-_STRONG_ATTACKS = {*ENSEMBLES, RADIUS_SEARCH} - {"autoattack_fast"}
+_STRONG_ATTACKS = set(ENSEMBLES) - {"autoattack_fast"}
 # A radius says little unless it can change each value of a 16×16 patch by half a grey level.
 _PATCH_VALUES, _HALF_A_LEVEL = 16 * 16 * 3, 0.5 / 255
 _NEAR_CHANCE = (
