@@ -74,9 +74,10 @@ def format_length(length: float) -> str:
     return f"{round(levels)}/255" if is_whole else f"{length:.4g}"
 
 
-def format_levels(length: float) -> str:
+def format_levels(length: float, unit: str = "") -> str:
     """Formats a length as a number of grey levels, to three digits and with no exponent."""
-    return f"{Decimal(f'{LEVELS * length:.3g}'):,f}"
+    number = f"{Decimal(f'{LEVELS * length:.3g}'):,f}"
+    return f"{number} {unit}{'' if number == '1' else 's'}" if unit else number
 
 
 def exact_length(length: float) -> str:

@@ -86,7 +86,7 @@ def test_a_new_folder_is_tested_whole_and_the_report_names_its_failures(
         (workdir / "report.md").read_text(),
     )
     assert (report["examples"], report["tested_training_images"]) == (30, 0)
-    assert page.split("\n\n")[1] == report["verdict"]
+    assert report["verdict"] in page
     assert "guessing would give" in " ".join(capsys.readouterr().out.split())
     assert "](figures/training.png)" in page
     rows = list(csv.reader(io.StringIO((workdir / "failures.csv").read_text("utf-8-sig"))))

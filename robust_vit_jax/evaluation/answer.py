@@ -51,33 +51,34 @@ def account(report: Report) -> str:
     """Returns a paragraph with the main figures."""
     count, natural = report["examples"], report["accuracy"]["natural"]
 
-    def images(percent: float) -> str:
+    def correct(percent: float) -> str:
         hits = round(percent * count / 100)
-        return f"{hits:,} ({percent:.1f}%)" if hits else "none"
+        return f"{hits:,} correct ({percent:.1f}%)" if hits else "none correct"
 
-    sentences = [f"Of {counted(count, 'test image')}, it classifies {images(natural)} correctly."]
+    sentences = [f"Of {counted(count, 'test image')}, the model gets {correct(natural)}."]
     if not (is_attacked(report) and natural):
         return sentences[0]
-    if (radii := report.get("radii")) and radii["median"] is None:
-        sentences.append("At least half of those withstood every change that was tried.")
-    elif radii and (median := radii["median"]):
-        sentences.append(
-            f"An attacker can make it misread half of those by {_change(report, median)}."
-        )
-    sentences.append(
-        f"The test allowed an attacker to go as far as {_change(report, report['threat']['eps'])}, "
-        f"and that left {images(report['worst_case']['accuracy'])} correct."
-    )
+    eps, left = report["threat"]["eps"], correct(report["worst_case"]["accuracy"])
+    if median := _median(report):
+        sentences += [
+            f"An attacker can make it misread half of those by {_change(report, median)}.",
+            f"An attack of {format_levels(eps, 'level')}, the size that was tested, leaves {left}.",
+        ]
+    else:
+        sentences.append(f"An attack that works by {_change(report, eps)} leaves {left}.")
+        if "radii" in report:
+            sentences.append("At least half of the correct images withstood every change tried.")
     if union := report.get("union"):
         others = counted(len(report["threats"]), "other kind of change", "other kinds of change")
-        sentences.append(
-            f"An attacker who may also use {others} leaves {images(union['accuracy'])}."
-        )
+        sentences.append(f"One that may also use {others} leaves {correct(union['accuracy'])}.")
     if success := report.get("target_success"):
-        sentences.append(
-            f"The best attack got the answer that it aimed at for {images(max(success.values()))}."
-        )
+        rate = max(success.values())
+        sentences.append(f"On {rate:.1f}% of the images, it got the answer that it aimed at.")
     return " ".join(sentences)
+
+
+def _median(report: Report) -> float | None:
+    return report["radii"]["median"] if "radii" in report else None
 
 
 def _change(report: Report, radius: float) -> str:
@@ -99,14 +100,13 @@ def tiles(report: Report) -> Iterator[Tile]:
     yield share(
         report["accuracy"]["natural"], report["intervals"]["natural"], "correct without an attack"
     )
-    if (radii := report.get("radii")) and (median := radii["median"]):
-        low, high = radii["interval"]
+    if median := _median(report):
+        low, high = report["radii"]["interval"]
         bounds = format_levels(low or 0) + (f"–{format_levels(high)}" if high else " or more")
-        yield Tile(format_levels(median), "brightness levels break half of those", bounds)
+        yield Tile(format_levels(median, "level"), "of change break half of those", bounds)
     if is_attacked(report):
-        levels = format_levels(report["threat"]["eps"])
-        label = f"correct under an attack of {levels} level{'' if levels == '1' else 's'}"
-        yield share(**report["worst_case"], label=label)
+        size = format_levels(report["threat"]["eps"], "level")
+        yield share(**report["worst_case"], label=f"correct under an attack of {size}")
     if union := report.get("union"):
         yield share(**union, label="correct under every kind of change")
 

@@ -14,7 +14,7 @@ from robust_vit_jax.text import LEVELS, format_levels, printable
 
 # These are accuracies in percent, by their legend and then by the epoch.
 TrainingCurves = dict[str, dict[float, float]]
-_CHART_INCHES = 5.6, 3.6  # At this size, the text can still be read on a phone.
+_CHART_INCHES = 5.6, 3.8  # At this size, the text can still be read on a phone.
 
 
 def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> None:
@@ -31,7 +31,7 @@ def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> No
 def draw_curve(report: Report, curve: Curve) -> bytes:
     """Returns a PNG file of the report's curve, on which the median and the tested ε are marked."""
     figure = new_figure(*_CHART_INCHES)
-    axes, eps = figure.subplots(), report["threat"]["eps"]
+    axes, norm, eps = figure.subplots(), report["threat"]["norm"], report["threat"]["eps"]
     plot_curve(axes, curve, color="#1f5fa8", linewidth=2, label="Accuracy and 95% interval")
     if (radii := report.get("radii")) and (median := radii["median"]):
         label = f"Half are broken: {format_levels(median)}"
@@ -39,9 +39,10 @@ def draw_curve(report: Report, curve: Curve) -> bytes:
     if is_attacked(report):
         label = f"Tested: {format_levels(eps)}"
         axes.axvline(LEVELS * eps, color="0.2", linestyle=":", label=label)
-    set_radius_axes(axes, [curve], report["threat"]["norm"])
-    spacing = {"columnspacing": 1, "handlelength": 1.5, "handletextpad": 0.4}
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9, **spacing)
+    if norm == "linf" and np.any((curve.eps > 0) & (curve.eps < 1 / LEVELS)):
+        axes.axvspan(0, 1, color="0.94", zorder=0, label="Too small for an 8-bit file")
+    set_radius_axes(axes, [curve], norm)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return _png(figure)
 
 

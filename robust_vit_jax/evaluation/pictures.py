@@ -62,8 +62,7 @@ def as_example(picture: Picture, norm: str) -> Example:
     """Returns the clean image, the magnified δ and the adversarial image, with their captions."""
     delta = picture.adversarial - picture.clean
     gain = 0.5 / max(float(np.abs(delta).max()), 1e-9)
-    levels = format_levels(float(NORMS[norm].length(delta[None])[0]))
-    size = f"{levels} grey level{'' if levels == '1' else 's'}"
+    size = format_levels(float(NORMS[norm].length(delta[None])[0]), "grey level")
     subject = verbatim_path(picture.file) if picture.file else "A test image"
     images = picture.clean, 0.5 + gain * delta, picture.adversarial
     return Example(
@@ -71,7 +70,7 @@ def as_example(picture: Picture, norm: str) -> Example:
         [np.round(255 * image.clip(0, 1)).astype(np.uint8) for image in images],
         [
             f"Read as {verbatim(picture.clean_class)}",
-            f"The change, magnified {gain:,.0f} times" if gain >= 2 else "The change",
+            f"Change ×{gain:,.0f}" if gain >= 10 else f"Change ×{gain:.2g}",
             f"Misread as {verbatim(picture.adversarial_class)}",
         ],
     )

@@ -40,7 +40,7 @@ def sections(report: Report, shown: Illustrations | None = None) -> list[Section
     pictures, training = shown or Illustrations()
     warnings = [without_folders(warning) for warning in report["warnings"]]
     parts = {
-        "Robustness report": _answer(report, len(pictures)),
+        "Robustness report": _answer(report, pictures),
         "Warnings": [Cautions("", warnings)] if warnings else [],
         "How accuracy falls as the change grows": _curve(report) if shown else [],
         "Classes, weakest first": _classes(report),
@@ -54,24 +54,28 @@ def sections(report: Report, shown: Illustrations | None = None) -> list[Section
     return [Section(heading, found) for heading, part in parts.items() if (found := list(part))]
 
 
-def _answer(report: Report, pictured: int) -> Iterator[Block]:
-    if "model" in report:
-        model, data = report["model"], report["data"]
-        name = model["name"] if report.get("training") else model["pretrained"] or model["name"]
-        images = verbatim_path(data["dir"] or data["name"])
-        yield Note(f"The model {verbatim_path(name)}, tested on {images}.")
+def _answer(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
+    if about := " ".join(_about(report, pictures)):
+        yield Note(about)
     yield Headline(answer.headline(report))
     yield answer.account(report)
     if cautions := list(answer.cautions(report)):
         yield Cautions("Before you rely on these figures", cautions)
     yield Tiles(list(answer.tiles(report)))
-    held = [f"{pictured} of the test images"] if pictured else []
-    if report.get("failures"):
-        held.append("the names of test files")
-    if held:
-        yield Note(f"This report holds {' and '.join(held)}. Share it only as you would those.")
     if is_attacked(report):
         yield Note(" ".join(_limits(report)))
+
+
+def _about(report: Report, pictures: Sequence[Picture]) -> Iterator[str]:
+    if "model" in report:
+        model, data = report["model"], report["data"]
+        images = verbatim_path(data["dir"] or data["name"])
+        yield f"The model {verbatim_path(model['name'])} was tested on {images}."
+    held = [f"{len(pictures)} of the test images"] if pictures else []
+    if report.get("failures") or any(picture.file for picture in pictures):
+        held.append("the names of test files")
+    if held:
+        yield f"This report holds {' and '.join(held)}, so mind whom you share it with."
 
 
 def _limits(report: Report) -> Iterator[str]:
@@ -164,7 +168,7 @@ def _confusions(report: Report) -> Iterator[Block]:
 
 def _examples(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
     if pictures:
-        yield "Each shows a test image, the attacker's change, and the result, which is misread."
+        yield "Each shows a test image, the attacker's change magnified, and the changed image."
         norm = report["threat"]["norm"]
         yield Gallery(EXAMPLES_FIGURE, [as_example(picture, norm) for picture in pictures])
 

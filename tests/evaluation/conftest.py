@@ -2,21 +2,6 @@ import numpy as np
 import pytest
 
 from robust_vit_jax.attacks.pool import Pool
-from robust_vit_jax.evaluation import figures
-
-
-@pytest.fixture(autouse=True)
-def drawn(monkeypatch):
-    """The pictures of the figure of examples, which is left undrawn because that takes a second."""
-    pictures = []
-
-    def draw(given, file):
-        pictures.extend(given)
-        file.parent.mkdir(exist_ok=True)
-        file.write_bytes(b"".join(picture.adversarial.tobytes() for picture in given))
-
-    monkeypatch.setattr(figures, "draw_examples", draw)
-    return pictures
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
-from robust_vit_jax.evaluation import figures
-from robust_vit_jax.evaluation.markdown import accuracy_cells, detail_tables
+from robust_vit_jax.evaluation import details
+from robust_vit_jax.evaluation.curves import curve_of
 from tests.toys import distances, linear_problem, survivors
 
 MODEL, IMAGES, LABELS = linear_problem()
@@ -61,7 +61,7 @@ def test_the_defaults_aim_and_transfer():
     assert aimed["flags"] == transferred["flags"] == []
 
 
-def test_the_curve_is_no_higher_than_the_main_attacks_allow(monkeypatch, tmp_path):
+def test_the_curve_is_no_higher_than_the_main_attacks_allow():
     report = rv.evaluate(
         MODEL,
         IMAGES,
@@ -75,13 +75,11 @@ def test_the_curve_is_no_higher_than_the_main_attacks_allow(monkeypatch, tmp_pat
     point = report["curve"][1]
     assert point["accuracy"] == percent(REACH > 0.01)
     assert point["accuracy"] < point["attacks"]["pgd1"]
-    _, (first, _) = detail_tables(report)["Accuracy against ε"]
+    *_, table, _ = details.results(report)
+    first, _ = table.rows
     assert first == ["Worst case", "90.00", f"{point['accuracy']:.2f}"]
-    saved = []
-    monkeypatch.setattr(figures, "save_figure", lambda figure, _: saved.append(figure))
-    figures.draw_curve(report, tmp_path)
-    line = saved[0].axes[0].lines[0]
-    assert line.get_xydata().tolist() == [[0, 90], *([x, point["accuracy"]] for x in (0.01, 0.011))]
+    line = np.transpose(curve_of(report)[:2])
+    assert line.tolist() == [[0, 90], *([x, point["accuracy"]] for x in (0.01, 0.011))]
 
 
 def test_what_the_curve_breaks_at_a_smaller_radius_counts_in_the_worst_case(tmp_path):
@@ -89,7 +87,7 @@ def test_what_the_curve_breaks_at_a_smaller_radius_counts_in_the_worst_case(tmp_
     report = rv.evaluate(
         MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd1", workdir=tmp_path, **settings
     )
-    ((header, (cells, _)),) = accuracy_cells(report)
+    ((header, (cells, _), *_),) = details.accuracy_tables(report)
     assert (header[0], cells[0]) == ("Worst case", f"{100 * np.mean(REACH > 0.009):.2f}")
     assert report["worst_case"]["accuracy"] < report["accuracy"]["pgd1"]
     with np.load(tmp_path / "adversarial.npz") as saved:

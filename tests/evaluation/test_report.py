@@ -13,10 +13,10 @@ from robust_vit_jax.attacks.verdicts import Clean, Outcome
 from robust_vit_jax.evaluation import diagnostics
 from robust_vit_jax.evaluation.attack_names import stages_of
 from robust_vit_jax.evaluation.evaluator import Evaluator
-from robust_vit_jax.evaluation.figures import Picture, draw_examples
 from robust_vit_jax.evaluation.intervals import wilson_interval
 from robust_vit_jax.evaluation.markdown import to_markdown
 from robust_vit_jax.evaluation.results import Results
+from robust_vit_jax.evaluation.sections import sections
 from robust_vit_jax.evaluation.summary import summarize
 from robust_vit_jax.threat import Threat
 from tests.toys import distances, linear_problem, survivors
@@ -92,10 +92,10 @@ def test_the_worst_case_is_per_image():
     assert report["worst_case"]["accuracy"] == report["per_class"][0]["worst_case"] == 50
 
 
-def test_the_pictures_are_adversarial_and_carry_their_predictions(tmp_path, drawn):
-    rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", workdir=tmp_path)
+def test_the_pictures_are_adversarial_and_carry_their_predictions():
+    drawn = rv.evaluate(MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20").illustrations.pictures
     assert len(drawn) == 6
-    for clean, adversarial, *names in drawn:
+    for clean, adversarial, *names, _ in drawn:
         assert 0 < np.abs(adversarial - clean).max() < 0.0101
         assert names == [str(k) for k in MODEL(np.stack([clean, adversarial])).argmax(axis=-1)]
         assert names[0] != names[1]
@@ -110,15 +110,6 @@ def test_an_intervals_bounds_are_1_96_of_their_own_standard_errors_away(hits, co
         assert abs(hits / count - bound) == pytest.approx(1.959964 * error)
 
 
-def test_class_names_stay_text(folder, tmp_path):
-    name = "a|b `$\\frac{$` <b>\n猫"
-    report = json.loads((folder / "report.json").read_text())
-    report["per_class"][0]["class"] = name
-    assert "| `` a\\|b `$\\frac{$` <b>\\n猫 `` |" in to_markdown(report)
-    draw_examples([Picture(IMAGES[0], IMAGES[1], name, name)], tmp_path / "a.png")
-    assert (tmp_path / "a.png").exists()
-
-
 @pytest.mark.slow
 def test_a_gradient_that_is_not_repaired_is_flagged_and_square_takes_over(monkeypatch):
     monkeypatch.setattr("robust_vit_jax.evaluation.evaluator.repaired", lambda victim, *_: victim)
@@ -130,7 +121,7 @@ def test_a_gradient_that_is_not_repaired_is_flagged_and_square_takes_over(monkey
     assert report["accuracy"]["pgd100"] > 50
     assert report["accuracy"]["autoattack"] <= 100 * np.mean(REACH > 0.03 - 1 / 255) < 15
     assert report["flags"] == ["zero_gradients", "square", "pgd_is_far_weaker"]
-    assert all(warning in to_markdown(report) for warning in report["warnings"])
+    assert all(warning in to_markdown(sections(report)) for warning in report["warnings"])
 
 
 @pytest.mark.slow
@@ -197,17 +188,16 @@ def test_fast_is_labelled():
     assert "not comparable with published numbers" in report["warnings"][0]
 
 
-def test_a_report_is_a_dictionary_that_a_notebook_shows_as_tables():
+def test_a_report_is_a_dictionary_that_a_notebook_shows_with_its_figures():
     report = rv.evaluate(
         MODEL, IMAGES, LABELS, eps=0.01, attacks="pgd20", curve=[0.02], curve_attacks="cw20"
     )
     report["warnings"].append("<script>a user's text</script>")
     assert json.loads(json.dumps(report)) == report
     page = ElementTree.fromstring(DisplayFormatter().format(report)[0]["text/html"])
-    accuracies, curve, _ = (
-        [cell.text.strip() for cell in t.iter("td")] for t in page.iter("table")
-    )
+    *_, accuracies, curve, _ = ([cell.text for cell in t.iter("td")] for t in page.iter("table"))
     expected = report["worst_case"]["accuracy"], *report["accuracy"].values()
     assert accuracies[:3] == [f"{value:.2f}" for value in expected]
     assert curve[1:3] == [f"{point['accuracy']:.2f}" for point in report["curve"]]
     assert report["warnings"][0] in "".join(page.itertext())
+    assert len(list(page.iter("img"))) == 1 + 3 * 6

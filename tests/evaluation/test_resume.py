@@ -128,6 +128,7 @@ def test_finished_work_gives_way_and_its_outputs_are_kept(tmp_path):
     before, wider = contents(tmp_path), settings | {"eps": 0.02}
     assert rv.evaluate(**wider, workdir=tmp_path) == rv.evaluate(**wider)
     earlier = tmp_path / "earlier_reports"
+    assert (earlier / "1.html").read_bytes() == before[tmp_path / "report.html"]
     assert (earlier / "1.npz").read_bytes() == before[tmp_path / "adversarial.npz"]
     assert (earlier / "1.figures/examples.png").read_bytes() == before[
         tmp_path / "figures/examples.png"

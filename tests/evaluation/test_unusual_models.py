@@ -149,9 +149,10 @@ def test_without_an_attack_the_page_claims_no_robustness(tmp_path):
     assert not any(words in page for words in ("worst case", "threat", "ε", "step of"))
 
 
-def test_the_pictures_are_of_all_classes_though_the_images_are_sorted(tmp_path, drawn):
+def test_the_pictures_are_of_all_classes_though_the_images_are_sorted():
     order = np.argsort(LABELS)
-    rv.evaluate(MODEL, IMAGES[order], LABELS[order], eps=0.2, attacks="pgd20", workdir=tmp_path)
+    report = rv.evaluate(MODEL, IMAGES[order], LABELS[order], eps=0.2, attacks="pgd20")
+    drawn = report.illustrations.pictures
     assert [picture.clean_class for picture in drawn] == ["0", "1", "2"] * 2
 
 

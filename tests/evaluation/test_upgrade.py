@@ -15,6 +15,7 @@ from robust_vit_jax.evaluation.journal import JOURNAL, check_none_unfinished
 from robust_vit_jax.evaluation.journal_upgrade import upgrade
 from robust_vit_jax.evaluation.markdown import to_markdown
 from robust_vit_jax.evaluation.report import parse_report
+from robust_vit_jax.evaluation.sections import sections
 from tests.toys import distances, linear_problem
 
 MODEL, IMAGES, LABELS = linear_problem()
@@ -34,7 +35,7 @@ def test_a_report_of_bare_accuracies_gets_the_intervals_that_a_later_release_gav
     assert first["accuracy"] == later["accuracy"]
     for name, bounds in later["intervals"].items():
         assert first["intervals"][name] == pytest.approx(bounds)
-    assert "no sign of a masked" not in to_markdown(first)  # Nothing looked for one.
+    assert "no sign of a masked" not in to_markdown(sections(first))  # Nothing looked for one.
 
 
 def test_a_released_report_keeps_its_figures_and_what_it_implied():
@@ -44,7 +45,7 @@ def test_a_released_report_keeps_its_figures_and_what_it_implied():
     for field in ("accuracy", "intervals", "worst_case", "stages", "per_class", "warnings"):
         assert report[field] == stored[field]
     assert report["curve"][0]["attacks"] == {"autoattack_fast": 12.5}
-    assert "12.50" in to_markdown(report)
+    assert "12.50" in to_markdown(sections(report))
     assert not report["training"]["unfinished"]
     stored["warnings"] = ["Training is unfinished: 4 of 5 epochs are complete."]
     assert parsed(stored)["training"]["unfinished"]

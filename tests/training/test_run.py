@@ -51,7 +51,7 @@ def test_the_report_is_what_evaluating_the_loaded_model_gives(finished):
 def test_the_best_is_chosen_on_training_images_that_are_not_trained_on(tmp_path, monkeypatch):
     config, scores, seen = short_config(), iter([40.0, 40.0, 10.0, 20.0]), []
 
-    def measure(folder, evaluator, model, examples):
+    def measure(folder, evaluator, model, examples, illustrated):
         seen.append([x for images, _ in examples.read(np.arange(16), 16) for x in images])
         assert len(examples.indices) == 16
         return {"accuracy": {"natural": 0.0, "pgd10": next(scores)}, "warnings": []}
@@ -216,7 +216,8 @@ def test_a_folder_run_follows_its_images_when_they_move_and_notices_when_they_ch
     report = rv.train(config(images), workdir)
     assert (report["accuracy"]["natural"], report["checkpoint"]["kind"]) == (100, "last")
     assert rv.load(workdir).class_names == ("0 dark", "ñ light")
-    assert f"`` {images} ``" in (workdir / "report.md").read_text()
+    assert "`` …/a`|b ``" in (workdir / "report.md").read_text()
+    assert str(tmp_path) not in (workdir / "report.html").read_text()
     with pytest.raises(rv.UserError, match="no best checkpoint"):
         rv.load(workdir, checkpoint="best")
 
