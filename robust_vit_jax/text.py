@@ -37,7 +37,7 @@ def verbatim_cell(text: str) -> str:
 def verbatim_path(path: str) -> str:
     """Returns a code span with only the end of a path, if the rest tells where a user keeps it."""
     parsed = PureWindowsPath(path)  # This kind knows the separators of every system.
-    located = parsed.root or path.startswith(("~/", "../", "gs://"))
+    located = parsed.root or path.startswith(("~/", "../")) or "://" in path
     return verbatim(f"…/{parsed.name}" if located else path)
 
 

@@ -8,6 +8,7 @@ from robust_vit_jax.evaluation.blocks import Tile
 from robust_vit_jax.evaluation.report import Report, is_attacked
 from robust_vit_jax.evaluation.verdict import (
     Finding,
+    class_mean,
     find,
     is_near_chance,
     ran_a_strong_attack,
@@ -65,16 +66,28 @@ def account(report: Report) -> str:
             f"An attack of {format_levels(eps, 'level')}, the size that was tested, leaves {left}.",
         ]
     else:
-        sentences.append(f"An attack that works by {_change(report, eps)} leaves {left}.")
+        sentences.append(f"An attacker who is limited to {_change(report, eps)} leaves {left}.")
         if "radii" in report:
             sentences.append("At least half of the correct images withstood every change tried.")
+    if report["worst_case"]["accuracy"] and len(report["per_class"]) > 1:
+        sentences.append(_guessing(report))
     if union := report.get("union"):
         others = counted(len(report["threats"]), "other kind of change", "other kinds of change")
-        sentences.append(f"One that may also use {others} leaves {correct(union['accuracy'])}.")
+        sentences.append(
+            f"An attacker who may also use {others} leaves {correct(union['accuracy'])}."
+        )
     if success := report.get("target_success"):
         rate = max(success.values())
-        sentences.append(f"On {rate:.1f}% of the images, it got the answer that it aimed at.")
+        sentences.append(f"The attacker got the answer of their choice for {rate:.1f}% of images.")
     return " ".join(sentences)
+
+
+def _guessing(report: Report) -> str:
+    """Gives the two figures that the headline compares, since large classes can hide small ones."""
+    (mean, _, _), guess = class_mean(report), 100 / len(report["per_class"])
+    if abs(mean - report["worst_case"]["accuracy"]) < 5:
+        return f"Guessing would give {guess:.1f}%."
+    return f"With every class counted equally that is {mean:.1f}%, and guessing gives {guess:.1f}%."
 
 
 def _median(report: Report) -> float | None:

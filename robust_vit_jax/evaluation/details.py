@@ -149,12 +149,11 @@ def failed_files(report: Report) -> Iterator[Block]:
     rows = [
         [
             verbatim_path(row["file"]),
-            verbatim(row["class"]),
-            f"broken by {markdown_title(row['attack'])}"
+            f"{verbatim(row['class'])}, broken by {markdown_title(row['attack'])}"
             if row["attack"]
-            else f"taken for {verbatim(row['prediction'])} without any attack",
+            else f"{verbatim(row['class'])}, taken for {verbatim(row['prediction'])} unattacked",
         ]
         for row in failures
     ]
     yield f"`{FAILURES}` lists them all. If many are wrong without any attack, check their labels."
-    yield Table(["File", "Class", "Failure"], rows, text_columns=3)
+    yield Table(["File", "Class and failure"], rows, text_columns=2)

@@ -54,7 +54,7 @@ def _paragraphs(block: blocks.Block) -> Iterator[str]:
             if heading:
                 yield f"**{heading}:**"
             yield "\n".join(f"- {_text(item)}" for item in items)
-        case blocks.Tiles(tiles):
+        case blocks.Tiles(tiles):  # Another bullet keeps these apart from the cautions above.
             yield "\n".join(f"* **{x.value}** {x.label} (95% interval {x.interval})" for x in tiles)
         case blocks.Facts(facts):
             yield "\n".join(f"- {label}: {_text(fact)}" for label, fact in facts.items())

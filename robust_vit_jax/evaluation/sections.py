@@ -20,7 +20,14 @@ from robust_vit_jax.evaluation.blocks import (
 from robust_vit_jax.evaluation.curves import curve_of
 from robust_vit_jax.evaluation.pictures import Picture, as_example
 from robust_vit_jax.evaluation.report import ClassResult, Report, is_attacked
-from robust_vit_jax.text import counted, format_levels, verbatim, verbatim_path, without_folders
+from robust_vit_jax.text import (
+    LEVELS,
+    counted,
+    format_levels,
+    verbatim,
+    verbatim_path,
+    without_folders,
+)
 
 CURVE_FIGURE = "figures/accuracy_against_eps.png"
 EXAMPLES_FIGURE = "figures/examples.png"
@@ -46,10 +53,10 @@ def sections(report: Report, shown: Illustrations | None = None) -> list[Section
         "Classes, weakest first": _classes(report),
         "What the attack turns images into": _confusions(report),
         "Examples": _examples(report, pictures),
-        "Images that failed": details.failed_files(report),
         "Training": _training(training),
         "Technical details": details.results(report),
         "Settings": [details.settings(report)],
+        "Images that failed": details.failed_files(report),
     }
     return [Section(heading, found) for heading, part in parts.items() if (found := list(part))]
 
@@ -83,7 +90,7 @@ def _limits(report: Report) -> Iterator[str]:
     shape = report.get("image_shape", [])
     size = f" of {shape[1]}×{shape[0]} pixels" if len(shape) == 3 else ""
     yield f"Changes are measured on the model's input{size}, after any resizing."
-    if "radii" in report or report["threat"]["eps"] < 1 / 255:
+    if "radii" in report or report["threat"]["eps"] < 1 / LEVELS:
         yield "A change of less than one level to a pixel cannot be saved in an 8-bit image file."
 
 

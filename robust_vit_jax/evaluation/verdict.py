@@ -40,7 +40,7 @@ def find(report: Report, values: int | None) -> Finding:
     No attack can lower the accuracy of a guess, so a robust model has to beat it. Over the classes,
     every guess has the same mean, however they differ in size. An image has that many `values`.
     """
-    (mean, low, _), guess = _class_mean(report), 100 / len(report["per_class"])
+    (mean, low, _), guess = class_mean(report), 100 / len(report["per_class"])
     near_chance, threat = is_near_chance(report), report["threat"]
     findings = {
         Finding.UNTESTED: not is_attacked(report),
@@ -62,7 +62,7 @@ def verdict(report: Report, values: int) -> str:
     natural, guess = report["accuracy"]["natural"], 100 / len(rows)
     baseline = f"Guessing would give {guess:.1f}%."
     if len({row["examples"] for row in rows}) > 1:
-        mean, low, high = _class_mean(report)
+        mean, low, high = class_mean(report)
         baseline = (
             f"Averaged over the classes, which differ in size, it keeps {mean:.1f}% (95% interval "
             f"{low:.1f}–{high:.1f}), and guessing would give {guess:.1f}%."
@@ -120,7 +120,7 @@ def is_near_chance(report: Report) -> bool:
     return len(rows) > 1 and (within_noise or mean < guess + min(guess, 100 - guess) / 5)
 
 
-def _class_mean(report: Report) -> list[float]:
+def class_mean(report: Report) -> list[float]:
     """Returns the mean of the classes' worst cases, and the bounds of its interval."""
     rows, attacked = report["per_class"], is_attacked(report)
     mean = statistics.fmean(

@@ -89,6 +89,11 @@ def test_it_starts_with_the_answer_in_plain_words(read, norm):
     assert "holds" not in answer
 
 
+def test_the_answer_explains_a_high_figure_that_only_a_large_class_holds_up():
+    text = plain_answer(searched([0.1] * 180 + [LEVEL] * 20, [0] * 180 + [1, 2] * 10))
+    assert re.search(r"not robust.*\(90\.0%\).*equally\sthat\sis\s33\.3%.*33\.3%", text, re.S)
+
+
 CAUTIONS = {
     "wrong labels": searched([0] * 150 + [0.1] * 50, np.arange(200) % 4),
     "masked gradient": robust(flags=["square"]),
