@@ -12,11 +12,14 @@ from robust_vit_jax.cli.audit_flags import FLAG_OF_KEY, NORMALIZATIONS
 from robust_vit_jax.cli.cluster import start_jax
 from robust_vit_jax.cli.exit_status import Unmet
 from robust_vit_jax.cli.requirements import parse_requirements
-from robust_vit_jax.cli.results import describe_results
+from robust_vit_jax.config.code_files import as_reference
 from robust_vit_jax.config.keys import KEYS, parse_value
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.evaluation.answer import plain_answer
 from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH
+from robust_vit_jax.evaluation.image_rows import IMAGES
+from robust_vit_jax.evaluation.report import REPORT_HTML
 from robust_vit_jax.models.catalog import AUTO
 from robust_vit_jax.models.family import Untold
 from robust_vit_jax.runs.workdir import is_workdir, open_workdir
@@ -57,7 +60,10 @@ def _audit(flags: argparse.Namespace) -> str:
         radius = Untold(f"at which {norm} radius to quote its accuracy", f"that radius, {usual}")
         raise _in_flags(flags.model, {**open_questions(config, workdir), "threat.eps": radius})
     report = evaluate_run(config, workdir)
-    results = describe_results(report, workdir)
+    results = (
+        f"\n{plain_answer(report)}\n\nReport: {os.path.join(workdir, REPORT_HTML)}\n"
+        f"Each image: {os.path.join(workdir, IMAGES)}"
+    )
     if shortfalls := [text for each in requirements if (text := each.shortfall(report))]:
         raise Unmet(results, "\n".join(shortfalls))
     met = ", ".join(each.written for each in requirements)
@@ -75,9 +81,13 @@ def _usual_radius(model: str, norm: str) -> float | None:
 
 
 def _default_workdir(flags: argparse.Namespace) -> str:
-    """Returns a folder in which the same command resumes, and no other command lands."""
-    name = re.sub(r"[^\w.-]+", "_", Path(flags.model).name)[:60]
-    digest = hashlib.sha256(json.dumps(flags.overrides, sort_keys=True).encode()).hexdigest()
+    """Returns a folder in which the same command resumes, unless the model's files are new."""
+    reference = as_reference(flags.model)
+    path = reference.path if reference else Path(flags.model).expanduser()
+    files = [file for file in (path, *sorted(path.glob("[!.]*"))) if os.path.isfile(file)]
+    identity = sorted(flags.overrides.items()), [file.stat().st_mtime_ns for file in files]
+    digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
+    name = re.sub(r"[^\w.-]+", "_", path.name)[:60]
     return os.path.join("runs", f"audit_{name}_{digest[:6]}")
 
 

@@ -78,7 +78,7 @@ def account(report: Report) -> str:
         )
     if success := report.get("target_success"):
         rate = max(success.values())
-        sentences.append(f"The attacker got the answer of their choice for {rate:.1f}% of images.")
+        sentences.append(f"The attacker's chosen answer came out for {rate:.1f}% of images.")
     return " ".join(sentences)
 
 

@@ -18,8 +18,8 @@ from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.attacks.verdicts import Verdict
 from robust_vit_jax.errors import InUse, UserError, first_line
 from robust_vit_jax.evaluation.journal_upgrade import FORMAT_VERSION, upgrade
+from robust_vit_jax.storage import JOURNAL
 
-JOURNAL = "evaluation.sqlite"
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS subject (identity TEXT);
 CREATE TABLE IF NOT EXISTS unfinished (stage TEXT PRIMARY KEY);
