@@ -37,7 +37,7 @@ def verbatim_cell(text: str) -> str:
 def verbatim_path(path: str) -> str:
     """Returns a code span with only the end of a path, if the rest tells where a user keeps it."""
     parsed = PureWindowsPath(path)  # This kind knows the separators of every system.
-    located = parsed.root or path.startswith(("~/", "../", "gs://"))
+    located = parsed.root or path.startswith(("~/", "../")) or "://" in path
     return verbatim(f"…/{parsed.name}" if located else path)
 
 
@@ -74,9 +74,10 @@ def format_length(length: float) -> str:
     return f"{round(levels)}/255" if is_whole else f"{length:.4g}"
 
 
-def format_levels(length: float) -> str:
+def format_levels(length: float, unit: str = "") -> str:
     """Formats a length as a number of grey levels, to three digits and with no exponent."""
-    return f"{Decimal(f'{LEVELS * length:.3g}'):,f}"
+    number = f"{Decimal(f'{LEVELS * length:.3g}'):,f}"
+    return f"{number} {unit}{'' if number == '1' else 's'}" if unit else number
 
 
 def exact_length(length: float) -> str:

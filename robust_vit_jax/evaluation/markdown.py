@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from robust_vit_jax.evaluation import blocks
 from robust_vit_jax.evaluation.details import accuracy_tables
+from robust_vit_jax.evaluation.pictures import contact_sheet
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.text import rewrite_spans, verbatim
 
@@ -21,6 +22,15 @@ def to_markdown(sections: Sequence[blocks.Section]) -> str:
         paragraphs.append(f"{'##' if number else '#'} {heading}")
         paragraphs += [paragraph for block in parts for paragraph in _paragraphs(block)]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def linked_figures(sections: Sequence[blocks.Section]) -> Iterator[tuple[str, bytes]]:
+    """Yields the path and the contents of each figure that `to_markdown` links to."""
+    for block in (block for section in sections for block in section.blocks):
+        if isinstance(block, blocks.Chart):
+            yield block.file, block.png
+        elif isinstance(block, blocks.Gallery):
+            yield block.file, contact_sheet(block.examples)
 
 
 def accuracy_table(report: Report) -> str:
@@ -44,7 +54,7 @@ def _paragraphs(block: blocks.Block) -> Iterator[str]:
             if heading:
                 yield f"**{heading}:**"
             yield "\n".join(f"- {_text(item)}" for item in items)
-        case blocks.Tiles(tiles):
+        case blocks.Tiles(tiles):  # Another bullet keeps these apart from the cautions above.
             yield "\n".join(f"* **{x.value}** {x.label} (95% interval {x.interval})" for x in tiles)
         case blocks.Facts(facts):
             yield "\n".join(f"- {label}: {_text(fact)}" for label, fact in facts.items())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from robust_vit_jax.evaluation.blocks import Example
 from robust_vit_jax.evaluation.evaluator import PICTURED
@@ -62,17 +62,15 @@ def as_example(picture: Picture, norm: str) -> Example:
     """Returns the clean image, the magnified δ and the adversarial image, with their captions."""
     delta = picture.adversarial - picture.clean
     gain = 0.5 / max(float(np.abs(delta).max()), 1e-9)
-    levels = format_levels(float(NORMS[norm].length(delta[None])[0]))
-    size = f"{levels} grey level{'' if levels == '1' else 's'}"
+    size = format_levels(float(NORMS[norm].length(delta[None])[0]), "grey level")
+    subject = verbatim_path(picture.file) if picture.file else "A test image"
     images = picture.clean, 0.5 + gain * delta, picture.adversarial
     return Example(
-        f"{verbatim_path(picture.file)}, changed by {size}"
-        if picture.file
-        else f"Changed by {size}",
+        f"{subject}, changed by {size}",
         [np.round(255 * image.clip(0, 1)).astype(np.uint8) for image in images],
         [
             f"Read as {verbatim(picture.clean_class)}",
-            f"The change, magnified {gain:,.0f} times" if gain >= 2 else "The change",
+            f"Change ×{gain:,.0f}" if gain >= 10 else f"Change ×{gain:.2g}",
             f"Misread as {verbatim(picture.adversarial_class)}",
         ],
     )
@@ -88,9 +86,8 @@ def encode(pixels: np.ndarray) -> tuple[str, bytes]:
 
 def contact_sheet(examples: Sequence[Example]) -> bytes:
     """Returns a PNG file with a column of images for each example."""
-    margin = (4, 4), (4, 4), (0, 0)
     columns = [
-        np.vstack([np.pad(_image(pixels), margin, constant_values=255) for pixels in each.images])
+        np.vstack([np.asarray(ImageOps.expand(_image(x), 4, "white")) for x in each.images])
         for each in examples
     ]
     Image.fromarray(np.hstack(columns)).save(file := io.BytesIO(), "png", compress_level=1)
