@@ -35,6 +35,12 @@ def cnn():
     from torch import nn
     return nn.Sequential(nn.Conv2d(3, 10, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
+def ours():
+    from robust_vit_jax.models.preprocessing import Preprocessing
+    from tests.support import tiny_model
+    on_black = Preprocessing(background="#000000", bit_depth=0)
+    return tiny_model().replace(class_names=tuple("edcba"), preprocessing=on_black)
+
 def forgets():
     linear_problem()
 
@@ -167,6 +173,16 @@ def test_all_that_bare_weights_leave_open_is_asked_at_once_in_flags(refusal):
     assert report("out")["threat"] == {"norm": "l2", "eps": 0.5}
 
 
+def test_a_classifier_from_a_function_states_its_size_its_classes_and_its_background():
+    model = tiny_model()
+    on_black, on_white = (int(model(np.full((1, 8, 8, 3), grey)).argmax()) for grey in (0.0, 1.0))
+    assert on_black != on_white
+    Path("clear", "edcba"[on_black]).mkdir(parents=True)
+    Image.new("RGBA", (20, 12)).save(Path("clear", "edcba"[on_black], "1.png"))
+    assert audit(f"code/mine.py:ours clear --workdir=out {NATURAL}") == 0
+    assert report("out")["accuracy"] == {"natural": 100}
+
+
 def test_other_classes_than_the_models_are_refused(refusal):
     rv.export(tiny_model().replace(class_names=tuple("abcde")), "export")
     asked = refusal("export images")
@@ -182,7 +198,7 @@ def test_other_classes_than_the_models_are_refused(refusal):
         ("code/mine.py:forgets images", "returns None, which is no model"),
         ("code/mine.py:weights images", "returns a dict, which is no model"),
         ("code/mine.py:logits images", "takes arguments"),
-        ("code/mine.py:fails images", "line 29: ZeroDivisionError"),
+        ("code/mine.py:fails images", "line 35: ZeroDivisionError"),
         ("code/mine.py:liner images", "Did you mean 'linear'"),
         ("code/mine.py images", "Write code/mine.py:NAME"),
         ("code/gone.onnx images", "code/gone.onnx"),

@@ -10,6 +10,7 @@ from robust_vit_jax.attacks.callbacks import module_errors
 from robust_vit_jax.attacks.capacity import mesh_for
 from robust_vit_jax.attacks.inputs import Model, examined
 from robust_vit_jax.attacks.programs import one_call
+from robust_vit_jax.attacks.repair import PROBES
 from robust_vit_jax.config.own_code import evaluation_keys, is_own_attack
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.examples import Examples
@@ -26,13 +27,14 @@ from robust_vit_jax.experiment.build_data import (
 from robust_vit_jax.experiment.build_evaluator import build_evaluator
 from robust_vit_jax.experiment.build_examples import build_examples
 from robust_vit_jax.experiment.build_source import open_source
-from robust_vit_jax.experiment.open_model import open_model
+from robust_vit_jax.experiment.open_model import open_model, open_program
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
 from robust_vit_jax.experiment.outside_model import OutsideModel, in_channels
 from robust_vit_jax.experiment.overlap import choose_test_set
 from robust_vit_jax.experiment.select_model import SelectedModel
 from robust_vit_jax.experiment.training_record import training_curves, training_facts
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
+from robust_vit_jax.external.model import External
 from robust_vit_jax.models.classifier import (
     Classifier,
     describe_preprocessing,
@@ -53,28 +55,32 @@ def evaluate_run(config: ConfigDict, workdir: str | os.PathLike[str]) -> Report:
     """Evaluates the work directory's model or, where it has none, `model.pretrained`."""
     user_code = NO_USER_CODE.with_files(config, evaluation_keys(config))
     with open_run(config, workdir, "eval") as run, explain_evaluation_oom(config):
+        program = open_program(run.config)
         data = open_data(run, open_source(run, training=False))
         if notes := describe_reading(
             run.config, dataclasses.replace(data.dataset, validation=None)
         ):
             log.info("Data: %s.", notes)
-        return evaluate_selected_model(run, data, user_code)
+        return evaluate_selected_model(run, data, user_code, program)
 
 
 def open_questions(config: ConfigDict, workdir: str) -> dict[str, Untold]:
     """Returns what `evaluate_run` would ask about the model."""
     with open_run(config, workdir, "eval") as run:
         try:
-            open_model(run, open_data(run, open_source(run, training=False)), None)
+            program = open_program(run.config)
+            open_model(run, open_data(run, open_source(run, training=False)), None, program)
         except Questions as error:
             return error.asked
     return {}
 
 
-def evaluate_selected_model(run: Run, data: RunData, user_code: UserCode) -> Report:
+def evaluate_selected_model(
+    run: Run, data: RunData, user_code: UserCode, program: External | None = None
+) -> Report:
     """Evaluates the model that `open_model` returns, and writes the report to the directory."""
     config, workdir = run.config, run.folder
-    selected: SelectedModel = open_model(run, data, user_code.module)
+    selected: SelectedModel = open_model(run, data, user_code.module, program)
     takes = selected.model
     dataset = in_channels(data.dataset, takes.input_shape[2])
     data = dataclasses.replace(data, dataset=with_kept_photos(dataset, takes))
@@ -114,7 +120,7 @@ def _outside(
     model: Model, evaluator: Evaluator, examples: Examples, config: ConfigDict
 ) -> tuple[Model, Evaluator]:
     """Checks a model as `rv.evaluate` does. Returns it, and an evaluator that suits it."""
-    first = np.stack(list(examples.images(np.arange(min(2, len(examples.indices))))))
+    first = np.stack(list(examples.images(np.arange(min(PROBES, len(examples.indices))))))
     checked_threat(config.threat.norm, config.threat.eps, first[0].size, "threat.eps")
     victim, _ = examined(model, first)
     model, mesh = checked_model(model, victim, first), mesh_for(victim)

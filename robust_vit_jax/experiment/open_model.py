@@ -36,29 +36,45 @@ from robust_vit_jax.weights.questions import (
 )
 
 
-def open_model(
-    run: Run, data: RunData, module: Any
-) -> SelectedModel[Classifier] | SelectedModel[OutsideModel]:
-    """Returns the run's checkpoint or else `model.pretrained`, which may be any model."""
-    config, dataset, source = run.config, data.dataset, run.config.model.pretrained
+def open_program(config: ConfigDict) -> External | None:
+    """Opens `model.pretrained` if it is a function or an ONNX file, before any image is read.
+
+    One of our models says how to read colours, and the config takes that unless the user set it.
+    """
+    source = config.model.pretrained
     if reference := as_reference(source):
         external = _from_function(reference)
+    elif is_onnx(source):
+        external = open_external(source, config.model.architecture)
     else:
-        if not (config.model.architecture or is_onnx(source)):
-            try:
-                return select_model(run, dataset, module)
-            except Unsupported:
-                if config.model.name != AUTO:
-                    raise
-        external = _from_files(config, dataset)
+        return None
+    if (own := external.inputs.preprocessing) and own.background:
+        for name, value in vars(own.colours).items():
+            if f"data.{name}" in config.derived:
+                config.data[name] = value
+    return external
+
+
+def open_model(
+    run: Run, data: RunData, module: Any, program: External | None
+) -> SelectedModel[Classifier] | SelectedModel[OutsideModel]:
+    """Returns the result of `open_program`, the run's checkpoint, or else `model.pretrained`."""
+    config, dataset, source = run.config, data.dataset, run.config.model.pretrained
+    if not (program or config.model.architecture):
+        try:
+            return select_model(run, dataset, module)
+        except Unsupported:
+            if config.model.name != AUTO:
+                raise
+    external = program or _from_files(config, dataset)
     if "data.image_size" in config.derived and not run.saved:
         config.data.image_size = 0  # The default size is one to train at.
-    model = fit_outside_model(printable(source), external, config, dataset, whole_test_set(data))
+    model = fit_outside_model(printable(source), external, config, dataset, _whole_test_set(data))
     origin: Any = {"kind": "pretrained"}
     return SelectedModel(model, model.provenance, None, origin, [], labels=model.labels)
 
 
-def whole_test_set(data: RunData) -> Split:
+def _whole_test_set(data: RunData) -> Split:
     """Returns the images that a model is tested on if it was not trained on this data."""
     dataset = data.dataset
     return data.test_subset((dataset.all_for_testing() if dataset.sampled_test else dataset).test)
