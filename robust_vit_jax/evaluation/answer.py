@@ -17,7 +17,7 @@ from robust_vit_jax.text import counted, format_levels
 
 _FEW_IMAGES = 100
 _HEADLINES = {
-    Finding.UNTESTED: "The model was not attacked, so its robustness is unknown.",
+    Finding.UNTESTED: "These figures are without an attack, so robustness is unknown.",
     Finding.INDIRECT: "These attacks cannot show whether the model is robust.",
     Finding.UPPER_BOUND: "Only a weak attack could run, so the model may be far less robust.",
     Finding.ONE_CLASS: "Images of a single class cannot show whether the model is robust.",
@@ -121,7 +121,7 @@ def tiles(report: Report) -> Iterator[Tile]:
         size = format_levels(report["threat"]["eps"], "level")
         yield share(**report["worst_case"], label=f"correct under an attack of {size}")
     if union := report.get("union"):
-        yield share(**union, label="correct under every kind of change")
+        yield share(**union, label="correct under all the kinds of change tested")
 
 
 def cautions(report: Report) -> Iterator[str]:
@@ -129,8 +129,8 @@ def cautions(report: Report) -> Iterator[str]:
     finding, flags = _finding(report), set(report["flags"])
     if finding and is_near_chance(report):
         yield (
-            "A model that is this near to guessing may have been given the wrong labels, or images "
-            "that were prepared in the wrong way. Check both."
+            "So near to guessing, the model may be poorly trained, or may have been given the "
+            "wrong labels or wrongly prepared images."
         )
     if (training := report.get("training")) and training["unfinished"]:
         yield "The model's training is unfinished."

@@ -69,7 +69,7 @@ def _answer(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
     if cautions := list(answer.cautions(report)):
         yield Cautions("Before you rely on these figures", cautions)
     yield Tiles(list(answer.tiles(report)))
-    if is_attacked(report):
+    if is_attacked(report) or report["curve"]:
         yield Note(" ".join(_limits(report)))
 
 
@@ -134,11 +134,12 @@ def _classes(report: Report) -> Iterator[Block]:
             "The median radius is the change, in grey levels, that breaks half of the images that "
             "were correct."
         )
-    if columns and statistics.median(row["examples"] for row in kept) < _FEW_IN_A_CLASS:
+    informative = columns.keys() - {"Images"}
+    if informative and statistics.median(row["examples"] for row in kept) < _FEW_IN_A_CLASS:
         sentences.append("With so few images in a class, this order is largely chance.")
     if sentences:
         yield " ".join(sentences)
-    if columns:
+    if informative:
         cells = zip((verbatim(row["class"]) for row in kept), *columns.values(), strict=True)
         yield Table(["Class", *columns], list(map(list, cells))[:_MOST_CLASSES], text_columns=1)
         if len(kept) > _MOST_CLASSES:
@@ -178,6 +179,7 @@ def _examples(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
         yield "Each shows a test image, the attacker's change magnified, and the changed image."
         norm = report["threat"]["norm"]
         yield Gallery(EXAMPLES_FIGURE, [as_example(picture, norm) for picture in pictures])
+        yield Note("These pictures are rounded for display, so they may not fool the model.")
 
 
 def _training(curves: figures.TrainingCurves | None) -> Iterator[Block]:
