@@ -41,6 +41,10 @@ def ours():
     on_black = Preprocessing(background="#000000", bit_depth=0)
     return tiny_model().replace(class_names=tuple("edcba"), preprocessing=on_black)
 
+def thousand():
+    import numpy as np
+    return lambda x: x.mean((1, 2, 3))[:, None] * (np.arange(1000) == 949)
+
 def forgets():
     linear_problem()
 
@@ -183,6 +187,14 @@ def test_a_classifier_from_a_function_states_its_size_its_classes_and_its_backgr
     assert report("out")["accuracy"] == {"natural": 100}
 
 
+def test_imagenets_classes_are_matched_by_wnid_and_shown_in_words():
+    write_folder("synsets", ["n01440764", "n07753592"], BYTES[:2], range(2))
+    assert audit(f"code/mine.py:thousand synsets --workdir=out {NATURAL}") == 0
+    assert [row["prediction"] for row in report("out")["failures"]] == ["n07745940"] * 2
+    page = Path("out/report.md").read_text()
+    assert all(words in page for words in ("tench (`n01440764`)", "strawberry (`n07745940`)"))
+
+
 def test_other_classes_than_the_models_are_refused(refusal):
     rv.export(tiny_model().replace(class_names=tuple("abcde")), "export")
     asked = refusal("export images")
@@ -198,7 +210,7 @@ def test_other_classes_than_the_models_are_refused(refusal):
         ("code/mine.py:forgets images", "returns None, which is no model"),
         ("code/mine.py:weights images", "returns a dict, which is no model"),
         ("code/mine.py:logits images", "takes arguments"),
-        ("code/mine.py:fails images", "line 35: ZeroDivisionError"),
+        ("code/mine.py:fails images", "line 39: ZeroDivisionError"),
         ("code/mine.py:liner images", "Did you mean 'linear'"),
         ("code/mine.py images", "Write code/mine.py:NAME"),
         ("code/gone.onnx images", "code/gone.onnx"),

@@ -1,7 +1,6 @@
 """Matches a dataset's class names to a model's labels."""
 
 import collections
-import importlib.util
 import json
 import re
 import unicodedata
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.data.imagenet import imagenet_wnids
 from robust_vit_jax.errors import UserError, explain_read_errors
 from robust_vit_jax.text import printable
 
@@ -114,11 +114,3 @@ def find_classes(
     if dataset.numbered or names == in_order(names, "sorted") == in_order(names, "natural"):
         return list(range(count))
     return None
-
-
-def imagenet_wnids() -> list[str]:
-    """Returns ImageNet-1K's wnids in label order, from TFDS's file, without its slow import."""
-    spec = importlib.util.find_spec("tensorflow_datasets")
-    assert spec is not None
-    assert spec.origin is not None
-    return (Path(spec.origin).parent / "datasets/imagenet2012/labels.txt").read_text().split()

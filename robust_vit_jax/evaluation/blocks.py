@@ -3,9 +3,13 @@
 Their text is plain, except that users' names are in the code spans of `text.verbatim`.
 """
 
+import re
 from typing import NamedTuple
 
 import numpy as np
+
+from robust_vit_jax.data.imagenet import imagenet_words
+from robust_vit_jax.text import verbatim
 
 
 class Headline(NamedTuple):
@@ -79,3 +83,9 @@ class Section(NamedTuple):
 
     heading: str
     blocks: list[Block]
+
+
+def shown_class(name: str) -> str:
+    """Returns a class's name as the text of a block. One of ImageNet's gets its word."""
+    word = re.fullmatch(r"n\d{8}", name) and imagenet_words().get(name)
+    return f"{word} ({verbatim(name)})" if word else verbatim(name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH, markdown_title, steps_of
-from robust_vit_jax.evaluation.blocks import Block, Facts, Note, Table
+from robust_vit_jax.evaluation.blocks import Block, Facts, Note, Table, shown_class
 from robust_vit_jax.evaluation.failures import FAILURES
 from robust_vit_jax.evaluation.report import (
     CheckpointFacts,
@@ -12,7 +12,7 @@ from robust_vit_jax.evaluation.report import (
     ThreatFacts,
     is_attacked,
 )
-from robust_vit_jax.text import format_length, verbatim, verbatim_path, without_folders
+from robust_vit_jax.text import format_length, verbatim_path, without_folders
 
 
 def results(report: Report) -> Iterator[Block]:
@@ -149,9 +149,9 @@ def failed_files(report: Report) -> Iterator[Block]:
     rows = [
         [
             verbatim_path(row["file"]),
-            f"{verbatim(row['class'])}, broken by {markdown_title(row['attack'])}"
+            f"{shown_class(row['class'])}, broken by {markdown_title(row['attack'])}"
             if row["attack"]
-            else f"{verbatim(row['class'])}, taken for {verbatim(row['prediction'])} unattacked",
+            else f"{shown_class(row['class'])}, taken for {shown_class(row['prediction'])} unattacked",
         ]
         for row in failures
     ]

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from robust_vit_jax.evaluation.blocks import Example
+from robust_vit_jax.evaluation.blocks import Example, shown_class
 from robust_vit_jax.evaluation.evaluator import PICTURED
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.journal import Journal
 from robust_vit_jax.evaluation.results import Results
 from robust_vit_jax.evaluation.summary import class_name
-from robust_vit_jax.text import format_levels, verbatim, verbatim_path
+from robust_vit_jax.text import format_levels, verbatim_path
 from robust_vit_jax.threat import NORMS
 
 # A picture's longer side is brought within these bounds. One that is enlarged shows its pixels.
@@ -69,9 +69,9 @@ def as_example(picture: Picture, norm: str) -> Example:
         f"{subject}, changed by {size}",
         [np.round(255 * image.clip(0, 1)).astype(np.uint8) for image in images],
         [
-            f"Read as {verbatim(picture.clean_class)}",
+            f"Read as {shown_class(picture.clean_class)}",
             f"Change ×{gain:,.0f}" if gain >= 10 else f"Change ×{gain:.2g}",
-            f"Misread as {verbatim(picture.adversarial_class)}",
+            f"Misread as {shown_class(picture.adversarial_class)}",
         ],
     )
 

@@ -16,6 +16,7 @@ from robust_vit_jax.evaluation.blocks import (
     Section,
     Table,
     Tiles,
+    shown_class,
 )
 from robust_vit_jax.evaluation.curves import curve_of
 from robust_vit_jax.evaluation.pictures import Picture, as_example
@@ -24,7 +25,6 @@ from robust_vit_jax.text import (
     LEVELS,
     counted,
     format_levels,
-    verbatim,
     verbatim_path,
     without_folders,
 )
@@ -108,7 +108,7 @@ def _classes(report: Report) -> Iterator[Block]:
     rows, searched = report["per_class"], "radii" in report
     if lost := [row for row in rows if not row["accuracy"]["natural"]]:
         lost.sort(key=lambda row: -row["examples"])
-        names = ", ".join(verbatim(row["class"]) for row in lost[:_MOST_NAMES])
+        names = ", ".join(shown_class(row["class"]) for row in lost[:_MOST_NAMES])
         more = f" and {len(lost) - _MOST_NAMES:,} more" if len(lost) > _MOST_NAMES else ""
         yield (
             f"In {len(lost):,} of the {counted(len(rows), 'class', 'classes')}, no image is "
@@ -140,7 +140,7 @@ def _classes(report: Report) -> Iterator[Block]:
     if sentences:
         yield " ".join(sentences)
     if informative:
-        cells = zip((verbatim(row["class"]) for row in kept), *columns.values(), strict=True)
+        cells = zip((shown_class(row["class"]) for row in kept), *columns.values(), strict=True)
         yield Table(["Class", *columns], list(map(list, cells))[:_MOST_CLASSES], text_columns=1)
         if len(kept) > _MOST_CLASSES:
             yield Note(f"These are {_MOST_CLASSES} of {len(kept):,}. `report.json` has them all.")
@@ -164,7 +164,9 @@ def _in_every_class(same: dict[str, str], others: bool) -> str:
 def _confusions(report: Report) -> Iterator[Block]:
     if not ((radii := report.get("radii")) and (confusions := radii["confusions"])):
         return
-    rows = [[verbatim(row["class"]), verbatim(row["adversarial_class"])] for row in confusions]
+    rows = [
+        [shown_class(row["class"]), shown_class(row["adversarial_class"])] for row in confusions
+    ]
     if confusions[0]["count"] == 1:
         yield "No mistake occurred twice. These are the ones that took the smallest changes."
         yield Table(["True class", "Taken for"], rows, text_columns=2)

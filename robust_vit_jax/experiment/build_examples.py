@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from robust_vit_jax.data.dataset import Split
+from robust_vit_jax.data.imagenet import imagenet_wnids
 from robust_vit_jax.data.loader import Batches, evaluation_batches
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.experiment.build_data import RunData
@@ -21,7 +22,11 @@ def build_examples(
     """
     model_labels = np.array(labels or range(len(data.dataset.class_names)), np.int32)
     names = dict(enumerate(model.class_names))
-    names.update(zip(model_labels.tolist(), data.dataset.class_names, strict=True))
+    own = dict(zip(model_labels.tolist(), data.dataset.class_names, strict=True))
+    if len(names) in (1000, 1001):  # A mistake is named as the user's own classes are.
+        wnids = dict(enumerate(imagenet_wnids(), len(names) - 1000))
+        names |= wnids if own.items() <= wnids.items() else {}
+    names |= own
 
     def read(positions: np.ndarray, batch_size: int) -> Batches:
         batches = evaluation_batches(

@@ -81,6 +81,7 @@ def evaluate(
         eps: the radius ε, for pixels in [0, 1].
         norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         attacks: names such as `pgd20,cw20,pgd100,autoattack`. Empty measures natural accuracy only.
+            `radius` finds the radius at which each image breaks, as `robust-vit audit` does.
             The report's `worst_case` counts the images that survive them all. Give attacks of your
             own as in `["pgd20", {"mine": f}]`, where `f` is called as `attacks.pgd` is.
         step_size: the step size of PGD and CW; eps / 4 by default.
@@ -105,7 +106,7 @@ def evaluate(
 
     Returns:
         The report, as a dictionary laid out like `report.json`. Accuracies are percentages. A
-        notebook shows it as a table.
+        notebook shows it as `report.html` would.
 
     Example:
         >>> import jax, numpy as np, robust_vit_jax as rv

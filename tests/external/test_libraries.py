@@ -9,7 +9,8 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.data.labels import find_classes, imagenet_wnids
+from robust_vit_jax.data.imagenet import imagenet_wnids
+from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.external.image_processor import measured
 from robust_vit_jax.external.opening import from_module, open_external
 from robust_vit_jax.models.family import Unsupported, Untold
