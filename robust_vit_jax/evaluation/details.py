@@ -149,9 +149,12 @@ def failed_files(report: Report) -> Iterator[Block]:
     rows = [
         [
             verbatim_path(row["file"]),
-            f"{shown_class(row['class'])}, broken by {markdown_title(row['attack'])}"
-            if row["attack"]
-            else f"{shown_class(row['class'])}, taken for {shown_class(row['prediction'])} unattacked",
+            f"{shown_class(row['class'])}, "
+            + (
+                f"broken by {markdown_title(row['attack'])}"
+                if row["attack"]
+                else f"taken for {shown_class(row['prediction'])} unattacked"
+            ),
         ]
         for row in failures
     ]
