@@ -44,7 +44,11 @@ class Twin:
         del model.graph.output[:]
         model.graph.output.add(name=output)
         with warnings.catch_warnings(action="ignore"):
-            self.body = onnx2pytorch.ConvertModel(model).float().eval().requires_grad_(False)
+            self._module = onnx2pytorch.ConvertModel(model).float().eval().requires_grad_(False)
+
+    def body(self, images: Any) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # They are about the converter's own code.
+            return self._module(images)
 
     def check(self, outputs: np.ndarray, exact: np.ndarray) -> None:
         """Raises a ValueError unless its outputs are those of ONNX Runtime."""

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import torch
+from timm.data import resolve_input_data_config
 from timm.models import get_model_input_config
 
 from robust_vit_jax.external.architectures import (
@@ -99,13 +100,13 @@ def _inputs(module: Any, weights: Pretrained) -> tuple[Inputs, int]:
     """Returns what the files state, with the size that the module is fixed to, and its channels."""
     if not hasattr(module, "pretrained_cfg"):
         return stated_inputs(weights), 3
-    built = get_model_input_config(module)
-    channels, height, width = size = built["input_size"]
+    channels, height, width = size = resolve_input_data_config(module)["input_size"]
     stated = weights.config.get("pretrained_cfg") or {}
     if "input_size" in stated:  # The arguments may have changed it.
         config = weights.config | {"pretrained_cfg": stated | {"input_size": size}}
         weights = dataclasses.replace(weights, config=config)
-    fixed = height if built["fixed_input_size"] and height == width else None
+    is_fixed = get_model_input_config(module)["fixed_input_size"]
+    fixed = height if is_fixed and height == width else None
     inputs = stated_inputs(weights, fixed)
     return dataclasses.replace(inputs, image_size=inputs.image_size or fixed), channels
 

@@ -71,11 +71,9 @@ def users_module(module: torch.nn.Module) -> External:
     """Returns the record of a module that a user built."""
     name, channels, config = type(module).__name__, None, dict[str, Any]()
     if isinstance(stated := getattr(module, "pretrained_cfg", None), dict):
-        from timm.data import resolve_model_data_config
-        from timm.models import get_model_input_config
+        from timm.data import resolve_input_data_config
 
-        # The size in `pretrained_cfg` is that of the first weights, whatever the module now takes.
-        data = resolve_model_data_config(module) | get_model_input_config(module)
+        data = resolve_input_data_config(module)
         name, channels = f"{stated.get('architecture', name)} (timm)", data["input_size"][0]
         config = {"pretrained_cfg": data, "label_names": stated.get("label_names")}
     elif labels := getattr(getattr(module, "config", None), "id2label", None):

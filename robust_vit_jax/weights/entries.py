@@ -28,6 +28,10 @@ _OUTRANKS = {
 _LINEAR_HEADS = ("head", "linear_head", "classifier", "fc")
 
 
+class Rivals(Untold):
+    """The question of which of a file's networks is the model."""
+
+
 class Model(NamedTuple):
     """A file's model, with the fields of `Pretrained` that have these names."""
 
@@ -44,7 +48,7 @@ def find_model(entries: dict[str, Tensors], file: str, wanted: str, marker: str 
     """
     tensors = _by_full_name(entries)
     marked = [name.removesuffix(marker) for name in tensors if f".{name}".endswith(f".{marker}")]
-    scopes = (marked if marker else network_scopes(tensors)) or [""]
+    scopes = (marked if marker else network_scopes(tensors)) or [wanted and f"{wanted}."]
     candidates = _named(scopes, wanted, file) if wanted else _by_convention(scopes, entries)
     scope = candidates[0]
     for rival in set(scopes) - {scope}:
@@ -63,7 +67,7 @@ def find_model(entries: dict[str, Tensors], file: str, wanted: str, marker: str 
     beside = {n: t for n, t in tensors.items() if n.startswith(part) and not n.startswith(scope)}
     undecided = None
     if len(candidates) > 1:
-        undecided = Untold("which of its networks is the model", _choices(file, candidates))
+        undecided = Rivals("which of its networks is the model", _choices(file, candidates))
     elif head := _added_head(beside, own, layout):
         log.info("Head: %s is taken to read the network's output.", min(beside).rpartition(".")[0])
         own |= head

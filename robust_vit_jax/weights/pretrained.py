@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from robust_vit_jax.errors import UserError, first_line
-from robust_vit_jax.models.catalog import AUTO, FAMILIES
+from robust_vit_jax.models.catalog import AUTO, FAMILIES, family_with
 from robust_vit_jax.models.classifier import Classifier, make_classifier, per_channel
-from robust_vit_jax.models.family import Pretrained, Sizes, Untold, unsupported
+from robust_vit_jax.models.family import Pretrained, Sizes, Unsupported, Untold, unsupported
 from robust_vit_jax.models.network import Network, Transformer
 from robust_vit_jax.models.preprocessing import (
     HALVES,
@@ -22,6 +22,7 @@ from robust_vit_jax.models.preprocessing import (
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.architecture import family_of, trained_fields
+from robust_vit_jax.weights.entries import Rivals
 from robust_vit_jax.weights.fit import Changes, fit_weights
 from robust_vit_jax.weights.inputs import Inputs, trained_inputs
 from robust_vit_jax.weights.matching import matching_network
@@ -94,7 +95,9 @@ def pretrained_model(
         known = _examine(weights)
         name, network, variables, changes, rows = _fit(request, weights, known, asked, key)
     except UserError as error:
-        if weights.undecided:  # Another of the file's networks may fit.
+        # Another of the file's networks may fit, unless these are only parts of a foreign one.
+        has_rivals = isinstance(weights.undecided, Rivals) and family_with(weights.tensors)
+        if weights.undecided and (has_rivals or not isinstance(error, Unsupported)):
             raise questions(weights.source, {"pretrained": weights.undecided}) from error
         raise
     inputs, copied = known.inputs, [row for row in rows if row is not None]

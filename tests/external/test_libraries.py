@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 from PIL import Image
 
 import robust_vit_jax as rv
@@ -40,7 +41,10 @@ def assert_same_pipeline(external, module, transform):
     colours = [Image.new("RGB", (60, 60), colour) for colour in ("black", "red", "lime", "blue")]
     black, *primaries = (transform(colour)[:, 0, 0].numpy() for colour in colours)
     expected = gradient @ (np.stack(primaries) - black).T
-    assert relative_error(input_gradient(lambda x, _: model(x), images, labels), expected) < 1e-4
+    assert (
+        relative_error(input_gradient(Partial(lambda x, _: model(x)), images, labels), expected)
+        < 1e-4
+    )
 
 
 def timm_folder(folder, name="test_efficientnet", **arguments):
@@ -76,6 +80,7 @@ def mobilevit(folder, kind=None):
     [
         ("test_efficientnet", {"global_pool": "max"}),
         ("test_vit", {"img_size": 48, "depth": 1, "act_layer": "silu"}),
+        ("test_vit", {"img_size": 48, "depth": 1, "act_layer": "relu", "dynamic_img_size": False}),
     ],
 )
 def test_a_timm_folder_is_timms_model_and_transform(tmp_path, name, arguments):
@@ -150,6 +155,14 @@ def test_a_processor_that_leaves_the_scale_of_pixels_open_is_a_question():
     assert isinstance(inputs.normalization, Untold)
 
 
+def test_a_crossvits_branches_are_not_taken_for_rival_networks(tmp_path):
+    names = (f"blocks.{stage}.blocks.0.0.attn.qkv.weight" for stage in range(2))
+    torch.save({name: torch.ones(6, 2) for name in names}, file := str(tmp_path / "last.pth"))
+    with pytest.raises(Unsupported):
+        rv.create_model("auto", pretrained=file)
+
+
+@pytest.mark.slow
 def test_a_bare_state_dict_is_asked_for_its_architecture(tmp_path):
     module = oracles.shaken(torchvision.models.squeezenet1_1(num_classes=3), 0.02)
     tensors = {f"module.{name}": tensor for name, tensor in module.state_dict().items()}
@@ -171,6 +184,8 @@ def test_classes_and_channels_come_from_the_tensors_of_the_entry_that_timm_loads
     )
     entries = {"state_dict": plain.state_dict(), "state_dict_ema": average.state_dict()}
     torch.save({"arch": "test_efficientnet", **entries}, file := tmp_path / "last.pth")
+    with pytest.raises(Unsupported):
+        rv.create_model("auto", pretrained=f"{file}:state_dict")
     images = PHOTOS[0][None, ..., :1] / np.float32(255)
     for source, module in ((str(file), average), (f"{file}:state_dict", plain)):
         external = open_external(source)

@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 
 import robust_vit_jax as rv
 from robust_vit_jax.attacks.inputs import examined
@@ -62,7 +63,7 @@ def test_the_graph_gives_the_layout_the_size_and_the_type(tmp_path, takes, first
             "b = Cast<to = 1>(i) x = Div(b, white) c = Sub(x, half) f = Flatten(c) "
             "l = MatMul(f, w) z = Softmax(l)",
             1000,
-            ["repaired_gradient"],
+            ["repaired"],
         ),
     ],
 )
@@ -76,17 +77,15 @@ def test_a_gradient_attack_finds_the_exact_robust_accuracy(tmp_path, takes, body
 
 
 def test_the_logits_under_a_gradient_are_onnx_runtimes_to_the_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "robust_vit_jax.external.onnx_twin._SQUASHING", {"Relu": lambda z: z.relu() + 1e-4}
-    )
-    file = write(tmp_path, LINEAR.replace("z =", "l =") + " z = Relu(l)")
+    monkeypatch.setattr("robust_vit_jax.external.onnx_twin._SQUASHING", {"Neg": lambda z: 1e-4 - z})
+    file = write(tmp_path, LINEAR.replace("z =", "l =") + " z = Neg(l)")
     examined(model := open_external(file).build(RAW), IMAGES)
     logits, backward = jax.vjp(model, IMAGES)
     np.testing.assert_array_equal(
         logits, runtime.InferenceSession(file).run(None, {"x": IMAGES})[0]
     )
     (gradient,) = backward(np.ones_like(logits))
-    assert relative_error(gradient.reshape(10, -1), (LOGITS > 0) @ WEIGHTS.T) < 1e-5
+    assert relative_error(gradient.reshape(10, -1), -WEIGHTS.sum(axis=1)) < 1e-5
 
 
 def test_a_twin_that_differs_on_the_test_images_leaves_square(tmp_path, monkeypatch, caplog):
@@ -146,5 +145,5 @@ def test_our_export_states_everything_and_has_the_models_gradient(tmp_path):
     images, labels = random_batch()
     examined(opened := external.build(inputs.normalization), images)
     assert relative_error(opened(images), model(images)) < 1e-5
-    gradient = input_gradient(lambda x, _: opened(x), images, labels)
+    gradient = input_gradient(Partial(lambda x, _: opened(x)), images, labels)
     assert relative_error(gradient, input_gradient(model, images, labels)) < 1e-4
