@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from robust_vit_jax.evaluation.attack_names import markdown_title, steps_of
+from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH, markdown_title, steps_of
 from robust_vit_jax.evaluation.blocks import Block, Facts, Note, Table
 from robust_vit_jax.evaluation.failures import FAILURES
 from robust_vit_jax.evaluation.report import (
@@ -26,7 +26,7 @@ def results(report: Report) -> Iterator[Block]:
         if attacked
         else "No attack was run for this table, so it says nothing of robustness."
     )
-    if {"autoattack_adaptive", "radius"} & set(accuracy) and "autoattack" not in accuracy:
+    if {"autoattack_adaptive", RADIUS_SEARCH} & set(accuracy) and "autoattack" not in accuracy:
         meaning += " Published figures are for the standard AutoAttack, which is `autoattack`."
     if attacked and report["threat"]["eps"] and not report["flags"]:
         meaning += " These attacks showed no sign of a masked gradient."
@@ -149,12 +149,11 @@ def failed_files(report: Report) -> Iterator[Block]:
     rows = [
         [
             verbatim_path(row["file"]),
-            verbatim(row["class"]),
-            f"broken by {markdown_title(row['attack'])}"
+            f"{verbatim(row['class'])}, broken by {markdown_title(row['attack'])}"
             if row["attack"]
-            else f"taken for {verbatim(row['prediction'])} without any attack",
+            else f"{verbatim(row['class'])}, taken for {verbatim(row['prediction'])} unattacked",
         ]
         for row in failures
     ]
     yield f"`{FAILURES}` lists them all. If many are wrong without any attack, check their labels."
-    yield Table(["File", "Class", "Failure"], rows, text_columns=3)
+    yield Table(["File", "Class and failure"], rows, text_columns=2)
