@@ -47,9 +47,10 @@ def measured(processor: Any, channels: int) -> tuple[Inputs, bool]:
     results = [processed(probe)[..., order] * std + mean for probe in probes]
     if [result.shape for result in results] == [probe.shape for probe in probes]:
         return Inputs(normalization=normalization), bgr
-    sides = {side for result in results for side in result.shape[:2]}
-    size = sides.pop() if len(sides) == 1 else None
-    for candidate in _candidates(processor, size) if size else ():
+    size, *others = {side for result in results for side in result.shape[:2]}
+    if others:
+        return Inputs(None, None, normalization, "makes images oblong"), bgr
+    for candidate in _candidates(processor, size):
         ours = [candidate.apply(probe, size) / 255 for probe in probes]
         if np.allclose(ours, results, rtol=0, atol=_TOLERANCE):
             return Inputs(size, candidate, normalization), bgr

@@ -99,10 +99,11 @@ class OnnxModel(TorchModel):
             for batch in (x, x[:1]):
                 near = inner.by_twin(twin, batch)
                 twin.check(near.detach().numpy(), inner(batch).numpy())
-                near.sum().backward(inputs=[x])
+                if near.requires_grad:  # A quantised graph gets its gradient from the repair.
+                    near.sum().backward(inputs=[x])
         except Exception as error:  # The converter may raise anything.
             cause = printable(first_line(error)[:200])
-            log.warning("onnx2pytorch cannot give this model a gradient (%s).", cause)
+            log.warning("onnx2pytorch cannot reproduce this model, for its gradient (%s).", cause)
         else:
             inner.twin = twin
             log.info("Logits: from ONNX Runtime. Gradients: from onnx2pytorch, which matches them.")

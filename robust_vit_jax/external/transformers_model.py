@@ -13,6 +13,7 @@ from robust_vit_jax.external.model import External
 from robust_vit_jax.external.refusals import cannot_open, misfit, refusal
 from robust_vit_jax.external.torch_module import described, for_attacks, stated_inputs
 from robust_vit_jax.models.family import Pretrained
+from robust_vit_jax.weights.inputs import Inputs
 from robust_vit_jax.weights.read import Checkpoint
 
 
@@ -25,7 +26,7 @@ def open_transformers(checkpoint: Checkpoint) -> External:
         vision = getattr(module.config, "vision_config", module.config)
         channels = getattr(vision, "num_channels", 3)
         if checkpoint.preprocessor:
-            found, bgr = measured(_processor(checkpoint, module.config), channels)
+            found, bgr = _processing(checkpoint, module.config, channels)
             inputs = dataclasses.replace(
                 found,
                 image_size=found.image_size or inputs.image_size,
@@ -83,14 +84,15 @@ def _loaded(model_class: Any, checkpoint: Checkpoint) -> Any:
     return module
 
 
-def _processor(checkpoint: Checkpoint, config: Any) -> Any:
-    """Returns the image processor that works with Pillow, as our own preprocessing does."""
+def _processing(checkpoint: Checkpoint, config: Any, channels: int) -> tuple[Inputs, bool]:
+    """Measures the image processor that works with Pillow, as our own preprocessing does."""
     if checkpoint.preprocessor.get("auto_map"):
         raise refusal(checkpoint.source, "its image processor brings its own code")
     try:
-        return transformers.AutoImageProcessor.from_pretrained(
+        processor = transformers.AutoImageProcessor.from_pretrained(
             checkpoint.file.parent, config=config, backend="pil", trust_remote_code=False
         )
+        return measured(processor, channels)
     except Exception as error:  # A library may raise anything on a file's settings.
         raise cannot_open(checkpoint.source, "its image processor", error) from error
 

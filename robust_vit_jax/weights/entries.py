@@ -65,7 +65,7 @@ def find_model(entries: dict[str, Tensors], file: str, wanted: str, marker: str 
     # What lies outside the part that the user named is no part of the model.
     part = scope[: f".{scope}".find(f".{wanted}.") + len(wanted) + 1] if wanted else ""
     beside = {n: t for n, t in tensors.items() if n.startswith(part) and not n.startswith(scope)}
-    undecided = None
+    undecided: Untold | None = None
     if len(candidates) > 1:
         undecided = Rivals("which of its networks is the model", _choices(file, candidates))
     elif head := _added_head(beside, own, layout):

@@ -53,6 +53,7 @@ def test_the_graph_gives_the_layout_the_size_and_the_type(tmp_path, takes, first
     assert relative_error(model(IMAGES), LOGITS) < (1e-3 if "16" in takes else 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("takes", "body", "scale", "flags"),
     [
@@ -88,6 +89,16 @@ def test_the_logits_under_a_gradient_are_onnx_runtimes_to_the_bit(tmp_path, monk
     assert relative_error(gradient.reshape(10, -1), -WEIGHTS.sum(axis=1)) < 1e-5
 
 
+def test_a_graph_with_unsorted_nodes_and_quantised_weights_has_a_gradient(tmp_path):
+    body = "z = Conv(x, k) k = DequantizeLinear(w, half) x = Sub(i, half)"
+    kernel = RANDOM.integers(-9, 9, (2, 3, 4, 4), np.int8)
+    file = write(tmp_path, body, "float[N, 3, 4, 4] i", kernel)
+    examined(model := open_external(file).build(RAW), IMAGES)
+    gradient = jax.grad(lambda x: model(x)[0, 1])(IMAGES)
+    assert relative_error(gradient[0], kernel[1].transpose(1, 2, 0) / 2) < 1e-5
+
+
+@pytest.mark.slow
 def test_a_twin_that_differs_on_the_test_images_leaves_square(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr("robust_vit_jax.external.onnx_twin._SQUASHING", {"Neg": lambda z: z})
     file = write(tmp_path, LINEAR.replace("z =", "l =") + " z = Neg(l)", weights=-WEIGHTS)
