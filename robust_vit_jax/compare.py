@@ -16,9 +16,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         given, out = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         # These import JAX, for which --help and --version should not wait.
+        from robust_vit_jax.comparison.comparable import check_comparable
         from robust_vit_jax.comparison.render import markdown_table, write_outputs
-        from robust_vit_jax.comparison.runs import check_comparable, read_run
-        from robust_vit_jax.comparison.table import make_rows, make_table
+        from robust_vit_jax.comparison.rows import make_rows
+        from robust_vit_jax.comparison.runs import read_run
+        from robust_vit_jax.comparison.table import make_table
 
         runs = [read_run(path, name) for name, path in given]
         check_comparable(runs)
@@ -35,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
     show(markdown_table(table), sys.stdout)
     warn(table.notes)
-    log.info("The tables and the figure are in %s.", out)
+    log.info("The tables and any figures are in %s.", out)
     return 0
 
 

@@ -16,20 +16,21 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], Pa
     parser = FlagParser(
         prog="robust-vit-compare",
         usage="%(prog)s [NAME=]WORKDIR ... --out=FOLDER",
-        description="Writes the table of several runs, and a figure of their curves.\nRuns that "
+        description="Writes the table of several runs, audits or calls of rv.evaluate, with each\n"
+        "row's difference from the first, and figures of their curves. Runs that\n"
         "differ only in their seed make one row.",
     )
     parser.add_argument(
         "runs",
         nargs="+",
         metavar="[NAME=]WORKDIR",
-        help="a folder or gs://BUCKET/FOLDER; without NAME, its row is named from its config",
+        help="a folder or gs://BUCKET/FOLDER; without NAME, its row is named from its config or model",
     )
     parser.add_argument(
         "--out",
         required=True,
         metavar="FOLDER",
-        help="the folder for table.md, table.csv, table.tex and curves.png",
+        help="the folder for table.md, table.csv, table.tex and the figures",
     )
     parsed = parser.parse_intermixed_args(arguments)
     if not parsed.out:

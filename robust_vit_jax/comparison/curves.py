@@ -1,16 +1,16 @@
 """Draws the runs' training curves, with a colour for each row and a line for each seed."""
 
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from robust_vit_jax.comparison.legend import figure_with_legend, row_style
+from robust_vit_jax.comparison.rows import Row
 from robust_vit_jax.comparison.runs import describe_threat
-from robust_vit_jax.comparison.table import Row
 from robust_vit_jax.evaluation.attack_names import title
-from robust_vit_jax.evaluation.figures import new_figure, save_figure
+from robust_vit_jax.evaluation.figures import save_figure
 from robust_vit_jax.runs.metrics import HOLDOUT_ATTACK, HOLDOUT_NATURAL, HOLDOUT_ROBUST
 
 _PANELS = {
@@ -23,7 +23,6 @@ _PANELS = {
 }
 _AVERAGED = ("accuracy", "loss")  # These are so noisy that one curve would hide the others.
 _MAX_POINTS = 25
-_DASHES = ("-", "--", ":", "-.")
 
 
 def draw_curves(rows: Sequence[Row], file: Path) -> None:
@@ -31,29 +30,21 @@ def draw_curves(rows: Sequence[Row], file: Path) -> None:
 
 
 def make_figure(rows: Sequence[Row]) -> Any:
-    from matplotlib.lines import Line2D  # Matplotlib is slow to import.
-
     held_out = any(HOLDOUT_ROBUST in run.curves for row in rows for run in row.runs)
     fields = [field for field in _PANELS if held_out or not field.startswith("holdout")]
-    styles = [_style(index) for index in range(len(rows))]
-    labels = _labels(rows)
-    legend_height = 0.22 * sum(label.count("\n") + 1 for label in labels)
-    figure = new_figure(10, 0.4 + 1.4 * len(fields) + legend_height)
+    drawn = {
+        index: row
+        for index, row in enumerate(rows)
+        if any(field in run.curves for run in row.runs for field in fields)
+    }
+    rows, styles = list(drawn.values()), list(map(row_style, drawn))
+    figure = figure_with_legend(10, 0.4 + 1.4 * len(fields), _labels(rows), styles)
     grid = figure.subplots(len(fields) // 2, 2, sharex=True)
     for axes, field in zip(grid.flat, fields, strict=True):
         _draw_panel(axes, field, rows, styles)
     for axes in grid[-1]:
         axes.set_xlabel("Step")
-    # The labels are set afterwards, since some Matplotlib releases drop any that starts with _.
-    handles = [Line2D([], [], label="row", **style) for style in styles]
-    legend = figure.legend(handles=handles, loc="outside lower center", frameon=False)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set(text=label, parse_math=False)
     return figure
-
-
-def _style(index: int) -> dict[str, Any]:
-    return {"color": f"C{index % 10}", "linestyle": _DASHES[index // 10 % len(_DASHES)]}
 
 
 def _draw_panel(axes: Any, field: str, rows: Sequence[Row], styles: list[dict[str, Any]]) -> None:
@@ -90,8 +81,7 @@ def _labels(rows: Sequence[Row]) -> list[str]:
     The curves were measured under the training threat, which need not be the table's.
     """
     threats = [describe_threat(**row.runs[0].config.threat) for row in rows]
-    labels = [
+    return [
         f"{row.name} ({threat})" if len(set(threats)) > 1 else row.name
         for row, threat in zip(rows, threats, strict=True)
     ]
-    return [textwrap.fill(label, 90) for label in labels]

@@ -1,40 +1,49 @@
-"""Reads the runs of a comparison, and refuses results that do not belong in one column."""
+"""Reads the work directories of a comparison: training runs, audits and `rv.evaluate`'s."""
 
 import dataclasses
 import math
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import eval_step_size
-from robust_vit_jax.config.resolve import flatten
-from robust_vit_jax.data.dataset import ARRAYS
-from robust_vit_jax.errors import UserError
-from robust_vit_jax.evaluation.attack_names import is_own, steps_of, title
-from robust_vit_jax.evaluation.report import FurtherThreat, Report
+from robust_vit_jax.comparison.images import Images, read_images
+from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.evaluation.image_rows import IMAGES
+from robust_vit_jax.evaluation.journal import JOURNAL
+from robust_vit_jax.evaluation.report import REPORT_JSON, FurtherThreat, Report
 from robust_vit_jax.runs.metrics import HOLDOUT_ROBUST, Curves, read_curves
-from robust_vit_jax.runs.workdir import CONFIG, METRICS, open_workdir
-from robust_vit_jax.text import exact_length, printable
-from robust_vit_jax.threat import NORMS, format_threat
+from robust_vit_jax.runs.workdir import CONFIG, METRICS, Workdir, open_workdir
+from robust_vit_jax.storage.buckets import in_bucket
+from robust_vit_jax.text import exact_length
+from robust_vit_jax.threat import format_threat
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
     """What a comparison reads from one work directory.
 
-    `name` is the one that the user gave, or empty. `final_report` is None unless the run has a
-    report from after the end of training. The settings of the evaluation come from the report,
-    since `--mode=eval` leaves the saved config as it was.
+    `name` is the one that the user gave, or empty. `saved_config` is None if `rv.evaluate` wrote
+    the directory. `trains` is false there, and in an audit. `final_report` is None unless the run
+    has a report from after the end of training. The settings of the evaluation come from the
+    report, since `--mode=eval` leaves the saved config as it was.
     """
 
     path: str
     name: str
-    config: ConfigDict
-    final_report: Report | None
+    saved_config: ConfigDict | None
+    trains: bool
     curves: Curves
     notes: list[str]
+    final_report: Report | None = None
+    images: Images | None = None
+
+    @property
+    def config(self) -> ConfigDict:
+        """The saved config, of a run that is known to have one."""
+        assert self.saved_config is not None
+        return self.saved_config
 
     @property
     def report(self) -> Report:
@@ -54,8 +63,16 @@ class Run:
 
     @property
     def image_folder(self) -> str:
-        """The folder of the evaluated images, or empty if the dataset's name identifies them."""
+        """The folder of the evaluated images, or empty if they are arrays or a named dataset."""
+        if "data" not in self.report:
+            return normalised(self.report.get("images_path", ""))
         return _image_folder(self.report["data"]["name"], self.report["data"]["dir"])
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """The shape of the evaluated images. Earlier releases recorded less of it, or nothing."""
+        square = [self.config.data.image_size] * 2 if self.saved_config else []
+        return tuple(self.report.get("image_shape", square))
 
     @property
     def training_folder(self) -> str:
@@ -71,33 +88,62 @@ class Run:
 
 
 def read_run(path: str, name: str = "") -> Run:
-    """Reads a work directory. It takes no lock and writes nothing, so the run may be active."""
+    """Reads a work directory. It takes no lock and writes nothing, so the run may be active.
+
+    It opens no model, and so runs none of the code that a config may name.
+    """
     with open_workdir(path) as workdir:
-        cure = "Restore it, upgrade, or leave that run out."
-        config = workdir.saved_config(cure) if (workdir / CONFIG).is_file() else None
-        if config is None:
-            raise UserError(
-                f"{workdir} has no {CONFIG}, so it is not the work directory of a run. Give the "
-                "folders that robust-vit wrote, each by itself."
-            )
-        report = workdir.saved_report()
-        is_of_a_run = report and {"checkpoint", "data"} <= report.keys()
-        if report and not (is_of_a_run and report["seed"] == config.seed):
-            raise workdir.report_error(f"it is of no run, or its seed is not that of {CONFIG}")
+        config, report = _config_and_report(workdir)
         curves, unreadable = read_curves(workdir)
-    path, notes = str(workdir), []
-    if unreadable:
-        notes.append(f"The curves of {path} leave out unreadable lines: {unreadable}.")
-    if not curves and report and report["checkpoint"]["kind"] != "pretrained":
-        notes.append(f"{path} has no curves: nothing could be read from {METRICS}.")
-    if report and not _is_outdated(report, config, curves):
-        return Run(path, name, config, report, curves, notes)
+        evaluating = JOURNAL in workdir.fetch(IMAGES.__eq__) or (workdir / JOURNAL).exists()
+        if not config:
+            trains = False
+        elif report:
+            trains = bool(curves) or report["checkpoint"]["kind"] != "pretrained"
+        else:
+            trains = bool(curves) or not (config.model.pretrained and evaluating)
+        run = Run(str(workdir), name, config, trains, curves, [])
+        if unreadable:
+            run.notes.append(f"The curves of {workdir} leave out unreadable lines: {unreadable}.")
+        if trains and report and not curves:
+            run.notes.append(f"{workdir} has no curves: nothing could be read from {METRICS}.")
+        if report and not (trains and _is_outdated(report, run.config, curves)):
+            images = _images(workdir, report, run.notes)
+            return dataclasses.replace(run, final_report=report, images=images)
     reason = "has a report from before the end of training" if report else "has no report"
-    notes.append(
-        f"{path} {reason}, so its row shows no results. Leave it out, or finish it: "
-        f"{shlex.join(['robust-vit', f'--workdir={path}'])}"
+    command = ["robust-vit", f"--workdir={workdir}", *([] if trains else ["--mode=eval"])]
+    run.notes.append(
+        f"{workdir} {reason}, so its row shows no results. Leave it out, or finish it: "
+        f"{shlex.join(command)}"
     )
-    return Run(path, name, config, None, curves, notes)
+    return run
+
+
+def _config_and_report(workdir: Workdir) -> tuple[ConfigDict | None, Report | None]:
+    cure = "Restore it, upgrade, or leave that run out."
+    config = workdir.saved_config(cure) if (workdir / CONFIG).is_file() else None
+    report = workdir.saved_report()
+    if config is None:
+        if report is None or {"checkpoint", "data"} & report.keys():
+            raise UserError(
+                f"{workdir} has no {CONFIG}, so it is not the work directory of a run or an audit, "
+                f"and no {REPORT_JSON} from rv.evaluate. Give the folders that those wrote, each "
+                "by itself."
+            )
+    elif report and not ({"checkpoint", "data"} <= report.keys() and report["seed"] == config.seed):
+        raise workdir.report_error(f"it is of no run, or its seed is not that of {CONFIG}")
+    return config, report
+
+
+def _images(workdir: Workdir, report: Report, notes: list[str]) -> Images | None:
+    """Returns the results for each image, if they are on record and belong to the report."""
+    if not (workdir / IMAGES).is_file():
+        return None
+    try:
+        return read_images((workdir / IMAGES).read_bytes(), report)
+    except ValueError as error:
+        notes.append(f"{workdir}/{IMAGES} is not used, since {first_line(error)}.")
+        return None
 
 
 def _is_outdated(report: Report, config: ConfigDict, curves: Curves) -> bool:
@@ -119,32 +165,6 @@ def _is_outdated(report: Report, config: ConfigDict, curves: Curves) -> bool:
     return last_step * epoch < step * config.epochs or overtaken
 
 
-def check_comparable(runs: Sequence[Run]) -> None:
-    """Checks that the runs share a test set, a threat and, for PGD and CW, a step size."""
-    evaluated = most_attacked_first(runs)
-    for index, run in enumerate(evaluated):
-        # Every pair is checked, since a report with no attack or no classes agrees with any other.
-        for other in evaluated[:index]:
-            for what, theirs, ours, curable in _conditions(other, run):
-                if theirs != ours:
-                    cure = "Compare them in separate tables."
-                    # A run whose report has left its own threat model is the one to return to it.
-                    odd, example = (other, run) if _has_left(other, run) else (run, other)
-                    if curable and odd.config.data.name != ARRAYS:
-                        command = evaluate_like(odd, example, odd.accuracy, example.threats)
-                        cure = f"Compare them in separate tables, or evaluate alike: {command}"
-                    raise UserError(
-                        f"{other.path} and {run.path} cannot share a table, because {what} is "
-                        f"{theirs} in the first and {ours} in the second. {cure}"
-                    )
-
-
-def _has_left(run: Run, other: Run) -> bool:
-    """Returns whether `run` was trained under the threat of the other's report, but not its own."""
-    ours, theirs = (format_threat(**each.report["threat"]) for each in (run, other))
-    return len(other.accuracy) > 1 and ours != theirs == format_threat(**run.config.threat)
-
-
 def most_attacked_first(runs: Iterable[Run]) -> list[Run]:
     """Returns the runs that have a final report, sorted by their number of attacks, most first.
 
@@ -157,73 +177,10 @@ def describe_threat(norm: str, eps: float) -> str:
     return f"{norm} at ε = {exact_length(eps)}"
 
 
-def _conditions(first: Run, second: Run) -> Iterator[tuple[str, object, object, bool]]:
-    """Yields what must be equal, its two values, and whether a new evaluation can make it so."""
-    one, two = first.report, second.report
-    yield "the dataset", one["data"]["name"], two["data"]["name"], False
-    # A report does not say whether this seed sampled its test set, so assume that it did.
-    seeds = first.config.data.split_seed, second.config.data.split_seed
-    yield "data.split_seed, which draws test sets and their samples,", *seeds, False
-    yield "the folder of images", first.image_folder, second.image_folder, True
-    totals = one["data"]["test_examples"], two["data"]["test_examples"]
-    yield "the size of the whole test set", *totals, first.image_folder != ""
-    subsets = [_normalised(report["data"]["subset"]) or "not set" for report in (one, two)]
-    yield "eval.subset", subsets[0], subsets[1], True
-    yield "the number of images evaluated", one["examples"], two["examples"], True
-    # The sizes of the classes show a change of files under the same path.
-    ours, theirs = ({c["class"]: c["examples"] for c in r["per_class"]} for r in (one, two))
-    for name in ours | theirs if ours and theirs else ():
-        sizes = ours.get(name, 0), theirs.get(name, 0)
-        yield f"the number of test images of class {name!r}", *sizes, True
-    if min(len(first.accuracy), len(second.accuracy)) == 1:
-        return  # Natural accuracy does not depend on the threat.
-    yield "the threat", describe_threat(**one["threat"]), describe_threat(**two["threat"]), True
-    shared = [threat for name, threat in first.threats.items() if name in second.threats]
-    for norm in (threat["norm"] for threat in (one["threat"], *shared)):
-        if norm not in NORMS or not NORMS[norm].per_pixel:
-            what = f"data.image_size, on which the strength of an {norm} threat depends,"
-            yield what, first.config.data.image_size, second.config.data.image_size, False
-    for name in first.accuracy:
-        if name in second.accuracy and steps_of(name):
-            steps = exact_length(one["step_size"]), exact_length(two["step_size"])
-            yield f"the step size of {title(name)}", *steps, True
-
-
-def evaluate_like(run: Run, example: Run, columns: Iterable[str], threats: Iterable[str]) -> str:
-    """Returns the command that evaluates `run` for those columns, as `example` was evaluated.
-
-    Every threat model in the run's report stays in the new one, beside the further `threats`.
-    """
-    theirs, saved = example.report, flatten(run.config)
-    before = [format_threat(**run.report["threat"]), *run.threats] if len(run.accuracy) > 1 else []
-    further = dict.fromkeys([*threats, *before])
-    further.pop(format_threat(**theirs["threat"]), None)
-    # The user fills in the file of an own attack, since a report does not say where it is.
-    attacks = [f"FILE.py:{n}" if is_own(n) else n for n in columns if n != "natural"]
-    saved["threat.eps"] = exact_length(saved["threat.eps"])
-    saved["eval.step_size"] = exact_length(eval_step_size(run.config, theirs["threat"]["eps"]))
-    saved["eval.checkpoint"] = run.planned_checkpoint
-    limited = theirs["examples"] < theirs["data"]["test_examples"]
-    wanted = {
-        "data.dir": example.image_folder or saved["data.dir"],
-        "threat.norm": theirs["threat"]["norm"],
-        "threat.eps": exact_length(theirs["threat"]["eps"]),
-        "eval.attacks": ",".join(attacks),
-        "eval.threats": ",".join(further) if attacks else "",
-        "eval.step_size": exact_length(theirs["step_size"]),
-        "eval.subset": _normalised(theirs["data"]["subset"]),
-        "eval.limit": theirs["examples"] if limited else 0,
-    }
-    if (kind := run.report["checkpoint"]["kind"]) != "pretrained":
-        wanted["eval.checkpoint"] = kind
-    flags = [f"--config.{key}={value}" for key, value in wanted.items() if value != saved[key]]
-    return printable(shlex.join(["robust-vit", f"--workdir={run.path}", "--mode=eval", *flags]))
-
-
 def _image_folder(dataset: str, directory: str) -> str:
     """Returns the folder that identifies the images, or nothing if the dataset's name does."""
-    return _normalised(directory) if dataset == "folder" else ""
+    return normalised(directory) if dataset == "folder" else ""
 
 
-def _normalised(path: str) -> str:
-    return os.path.normpath(path) if path else ""
+def normalised(path: str) -> str:
+    return path.rstrip("/") if in_bucket(path) or not path else os.path.normpath(path)

@@ -147,6 +147,7 @@ class Evaluator:
             aimed=pool.goal.aimed,
             repair=pool.attacked.repair or Repair(),
             differentiable=pool.victim.differentiable and pool.attacked.differentiable,
+            digest=digest,
         )
 
     def _feasible(self, names: Sequence[str], pool: Pool) -> list[str]:

@@ -1,4 +1,4 @@
-"""The confidence intervals of accuracies and medians."""
+"""The confidence intervals of accuracies, of their differences, and of medians."""
 
 import statistics
 from collections.abc import Sequence
@@ -16,6 +16,27 @@ def wilson_interval(hits: int, count: int) -> list[float]:
     from scipy.stats import binomtest  # It is slow to import, and only an evaluation needs it.
 
     return [100 * float(bound) for bound in binomtest(hits, count).proportion_ci(0.95, "wilson")]
+
+
+def difference_interval(ours: np.ndarray, theirs: np.ndarray) -> list[float]:
+    """Returns a 95% confidence interval of our accuracy minus theirs, in percentage points.
+
+    Each is bool[seeds, images], on the same images. With one seed each, this is the interval of
+    Bonett and Price (2012), which stays valid if the models seldom or never disagree. Several seeds
+    widen it by Welch's interval of their means, since another seed would give another model.
+    """
+    from scipy.stats import t
+
+    # They add an image that only we get right, and one that only they do.
+    gains = np.append(ours.mean(axis=0) - theirs.mean(axis=0), [1, -1])
+    reach = _Z * gains.std() / np.sqrt(len(gains))
+    means = [side.mean(axis=1) for side in (ours, theirs) if len(side) > 1]
+    seeds = np.array([len(each) for each in means])
+    variances = np.array([statistics.variance(each.tolist()) for each in means]) / seeds
+    if variances.any():
+        freedom = variances.sum() ** 2 / np.sum(variances**2 / (seeds - 1))
+        reach = np.hypot(reach, t.ppf(0.975, freedom) * np.sqrt(variances.sum()))
+    return [100 * float(np.clip(gains.mean() + sign * reach, -1, 1)) for sign in (-1, 1)]
 
 
 def median_interval(values: np.ndarray) -> list[float]:

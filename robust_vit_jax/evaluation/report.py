@@ -126,7 +126,7 @@ class DataFacts(TypedDict):
 class Origins(TypedDict, total=False):
     """The fields of a report that say where its model and its images come from.
 
-    The report on a plain function has none of them.
+    The report on a plain function has none of them, but for the `images_path` that it was given.
     """
 
     checkpoint: CheckpointFacts
@@ -135,6 +135,7 @@ class Origins(TypedDict, total=False):
     tested_training_images: int | None
     model: ModelFacts
     data: DataFacts
+    images_path: str
 
 
 class Versions(TypedDict):
@@ -156,6 +157,7 @@ class Report(Origins):
     format_version: int
     examples: int
     image_shape: NotRequired[list[int]]
+    images_digest: NotRequired[str]
     accuracy: dict[str, Percent]
     intervals: dict[str, Interval]
     worst_case: Estimate

@@ -29,6 +29,7 @@ class Results:
         aimed: whether the attacks aimed at classes that the user chose.
         repair: how the model that was attacked had its gradient repaired.
         differentiable: whether the model that was judged has a gradient.
+        digest: a hash of the images and their labels in order, as the model got them.
     """
 
     clean: Clean
@@ -42,6 +43,7 @@ class Results:
     aimed: bool = False
     repair: Repair = dataclasses.field(default_factory=Repair)
     differentiable: bool = True
+    digest: str = ""
 
     @property
     def robust(self) -> dict[str, np.ndarray]:

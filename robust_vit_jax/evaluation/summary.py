@@ -56,6 +56,7 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
     report: Report = {
         "format_version": FORMAT_VERSION,
         "examples": len(labels),
+        "images_digest": results.digest,
         "accuracy": {name: _percent(correct) for name, correct in robust.items()},
         "intervals": {name: _interval(correct) for name, correct in robust.items()},
         "worst_case": _estimate(worst),

@@ -172,6 +172,8 @@ def evaluate(
             aims = checked_targets(as_array(targets), y, problem.classes)
             examples = dataclasses.replace(examples, targets=aims)
         origins: Origins = {} if overlap is None else {"tested_training_images": overlap}
+        if isinstance(path := images if data is None else data, str | os.PathLike):
+            origins["images_path"] = os.fspath(path)
         warnings = [*warnings, *provenance_of(model).warnings]
         with explain_out_of_memory("evaluate", cure), module_errors(), one_call():
             report = evaluate_into(folder, evaluator, model, examples, origins, warnings)

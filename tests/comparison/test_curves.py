@@ -3,8 +3,8 @@ import json
 import numpy as np
 
 from robust_vit_jax.comparison.curves import make_figure
+from robust_vit_jax.comparison.rows import make_rows
 from robust_vit_jax.comparison.runs import read_run
-from robust_vit_jax.comparison.table import make_rows
 
 
 def panel(figure, title):

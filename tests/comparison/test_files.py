@@ -81,7 +81,7 @@ def test_mistakes_in_the_command_get_one_line(make_run, refusal, tmp_path):
     stored = (run / "config.json").read_text()
     (run / "config.json").write_text(stored.replace('"model": {', '"model": {"novel": 1, '))
     assert "model.novel" in refusal(run)
-    (run / "config.json").unlink()  # As in a folder that rv.evaluate wrote.
+    (run / "config.json").unlink()
     assert "not the work directory of a run" in refusal(run)
 
 

@@ -1,0 +1,89 @@
+"""Computes how each row differs from the first, on the same images."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from robust_vit_jax.comparison.pairing import (
+    differ_unexplained,
+    paired_radii,
+    same_images,
+    source_of,
+)
+from robust_vit_jax.comparison.rows import Row
+from robust_vit_jax.evaluation.image_rows import IMAGES
+from robust_vit_jax.evaluation.intervals import difference_interval
+
+MEDIAN = "median_radius"
+_RESAMPLES = 1000
+_FEWEST_CORRECT = 10  # Resampling fewer images says too little about their median.
+
+
+class Difference(NamedTuple):
+    """A difference in percentage points, or a ratio of median radii, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+def differences(first: Row, row: Row, columns: Sequence[str]) -> dict[str, Difference]:
+    """Returns how the row differs in those of these columns in which its images can be paired."""
+    if not all(run.final_report for run in (*first.runs, *row.runs)):
+        return {}
+    paired = [paired_radii(first.runs[0], run) for run in (*first.runs, *row.runs)]
+    if any(radii is None for radii in paired):
+        return {}
+    theirs, ours = np.split(np.array(paired), [len(first.runs)])
+    found = {}
+    for column, eps in (("natural", 0), ("worst_case", first.runs[0].report["threat"]["eps"])):
+        if column in columns:
+            gain = 100 * float(np.mean(ours > eps) - np.mean(theirs > eps))
+            found[column] = Difference(gain, *difference_interval(ours > eps, theirs > eps))
+    if MEDIAN in columns and len(ours) == len(theirs) == 1:
+        found |= {MEDIAN: ratio} if (ratio := median_ratio(ours[0], theirs[0])) else {}
+    return found
+
+
+def median_ratio(ours: np.ndarray, theirs: np.ndarray) -> Difference | None:
+    """Returns the ratio of two models' median radii, with a bootstrap interval over the images.
+
+    It is None if few images are classified correctly, or if a median may well be infinite.
+    """
+    if min(np.count_nonzero(ours), np.count_nonzero(theirs)) < _FEWEST_CORRECT:
+        return None
+
+    def ratio(rows: np.ndarray) -> float:
+        top, bottom = (np.median(radii[radii > 0]) for radii in (ours[rows], theirs[rows]))
+        return float(top) / float(bottom)
+
+    random, count = np.random.default_rng(0), len(ours)
+    ratios = np.array([ratio(random.integers(count, size=count)) for _ in range(_RESAMPLES)])
+    # A resample without a ratio counts against each bound.
+    low = np.quantile(np.where(np.isnan(ratios), 0, ratios), 0.025, method="lower")
+    high = np.quantile(np.where(np.isnan(ratios), np.inf, ratios), 0.975, method="higher")
+    found = Difference(ratio(np.arange(count)), float(low), float(high))
+    return found if all(0 < number < np.inf for number in found) else None
+
+
+def pairing_notes(rows: Sequence[Row]) -> Iterator[str]:
+    """Says why any differences are missing, and which rest on the images' names alone."""
+    runs = [run for row in rows for run in row.runs if run.final_report]
+    if len(rows) > 1 and (lacking := [run.path for run in runs if not run.images]):
+        yield (
+            f"Paired differences need {IMAGES}. To get it, evaluate again: {', '.join(lacking)}."
+        )
+    for first, run in itertools.product(runs[:1], runs[1:]):
+        both = f"{first.path} and {run.path}"
+        if not (same_images(first, run) or (source_of(first) and source_of(run))):
+            yield (
+                f"The test images of {both} are not known to be the same, since those given in "
+                "Python have no names. Only their numbers could be compared, and none are paired."
+            )
+        elif differ_unexplained(first, run):
+            yield (
+                f"{both} list the same images, but their models got other pixels or class numbers. "
+                "If the files have changed in between, evaluate again."
+            )
