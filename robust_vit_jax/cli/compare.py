@@ -24,7 +24,7 @@ def parse_arguments(arguments: Sequence[str]) -> tuple[list[tuple[str, str]], Pa
         "runs",
         nargs="+",
         metavar="[NAME=]WORKDIR",
-        help="a folder or gs://BUCKET/FOLDER; without NAME, its row is named from its config or model",
+        help="a folder or gs://BUCKET/FOLDER; without NAME, its config or model names its row",
     )
     parser.add_argument(
         "--out",

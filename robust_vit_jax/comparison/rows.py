@@ -102,10 +102,11 @@ def _distinguishing_keys(experiments: list[dict[str, str]]) -> list[str]:
     """
 
     def count_distinct(keys: list[str]) -> int:
-        return len({tuple(each[key] for key in keys) for each in experiments})
+        return len({tuple(each.get(key) for key in keys) for each in experiments})
 
     keys: list[str] = []
-    for key in (*_PREFERRED_KEYS, *(experiments[0] if experiments else ())):
+    # The weights come early, since several other keys follow from them.
+    for key in (*_PREFERRED_KEYS, "model.pretrained", *KEYS):
         if count_distinct([*keys, key]) > count_distinct(keys):
             keys.append(key)
     return keys

@@ -1,5 +1,6 @@
 """Reads the work directories of a comparison: training runs, audits and `rv.evaluate`'s."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -122,15 +123,17 @@ def read_run(path: str, name: str = "") -> Run:
 def _config_and_report(workdir: Workdir) -> tuple[ConfigDict | None, Report | None]:
     cure = "Restore it, upgrade, or leave that run out."
     config = workdir.saved_config(cure) if (workdir / CONFIG).is_file() else None
-    report = workdir.saved_report()
     if config is None:
-        if report is None or {"checkpoint", "data"} & report.keys():
-            raise UserError(
-                f"{workdir} has no {CONFIG}, so it is not the work directory of a run or an audit, "
-                f"and no {REPORT_JSON} from rv.evaluate. Give the folders that those wrote, each "
-                "by itself."
-            )
-    elif report and not ({"checkpoint", "data"} <= report.keys() and report["seed"] == config.seed):
+        with contextlib.suppress(UserError):
+            if (report := workdir.saved_report()) and not {"checkpoint", "data"} & report.keys():
+                return None, report
+        raise UserError(
+            f"{workdir} has no {CONFIG}, so it is not the work directory of a run or an audit, and "
+            f"no {REPORT_JSON} of rv.evaluate that this release can read. Give the folders that "
+            "those wrote, each by itself."
+        )
+    report = workdir.saved_report()
+    if report and not ({"checkpoint", "data"} <= report.keys() and report["seed"] == config.seed):
         raise workdir.report_error(f"it is of no run, or its seed is not that of {CONFIG}")
     return config, report
 

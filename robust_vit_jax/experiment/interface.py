@@ -39,7 +39,7 @@ from robust_vit_jax.evaluation.report import Origins
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import provenance_of
 from robust_vit_jax.runtime.accelerator import require_accelerator
-from robust_vit_jax.runtime.console import warn
+from robust_vit_jax.runtime.console import announcing_compilations, warn
 from robust_vit_jax.runtime.memory import explain_out_of_memory
 from robust_vit_jax.storage.files import Folder, as_workdir
 from robust_vit_jax.threat import checked_threat, parse_threats
@@ -47,6 +47,7 @@ from robust_vit_jax.threat import checked_threat, parse_threats
 Attacks = str | Mapping[str, OwnAttack] | Sequence[str | Mapping[str, OwnAttack]]
 
 
+@announcing_compilations()
 def evaluate(
     model: Model,
     data: str | os.PathLike[str] | Iterable[Any] | jax.typing.ArrayLike | None = None,

@@ -36,7 +36,7 @@ from robust_vit_jax.runs.workdir import EXPORT, Workdir, claim_workdir, open_wor
 from robust_vit_jax.runtime import signals
 from robust_vit_jax.runtime.accelerator import require_accelerator
 from robust_vit_jax.runtime.cache import enable_compilation_cache
-from robust_vit_jax.runtime.console import log
+from robust_vit_jax.runtime.console import announcing_compilations, log
 from robust_vit_jax.runtime.hosts import gather, on_leader
 from robust_vit_jax.storage.buckets import in_bucket, use_buckets
 from robust_vit_jax.text import verbatim
@@ -148,7 +148,8 @@ def open_run(config: ConfigDict, path: str | os.PathLike[str], mode: str) -> Ite
         on_leader(lambda: _check_same_experiment(saved, config, folder, training))
         if mode != "export":
             enable_compilation_cache()
-        yield Run(config, folder, saved)
+        with announcing_compilations():
+            yield Run(config, folder, saved)
 
 
 def _started(config: ConfigDict) -> ConfigDict:

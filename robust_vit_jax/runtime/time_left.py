@@ -8,7 +8,7 @@ _LEAST_SECONDS, _LEAST_UNITS = 3.0, 3  # A pace that was measured on less is mos
 class TimeLeft:
     """Follows `units` of work, of which `slots` run side by side.
 
-    The clock starts when the first units are done, since their time includes compiling. If units
+    The clock starts when the first units are done, since their time includes starting up. If units
     differ in cost, `most` is the highest cost that one can have, and the caller counts that of each
     finished one in `costs`.
     """
@@ -27,9 +27,14 @@ class TimeLeft:
         else:
             self._timed, self._elapsed = self._timed + count, now - self._started
 
+    def pace(self) -> float | None:
+        """Returns the units that are done in a second, or None until every slot has had a turn."""
+        measured = self._elapsed > 0 and self._timed >= max(self._slots, _LEAST_UNITS)
+        return self._timed / self._elapsed if measured else None
+
     def seconds(self) -> float | None:
         """Returns the time left, or None if the pace says little about it."""
-        early = self._elapsed < _LEAST_SECONDS or self._timed < max(self._slots, _LEAST_UNITS)
+        early = self._elapsed < _LEAST_SECONDS or self.pace() is None
         # The quickest units end first. The slow ones, which seldom need the most, must end too.
         work = sum(cost * count for cost, count in self.costs.items())
         if early or work < self._slots * self._most / 3 or self._left < self._slots:

@@ -3,11 +3,14 @@ import itertools
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from robust_vit_jax import compare as program
+from robust_vit_jax.attacks.verdicts import Breaks
 from robust_vit_jax.comparison import render
 from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.evaluation.radii import summarize_radii
 
 # A report needs these fields, but no test of a comparison depends on them.
 UNREAD = {
@@ -68,9 +71,49 @@ def make_run(tmp_path):
 
 
 @pytest.fixture
+def make_audit(make_run):
+    """Writes the audit of a model whose images break at those radii, in grey levels, at ε = 8/255.
+
+    `files` name the images. Without a `model`, it is as `rv.evaluate` writes it.
+    """
+
+    def make(levels, model="", *, files=None, attack="radius", report=(), **keys):
+        radii = np.array(levels) / 255
+        files = files or [f"{'ab'[i % 2]}/{i}.png" for i in range(len(radii))]
+        natural, robust = (100 * np.mean(radii > eps) for eps in (0, 8 / 255))
+        fields = {
+            "examples": len(radii),
+            "worst_case": {"accuracy": robust, "interval": [0, 100]},
+            "checkpoint": {"kind": "pretrained"},
+        }
+        if attack == "radius":
+            unknown = np.full(len(radii), -1)
+            fields["radii"] = summarize_radii(Breaks(radii, unknown), unknown, 8 / 255, str)
+        keys = {"data__name": "folder", "data__dir": "images", "model__pretrained": model} | keys
+        accuracy, data = {"natural": natural, attack: robust}, {"test_examples": len(radii)}
+        workdir = make_run(accuracy, report=fields | dict(report), data=data, **keys)
+        with (workdir / "images.csv").open("w", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow(["file", "class", "radius"])
+            for name, radius in zip(files, radii.tolist(), strict=True):
+                writer.writerow([name, name.split("/")[-2:][0], radius if radius < 9 else ""])
+        stored = json.loads((workdir / "report.json").read_text())
+        if stored["checkpoint"]["kind"] == "pretrained":
+            (workdir / "metrics.jsonl").unlink()
+            if not model:
+                (workdir / "config.json").unlink()
+                kept = {k: v for k, v in stored.items() if k not in ("checkpoint", "data", "model")}
+                (workdir / "report.json").write_text(json.dumps(kept))
+        return workdir
+
+    return make
+
+
+@pytest.fixture
 def compare(tmp_path, capsys, monkeypatch):
-    """Runs the command, without the figure, which is most of its time."""
-    monkeypatch.setattr(render, "draw_curves", lambda rows, file: file.write_bytes(b""))
+    """Runs the command, without the figures, which are most of its time."""
+    for draw in ("draw_curves", "draw_accuracy"):
+        monkeypatch.setattr(render, draw, lambda rows, file: file.write_bytes(b""))
 
     def run(*runs, out=tmp_path / "out"):
         status = program.main([f"--out={out}", *map(str, runs)])

@@ -53,6 +53,15 @@ def test_what_changes_the_result_makes_a_row_and_names_it(make_run, compare, bot
     assert compare(make_run(**both), make_run(seed=1, **both | second)).rows[1]["name"] == name
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("objective", "mine.py:loss"), ("model.pretrained", "a/b"), ("data.extra_images", "more.npz")],
+)
+def test_a_key_without_a_value_names_no_row(make_run, compare, key, value):
+    rows = compare(make_run(), make_run(**{key: value})).rows
+    assert [row["name"] for row in rows] == ["model.name=deit_tiny, method=at", f"{key}={value}"]
+
+
 def test_a_difference_that_the_names_leave_out_is_noted(make_run, compare):
     done = compare(make_run(), make_run(method="mart", optimizer__lr=0.5))
     assert [row["name"] for row in done.rows] == ["method=at", "method=mart"]
