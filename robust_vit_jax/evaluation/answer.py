@@ -8,6 +8,7 @@ from robust_vit_jax.evaluation.blocks import Tile
 from robust_vit_jax.evaluation.report import Report, is_attacked
 from robust_vit_jax.evaluation.verdict import (
     Finding,
+    class_mean,
     find,
     is_near_chance,
     ran_a_strong_attack,
@@ -51,33 +52,46 @@ def account(report: Report) -> str:
     """Returns a paragraph with the main figures."""
     count, natural = report["examples"], report["accuracy"]["natural"]
 
-    def images(percent: float) -> str:
+    def correct(percent: float) -> str:
         hits = round(percent * count / 100)
-        return f"{hits:,} ({percent:.1f}%)" if hits else "none"
+        return f"{hits:,} correct ({percent:.1f}%)" if hits else "none correct"
 
-    sentences = [f"Of {counted(count, 'test image')}, it classifies {images(natural)} correctly."]
+    sentences = [f"Of {counted(count, 'test image')}, the model gets {correct(natural)}."]
     if not (is_attacked(report) and natural):
         return sentences[0]
-    if (radii := report.get("radii")) and radii["median"] is None:
-        sentences.append("At least half of those withstood every change that was tried.")
-    elif radii and (median := radii["median"]):
-        sentences.append(
-            f"An attacker can make it misread half of those by {_change(report, median)}."
-        )
-    sentences.append(
-        f"The test allowed an attacker to go as far as {_change(report, report['threat']['eps'])}, "
-        f"and that left {images(report['worst_case']['accuracy'])} correct."
-    )
+    eps, left = report["threat"]["eps"], correct(report["worst_case"]["accuracy"])
+    if median := _median(report):
+        sentences += [
+            f"An attacker can make it misread half of those by {_change(report, median)}.",
+            f"An attack of {format_levels(eps, 'level')}, the size that was tested, leaves {left}.",
+        ]
+    else:
+        sentences.append(f"An attacker who is limited to {_change(report, eps)} leaves {left}.")
+        if "radii" in report:
+            sentences.append("At least half of the correct images withstood every change tried.")
+    if report["worst_case"]["accuracy"] and len(report["per_class"]) > 1:
+        sentences.append(_guessing(report))
     if union := report.get("union"):
         others = counted(len(report["threats"]), "other kind of change", "other kinds of change")
         sentences.append(
-            f"An attacker who may also use {others} leaves {images(union['accuracy'])}."
+            f"An attacker who may also use {others} leaves {correct(union['accuracy'])}."
         )
     if success := report.get("target_success"):
-        sentences.append(
-            f"The best attack got the answer that it aimed at for {images(max(success.values()))}."
-        )
+        rate = max(success.values())
+        sentences.append(f"The attacker's chosen answer came out for {rate:.1f}% of images.")
     return " ".join(sentences)
+
+
+def _guessing(report: Report) -> str:
+    """Gives the two figures that the headline compares, since large classes can hide small ones."""
+    (mean, _, _), guess = class_mean(report), 100 / len(report["per_class"])
+    if abs(mean - report["worst_case"]["accuracy"]) < 5:
+        return f"Guessing would give {guess:.1f}%."
+    return f"With every class counted equally that is {mean:.1f}%, and guessing gives {guess:.1f}%."
+
+
+def _median(report: Report) -> float | None:
+    return report["radii"]["median"] if "radii" in report else None
 
 
 def _change(report: Report, radius: float) -> str:
@@ -99,14 +113,13 @@ def tiles(report: Report) -> Iterator[Tile]:
     yield share(
         report["accuracy"]["natural"], report["intervals"]["natural"], "correct without an attack"
     )
-    if (radii := report.get("radii")) and (median := radii["median"]):
-        low, high = radii["interval"]
+    if median := _median(report):
+        low, high = report["radii"]["interval"]
         bounds = format_levels(low or 0) + (f"–{format_levels(high)}" if high else " or more")
-        yield Tile(format_levels(median), "brightness levels break half of those", bounds)
+        yield Tile(format_levels(median, "level"), "of change break half of those", bounds)
     if is_attacked(report):
-        levels = format_levels(report["threat"]["eps"])
-        label = f"correct under an attack of {levels} level{'' if levels == '1' else 's'}"
-        yield share(**report["worst_case"], label=label)
+        size = format_levels(report["threat"]["eps"], "level")
+        yield share(**report["worst_case"], label=f"correct under an attack of {size}")
     if union := report.get("union"):
         yield share(**union, label="correct under every kind of change")
 

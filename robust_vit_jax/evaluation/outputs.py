@@ -13,14 +13,14 @@ import numpy as np
 
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.attacks.pytorch import TorchModel
-from robust_vit_jax.evaluation import blocks, failures, image_rows
+from robust_vit_jax.evaluation import failures, image_rows
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.figures import TrainingCurves
 from robust_vit_jax.evaluation.journal import Journal, open_journal, stage_key
-from robust_vit_jax.evaluation.markdown import to_markdown
+from robust_vit_jax.evaluation.markdown import linked_figures, to_markdown
 from robust_vit_jax.evaluation.notebook import ShownReport
-from robust_vit_jax.evaluation.pictures import choose_pictures, contact_sheet
+from robust_vit_jax.evaluation.pictures import choose_pictures
 from robust_vit_jax.evaluation.report import (
     REPORT_HTML,
     REPORT_JSON,
@@ -93,9 +93,8 @@ def evaluate_into(
                 "The module has 16-bit weights, and a float32 copy of it does not run. Its "
                 "verdicts are therefore not in float32, and rounding can blunt the attacks."
             )
-        shown = ShownReport(
-            {**report, "image_shape": list(examples.image_shape), **(origins or {})}
-        )
+        report["image_shape"] = list(examples.image_shape)
+        shown = ShownReport({**report, **(origins or {})})
         report = cast(Report, shown)
         report["verdict"] = verdict(report, math.prod(examples.image_shape))
         if illustrated:
@@ -135,13 +134,9 @@ def _write(
             image_rows.to_csv(results, name_of, examples.class_names)
         )
         parts = sections(report, illustrations)
-        for block in (block for section in parts for block in section.blocks):
-            if isinstance(block, blocks.Chart | blocks.Gallery):
-                png = (
-                    block.png if isinstance(block, blocks.Chart) else contact_sheet(block.examples)
-                )
-                (new / block.file).parent.mkdir(exist_ok=True)
-                (new / block.file).write_bytes(png)
+        for name, png in linked_figures(parts):
+            (new / name).parent.mkdir(exist_ok=True)
+            (new / name).write_bytes(png)
         (new / REPORT_HTML).write_bytes(to_page(parts).encode())
         (new / REPORT_MARKDOWN).write_bytes(to_markdown(parts).encode())
         (new / REPORT_JSON).write_bytes(to_json(report).encode())

@@ -20,7 +20,14 @@ from robust_vit_jax.evaluation.blocks import (
 from robust_vit_jax.evaluation.curves import curve_of
 from robust_vit_jax.evaluation.pictures import Picture, as_example
 from robust_vit_jax.evaluation.report import ClassResult, Report, is_attacked
-from robust_vit_jax.text import counted, format_levels, verbatim, verbatim_path, without_folders
+from robust_vit_jax.text import (
+    LEVELS,
+    counted,
+    format_levels,
+    verbatim,
+    verbatim_path,
+    without_folders,
+)
 
 CURVE_FIGURE = "figures/accuracy_against_eps.png"
 EXAMPLES_FIGURE = "figures/examples.png"
@@ -40,38 +47,42 @@ def sections(report: Report, shown: Illustrations | None = None) -> list[Section
     pictures, training = shown or Illustrations()
     warnings = [without_folders(warning) for warning in report["warnings"]]
     parts = {
-        "Robustness report": _answer(report, len(pictures)),
+        "Robustness report": _answer(report, pictures),
         "Warnings": [Cautions("", warnings)] if warnings else [],
         "How accuracy falls as the change grows": _curve(report) if shown else [],
         "Classes, weakest first": _classes(report),
         "What the attack turns images into": _confusions(report),
         "Examples": _examples(report, pictures),
-        "Images that failed": details.failed_files(report),
         "Training": _training(training),
         "Technical details": details.results(report),
         "Settings": [details.settings(report)],
+        "Images that failed": details.failed_files(report),
     }
     return [Section(heading, found) for heading, part in parts.items() if (found := list(part))]
 
 
-def _answer(report: Report, pictured: int) -> Iterator[Block]:
-    if "model" in report:
-        model, data = report["model"], report["data"]
-        name = model["name"] if report.get("training") else model["pretrained"] or model["name"]
-        images = verbatim_path(data["dir"] or data["name"])
-        yield Note(f"The model {verbatim_path(name)}, tested on {images}.")
+def _answer(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
+    if about := " ".join(_about(report, pictures)):
+        yield Note(about)
     yield Headline(answer.headline(report))
     yield answer.account(report)
     if cautions := list(answer.cautions(report)):
         yield Cautions("Before you rely on these figures", cautions)
     yield Tiles(list(answer.tiles(report)))
-    held = [f"{pictured} of the test images"] if pictured else []
-    if report.get("failures"):
-        held.append("the names of test files")
-    if held:
-        yield Note(f"This report holds {' and '.join(held)}. Share it only as you would those.")
     if is_attacked(report):
         yield Note(" ".join(_limits(report)))
+
+
+def _about(report: Report, pictures: Sequence[Picture]) -> Iterator[str]:
+    if "model" in report:
+        model, data = report["model"], report["data"]
+        images = verbatim_path(data["dir"] or data["name"])
+        yield f"The model {verbatim_path(model['name'])} was tested on {images}."
+    held = [f"{len(pictures)} of the test images"] if pictures else []
+    if report.get("failures") or any(picture.file for picture in pictures):
+        held.append("the names of test files")
+    if held:
+        yield f"This report holds {' and '.join(held)}, so mind whom you share it with."
 
 
 def _limits(report: Report) -> Iterator[str]:
@@ -79,7 +90,7 @@ def _limits(report: Report) -> Iterator[str]:
     shape = report.get("image_shape", [])
     size = f" of {shape[1]}×{shape[0]} pixels" if len(shape) == 3 else ""
     yield f"Changes are measured on the model's input{size}, after any resizing."
-    if "radii" in report or report["threat"]["eps"] < 1 / 255:
+    if "radii" in report or report["threat"]["eps"] < 1 / LEVELS:
         yield "A change of less than one level to a pixel cannot be saved in an 8-bit image file."
 
 
@@ -164,7 +175,7 @@ def _confusions(report: Report) -> Iterator[Block]:
 
 def _examples(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
     if pictures:
-        yield "Each shows a test image, the attacker's change, and the result, which is misread."
+        yield "Each shows a test image, the attacker's change magnified, and the changed image."
         norm = report["threat"]["norm"]
         yield Gallery(EXAMPLES_FIGURE, [as_example(picture, norm) for picture in pictures])
 
