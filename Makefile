@@ -8,7 +8,7 @@ pytest = PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest --numprocesses=2 --dist=
 PYTEST := $(call pytest,$(BIN))
 UV := .venv-uv/bin/uv
 
-.PHONY: quickstart test test-all lint docs benchmark accelerator gpu-compiler
+.PHONY: quickstart test test-all lint docs notebook benchmark accelerator gpu-compiler
 .PHONY: test-slow test-oldest test-newest wheels
 
 quickstart: .venv/.installed
@@ -35,6 +35,9 @@ lint: .venv/.installed-dev
 
 docs: .venv/.installed
 	$(BIN)/python docs/generate.py
+
+notebook: .venv/.installed-dev
+	$(BIN)/python notebooks/refresh.py
 
 benchmark: .venv/.installed-dev
 	$(BIN)/python benchmarks/train_step.py

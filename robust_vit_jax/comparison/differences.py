@@ -18,7 +18,7 @@ from robust_vit_jax.evaluation.intervals import difference_interval
 
 MEDIAN = "median_radius"
 _RESAMPLES = 1000
-_FEWEST_CORRECT = 10  # Resampling fewer images says too little about their median.
+_FEWEST_CORRECT = 15  # Resampling fewer images says too little about their median.
 
 
 class Difference(NamedTuple):
@@ -31,19 +31,22 @@ class Difference(NamedTuple):
 
 def differences(first: Row, row: Row, columns: Sequence[str]) -> dict[str, Difference]:
     """Returns how the row differs in those of these columns in which its images can be paired."""
-    if not all(run.final_report for run in (*first.runs, *row.runs)):
+    runs, split = [*first.runs, *row.runs], len(first.runs)
+    if not all(run.final_report for run in runs):
         return {}
-    paired = [paired_radii(first.runs[0], run) for run in (*first.runs, *row.runs)]
-    if any(radii is None for radii in paired):
+    paired = [paired_radii(runs[0], run) for run in runs]
+    if any(each is None for each in paired):
         return {}
-    theirs, ours = np.split(np.array(paired), [len(first.runs)])
+    # Each run has its own ε, since two that count as equal may differ in their last digits.
+    radii, eps = np.array(paired), np.array([[run.report["threat"]["eps"]] for run in runs])
     found = {}
-    for column, eps in (("natural", 0), ("worst_case", first.runs[0].report["threat"]["eps"])):
+    for column, correct in (("natural", radii > 0), ("worst_case", radii > eps)):
         if column in columns:
-            gain = 100 * float(np.mean(ours > eps) - np.mean(theirs > eps))
-            found[column] = Difference(gain, *difference_interval(ours > eps, theirs > eps))
-    if MEDIAN in columns and len(ours) == len(theirs) == 1:
-        found |= {MEDIAN: ratio} if (ratio := median_ratio(ours[0], theirs[0])) else {}
+            ours, theirs = correct[split:], correct[:split]
+            gain = 100 * float(ours.mean() - theirs.mean())
+            found[column] = Difference(gain, *difference_interval(ours, theirs))
+    if MEDIAN in columns and len(runs) == 2 and (ratio := median_ratio(radii[1], radii[0])):
+        found[MEDIAN] = ratio
     return found
 
 
@@ -72,9 +75,7 @@ def pairing_notes(rows: Sequence[Row]) -> Iterator[str]:
     """Says why any differences are missing, and which rest on the images' names alone."""
     runs = [run for row in rows for run in row.runs if run.final_report]
     if len(rows) > 1 and (lacking := [run.path for run in runs if not run.images]):
-        yield (
-            f"Paired differences need {IMAGES}. To get it, evaluate again: {', '.join(lacking)}."
-        )
+        yield f"Paired differences need {IMAGES}. To get it, evaluate again: {', '.join(lacking)}."
     for first, run in itertools.product(runs[:1], runs[1:]):
         both = f"{first.path} and {run.path}"
         if not (same_images(first, run) or (source_of(first) and source_of(run))):

@@ -73,8 +73,9 @@ def _experiment(run: Run) -> dict[str, str]:
     """Returns the keys that identify a run's experiment, with values as on the command line.
 
     The seed is left out, and keys that do not affect the result are reset to their defaults.
+    Any other evaluation stands alone, since its model's file may have changed under one name.
     """
-    if not run.saved_config:
+    if not run.trains:
         return {"the work directory": os.path.realpath(run.path)}
     config, changeable = run.config, changeable_keys(run.config, training=True)
     defaults = default_config()
@@ -89,10 +90,7 @@ def _experiment(run: Run) -> dict[str, str]:
     values["data.extra_images"] = config.data.extra_images
     kind = run.report["checkpoint"]["kind"] if run.final_report else run.planned_checkpoint
     values["eval.checkpoint"] = kind
-    experiment = {key: format_value(key, values[key]) for key in KEYS if key in values}
-    if not run.trains and run.final_report:  # A file of weights may change between two audits.
-        experiment["the model's digest"] = run.report.get("model", {}).get("digest", "")
-    return experiment
+    return {key: format_value(key, values[key]) for key in KEYS if key in values}
 
 
 def _distinguishing_keys(experiments: list[dict[str, str]]) -> list[str]:
@@ -114,8 +112,8 @@ def _distinguishing_keys(experiments: list[dict[str, str]]) -> list[str]:
 
 def _check_seeds(group: list[Run]) -> None:
     for one, two in itertools.combinations(group, 2):
-        if not one.saved_config:
-            raise UserError(f"{one.path} is given twice, which would count twice. Leave one out.")
+        if not one.trains:
+            raise UserError(f"{one.path} is given twice. Leave one out.")
         if one.config.seed == two.config.seed:
             raise UserError(
                 f"{one.path} and {two.path} are the same experiment with the same seed, "

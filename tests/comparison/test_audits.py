@@ -139,9 +139,15 @@ def test_seeds_that_disagree_widen_the_interval_of_their_row(make_audit, compare
     assert width([9, 1, 1, 1], [9, 1, 1, 1]) < 25 < 100 < width([9, 9, 1, 1], [1, 1, 1, 1])
 
 
-def test_audits_of_one_name_are_told_apart(make_audit, compare):
-    facts = {"name": "a", "parameters": 1, "pretrained": "best.pth"}
-    audits = [make_audit(WEAK, "best.pth", report={"model": facts | {"digest": d}}) for d in "ab"]
+def test_an_image_that_broke_at_its_runs_own_spelling_of_eps_is_broken(make_audit, compare):
+    rounded = make_audit([1, 9], "b", threat__eps=0.03137255)
+    table = rounded / "images.csv"
+    table.write_text(table.read_text().replace(repr(1 / 255), "0.03137255"))
+    assert compare(make_audit([1, 9], "a"), rounded).rows[1]["worst_case_difference"] == "0.0"
+
+
+def test_audits_of_a_file_that_has_changed_are_told_apart(make_audit, compare):
+    audits = make_audit(WEAK, "best.pth"), make_audit(STRONG, "best.pth")
     assert [row["name"] for row in compare(*audits).rows] == [f"best.pth in {a}" for a in audits]
 
 
