@@ -55,9 +55,11 @@ def test_a_terminal_gets_a_bar(monkeypatch):
     termios.tcsetwinsize(terminal, (24, 120))
     with open(terminal, "w") as stream, contextlib.redirect_stderr(stream):
         show_progress(monkeypatch)
-    shown = os.read(reader, 100_000).decode()
-    os.close(reader)
-    assert re.search(r"\rTraining: 100%\|.+\| 50/50 steps, .* images/s, loss 49", shown)
+    shown = b""
+    with open(reader, "rb", buffering=0) as screen, contextlib.suppress(OSError):
+        while chunk := screen.read(4096):  # The text may come in pieces, and an error ends it.
+            shown += chunk
+    assert re.search(r"\rTraining: 100%\|.+\| 50/50 steps, .* images/s, loss 49", shown.decode())
 
 
 @pytest.mark.parametrize(("seconds", "steps"), [(1e6, [20, 50]), (0, range(20, 51))])
@@ -73,15 +75,15 @@ def test_a_log_file_gets_a_line_at_each_interval_and_at_both_ends(
 
 
 def times_left(monkeypatch, capsys, ends, costs, **options):
-    """Finishes one image at each of those times. Returns the seconds left that were then shown."""
+    """Finishes each image at its time. Returns the seconds left that were shown at each end."""
     clock = types.SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(console, "time", clock)
     monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     with contextlib.closing(console.Progress("A", len(ends), "images", **options)) as progress:
-        for end, cost in zip(ends, costs, strict=True):
-            clock.monotonic = lambda end=end: end
-            progress.finish_images([cost])
+        for turn in np.argsort(ends, kind="stable").tolist():
+            clock.monotonic = lambda turn=turn: ends[turn]
+            progress.finish_images([costs[turn]], [turn])
     shown = [re.search(r"(\d+):(\d+) left", line) for line in capsys.readouterr().err.splitlines()]
     return [60 * int(found[1]) + int(found[2]) if found else None for found in shown[1:]]
 
@@ -92,13 +94,14 @@ def test_the_time_left_waits_for_a_steady_pace_and_leaves_out_compiling(monkeypa
     assert shown[3:] == pytest.approx([8, 6, 4, 2, None], abs=1)
 
 
-def test_the_time_left_allows_for_a_few_slow_images_at_the_end(monkeypatch, capsys):
+@pytest.mark.parametrize("most", [150, 10**6])
+def test_the_time_left_allows_for_a_few_slow_images_at_the_end(monkeypatch, capsys, most):
     costs, free, ends = np.tile([4] * 19 + [40], 50), [0] * 64, []
     for cost in costs:
         ends.append(heapq.heappop(free) + cost)
         heapq.heappush(free, ends[-1])
-    ends, costs = np.sort(ends), costs[np.argsort(ends, kind="stable")]
-    shown = times_left(monkeypatch, capsys, ends, costs, slots=64, most=150)
+    shown = times_left(monkeypatch, capsys, ends, costs, slots=64, most=most)
+    ends = np.sort(ends)
     pairs = [(left, ends[-1] - end) for left, end in zip(shown, ends, strict=True) if left]
     assert len(pairs) > 200
     estimates, truths = np.array(pairs).T

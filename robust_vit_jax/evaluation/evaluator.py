@@ -298,7 +298,8 @@ class Evaluator:
                         if is_leader():
                             journal.add(key, verdict, blunt)
                     journal.commit()
-                    progress.finish_images([verdict.forward or 1 for verdict in verdicts])
+                    turns = np.searchsorted(indices, [verdict.place for verdict in verdicts])
+                    progress.finish_images([each.forward or 1 for each in verdicts], turns.tolist())
 
     def _progress(
         self, heading: str, total: int, done: int, slots: int = 1, most: int = 0

@@ -177,9 +177,9 @@ class Progress:
         self._bar.set_postfix_str(", ".join(filter(None, (left, rate, note))), refresh=False)
         self._bar.update(count)
 
-    def finish_images(self, costs: Sequence[int]) -> None:
-        """Records that some more images are done, each of which took its own amount of work."""
-        self._time_left.costs.update(costs)
+    def finish_images(self, costs: Sequence[int], turns: Iterable[int] = ()) -> None:
+        """Records that some more images are done, with their work and their turns in the queue."""
+        self._time_left.record_costs(costs, turns)
         self.advance(len(costs), len(costs))
 
     def close(self) -> None:
