@@ -16,6 +16,7 @@ from robust_vit_jax.evaluation.blocks import (
     Section,
     Table,
     Tiles,
+    shown_class,
 )
 from robust_vit_jax.evaluation.curves import curve_of
 from robust_vit_jax.evaluation.pictures import Picture, as_example
@@ -24,7 +25,6 @@ from robust_vit_jax.text import (
     LEVELS,
     counted,
     format_levels,
-    verbatim,
     verbatim_path,
     without_folders,
 )
@@ -69,7 +69,7 @@ def _answer(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
     if cautions := list(answer.cautions(report)):
         yield Cautions("Before you rely on these figures", cautions)
     yield Tiles(list(answer.tiles(report)))
-    if is_attacked(report):
+    if is_attacked(report) or report["curve"]:
         yield Note(" ".join(_limits(report)))
 
 
@@ -108,7 +108,7 @@ def _classes(report: Report) -> Iterator[Block]:
     rows, searched = report["per_class"], "radii" in report
     if lost := [row for row in rows if not row["accuracy"]["natural"]]:
         lost.sort(key=lambda row: -row["examples"])
-        names = ", ".join(verbatim(row["class"]) for row in lost[:_MOST_NAMES])
+        names = ", ".join(shown_class(row["class"]) for row in lost[:_MOST_NAMES])
         more = f" and {len(lost) - _MOST_NAMES:,} more" if len(lost) > _MOST_NAMES else ""
         yield (
             f"In {len(lost):,} of the {counted(len(rows), 'class', 'classes')}, no image is "
@@ -134,12 +134,13 @@ def _classes(report: Report) -> Iterator[Block]:
             "The median radius is the change, in grey levels, that breaks half of the images that "
             "were correct."
         )
-    if columns and statistics.median(row["examples"] for row in kept) < _FEW_IN_A_CLASS:
+    informative = columns.keys() - {"Images"}
+    if informative and statistics.median(row["examples"] for row in kept) < _FEW_IN_A_CLASS:
         sentences.append("With so few images in a class, this order is largely chance.")
     if sentences:
         yield " ".join(sentences)
-    if columns:
-        cells = zip((verbatim(row["class"]) for row in kept), *columns.values(), strict=True)
+    if informative:
+        cells = zip((shown_class(row["class"]) for row in kept), *columns.values(), strict=True)
         yield Table(["Class", *columns], list(map(list, cells))[:_MOST_CLASSES], text_columns=1)
         if len(kept) > _MOST_CLASSES:
             yield Note(f"These are {_MOST_CLASSES} of {len(kept):,}. `report.json` has them all.")
@@ -163,7 +164,9 @@ def _in_every_class(same: dict[str, str], others: bool) -> str:
 def _confusions(report: Report) -> Iterator[Block]:
     if not ((radii := report.get("radii")) and (confusions := radii["confusions"])):
         return
-    rows = [[verbatim(row["class"]), verbatim(row["adversarial_class"])] for row in confusions]
+    rows = [
+        [shown_class(row["class"]), shown_class(row["adversarial_class"])] for row in confusions
+    ]
     if confusions[0]["count"] == 1:
         yield "No mistake occurred twice. These are the ones that took the smallest changes."
         yield Table(["True class", "Taken for"], rows, text_columns=2)
@@ -178,6 +181,7 @@ def _examples(report: Report, pictures: Sequence[Picture]) -> Iterator[Block]:
         yield "Each shows a test image, the attacker's change magnified, and the changed image."
         norm = report["threat"]["norm"]
         yield Gallery(EXAMPLES_FIGURE, [as_example(picture, norm) for picture in pictures])
+        yield Note("These pictures are rounded for display, so they may not fool the model.")
 
 
 def _training(curves: figures.TrainingCurves | None) -> Iterator[Block]:
