@@ -1,4 +1,9 @@
-"""Searches for the nearest adversarial example, however far it is."""
+"""Searches for each image's nearest adversarial example, however far it is.
+
+The rival classes get a round each, from the likeliest down, and the nearest of them then get
+restarts. An image's effort follows from that image alone. The further its example is, the less
+linear the model is on the way there, and the more rounds it gets.
+"""
 
 from typing import NamedTuple
 
@@ -6,73 +11,66 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from robust_vit_jax.attacks._pgd import loss_and_gradient
-from robust_vit_jax.attacks.goal import Jobs
-from robust_vit_jax.attacks.losses import MASKED, logit_of, wrong_logits
-from robust_vit_jax.attacks.protocol import Context, Finding, any_per_image, per_image, where
-from robust_vit_jax.threat.norm import pixel_axes
+from robust_vit_jax.attacks._boundary import Reading, Round, dot, measure, move, patience
+from robust_vit_jax.attacks.protocol import Context, Finding, per_image, where
+from robust_vit_jax.threat.norm import Norm
 
-P = dict(
-    length=12,
-    long=20,
-    step=1.0,
-    step2=1.0,
-    inertia=0.4,
-    secant=1.0,
-    change=0.5,
-    cap=1.0,
-    effort=20.0,
-    drop=0.3,
-    slack=1.0,
-    steep=2.0,
-    power=1.0,
-    fore=0.0,
-    again=0.03,
-    spread=2.0,
-    fw=0.0,
-    over=0.0,
-    noise=0.0,
-    soft=0.0,
-    least=12,
-)
 _RIVALS = 9
+_LEAST_GAIN = 0.002  # A new example must be nearer than the best by this fraction.
+# No round starts after this many iterations, times the root of the best δ's RMS in grey levels.
+_EFFORT, _EFFORT_WITHOUT_EXAMPLE = 22, 200
+_OVERTIME = 10  # A round goes on for this many more steps while no example is known.
+_STEEPEST = 100  # No rival's margin is taken to rise more than this many times as fast as another.
+
+
+class Best(NamedTuple):
+    """The nearest example so far and its length, with the `gap` and `forecast` of its round."""
+
+    delta: jax.Array
+    radius: jax.Array
+    gap: jax.Array
+    forecast: jax.Array
+
+    @property
+    def found(self) -> jax.Array:
+        return self.radius < jnp.inf
+
+    @property
+    def limit(self) -> jax.Array:
+        return (1 - _LEAST_GAIN) * self.radius
+
+    @property
+    def misfit(self) -> jax.Array:
+        """How wrong the forecast was, as the logarithm of a ratio."""
+        return jnp.abs(jnp.log(self.radius / self.forecast))
 
 
 class Rivals(NamedTuple):
+    """The likeliest rivals, with their gaps and their estimated radii, as [batch, rank]."""
+
     classes: jax.Array
     gaps: jax.Array
     radii: jax.Array
 
 
-class Round(NamedTuple):
-    delta: jax.Array
-    direction: jax.Array
-    age: jax.Array
-    number: jax.Array
-    place: jax.Array
-    restarted: jax.Array
-    target: jax.Array
-    gap: jax.Array
-    forecast: jax.Array
-
-
-class Best(NamedTuple):
-    delta: jax.Array
-    radius: jax.Array
-    forecast: jax.Array
-
-
 class Memory(NamedTuple):
+    """What the search carries from one iteration to the next.
+
+    `next_gap` is that of the next rival to probe. `linear` says that the first step left the
+    gradient as it was. A probe then settles a rival, so it pays to probe them all.
+    """
+
     round: Round
     best: Best
     rivals: Rivals
-    steepest: jax.Array
     next_gap: jax.Array
+    linear: jax.Array
 
 
 class MinimumNorm(struct.PyTreeNode):
+    """Proposes the nearest example that it finds in at most `budget` iterations, whatever ε is."""
+
     budget: int
-    p: dict = struct.field(default_factory=lambda: dict(P))
 
     @property
     def iterations(self) -> int:
@@ -82,152 +80,81 @@ class MinimumNorm(struct.PyTreeNode):
         return 1, 1
 
     def start(self, context: Context) -> Memory:
-        zeros = 0 * context.jobs.images
-        none, zero = jnp.zeros(len(zeros)), jnp.zeros(len(zeros), jnp.int32)
-        table = jnp.zeros((len(zeros), _RIVALS))
-        first = Round(zeros, zeros, zero, zero, zero, zero > 0, zero, none, none)
+        clean = 0 * context.jobs.images
+        none, zero = jnp.zeros(len(clean)), jnp.zeros(len(clean), jnp.int32)
+        table = jnp.zeros((len(clean), _RIVALS))
+        first = Round(clean, clean, zero, zero, zero > 0, zero, none, none)
+        best = Best(clean, none + jnp.inf, none + jnp.inf, none)
         rivals = Rivals(table.astype(jnp.int32), table, table + jnp.inf)
-        return Memory(first, Best(zeros, none + jnp.inf, none), rivals, none, none)
+        return Memory(first, best, rivals, none, zero > 0)
 
-    def step(self, context, memory, iteration, key):
-        p = self.p
-        jobs, norm, images = context.jobs, context.threat.geometry, context.jobs.images
-        now, best, rivals = memory.round, memory.best, memory.rivals
-        diameter = norm.diameter(images[0].size)
-        probing = (now.age == 0) & ~now.restarted
+    def step(
+        self, context: Context, memory: Memory, iteration: jax.Array, key: jax.Array
+    ) -> tuple[Memory, Finding]:
+        now, reading, finding = measure(context, memory.round, key)
+        here = Best(now.delta, reading.length, now.gap, now.forecast)
+        best = where(reading.crossed & (here.radius < memory.best.radius), here, memory.best)
+        bend = 2 * now.direction - reading.gradient
+        straight = dot(bend, bend) < 1e-8 * dot(reading.gradient, reading.gradient)
+        linear = jnp.where(iteration == 1, straight, memory.linear)
+        next_gap = jnp.where(now.probing, reading.next_gap, memory.next_gap)
 
-        def ranked(logits, rank):
-            order = jnp.argsort(-wrong_logits(jax.lax.stop_gradient(logits), jobs.labels), axis=1)
-            return jnp.take_along_axis(order, rank[:, None], 1, mode="clip")[:, 0]
+        ends = _round_ends(context.threat.geometry, now, reading, best)
+        rivals = where(ends, _with_result(memory.rivals, now, reading, best), memory.rivals)
+        memory = Memory(now, best, rivals, next_gap, linear)
+        following, worthwhile = _next_round(context, memory, iteration)
+        now = where(ends, following, move(context, now, reading, best.limit))
 
-        def target_of(logits):
-            rival = ranked(logits, now.number)
-            return jnp.where(probing | (now.number == 0), rival, now.target).astype(jnp.int32)
-
-        def margin_of(logits: jax.Array, jobs: Jobs) -> jax.Array:
-            return logit_of(logits, target_of(logits)) - logit_of(logits, jobs.labels)
-
-        margin, logits, gradient = loss_and_gradient(context, margin_of, now.delta, key)
-        true, length = logit_of(logits, jobs.labels), norm.length(now.delta)
-        finding = Finding.of(now.delta, length < 0, logits, gradient)
-        faulty = finding.not_finite | any_per_image(jnp.isinf(gradient))
-        gradient = where(faulty, 0 * images, gradient)
-        gap = jnp.where(probing, -margin, now.gap)
-        clearance = jobs.handicap + 1e-5 * jnp.abs(true) + 5e-4 * jnp.abs(gap) + 1e-12
-        crossed = (context.goal.margin(logits, jobs) > clearance) & jnp.isfinite(logits).all(1)
-        past = jnp.where(faulty, 0, margin - 2 * clearance)
-        tangent = _dot(gradient, now.delta)
-        shortest = norm.move_onto_plane(images, gradient, jnp.minimum(past - tangent, 0))
-        linear = norm.length(shortest)
-        forecast = jnp.where(probing, linear, now.forecast)
-        best = where(crossed & (length < best.radius), Best(now.delta, length, forecast), best)
-        found = best.radius < jnp.inf
-
-        steps = jnp.where(now.restarted, p["long"], p["length"]) - 1
-        left = jnp.maximum(1 - now.age / steps, 0)
-        overdue = jnp.where(found, 0, 0.005 * 2.0 ** jnp.minimum(now.age - steps + 2, 7))
-        slope = jnp.maximum(jnp.maximum(tangent, p["secant"] * (margin + gap)), 1e-30)
-        reach = length * (1 - past / slope)
-        direction = p["inertia"] * now.direction + (1 - p["inertia"]) * gradient
-        size = jnp.maximum(
-            jnp.where(now.restarted, p["step2"], p["step"]) * left ** p["power"], overdue
-        )
-        x = images + now.delta
-        movable = jnp.where(direction > 0, x < 1, x > 0)
-        moved = now.delta + per_image(size * length, x) * norm.ascent(direction * movable, x)
-        moved = norm.project(moved, images, per_image(length, x))
-        mixed = now.delta + per_image(jnp.minimum(size * p["fw"], 1), x) * (shortest - now.delta)
-        moved = jnp.where(p["fw"] > 0, mixed, moved)
-        gain = p["fore"] * _dot(gradient, moved - now.delta)
-        most = 1 + p["change"] * left + 0.02 + overdue
-        scale = jnp.clip(1 - (past + gain) / slope + overdue + p["over"] * left, 1 / most, most)
-        radius = jnp.minimum(
-            jnp.minimum(norm.length(moved) * scale, p["cap"] * 0.998 * best.radius), diameter
-        )
-        moved = where(probing, shortest, moved * per_image(jnp.maximum(scale, 1), x))
-        radius = jnp.where(probing, jnp.minimum(linear, p["cap"] * 0.998 * best.radius), radius)
-        moved = norm.project(moved, images, per_image(radius, x))
-
-        misfit = jnp.abs(jnp.log(best.radius / best.forecast))
-        misfit = jnp.where(found, jnp.nan_to_num(misfit), jnp.inf)
-        converged = crossed & (jnp.abs(linear - length) <= 0.005 * length)
-        far = linear > best.forecast * (1 + p["slack"] * misfit)
-        behind = (now.age >= 3) & (reach > best.radius * (1 + p["drop"] * left))
-        hopeless = found & (now.number > 0) & jnp.where(probing, far, behind)
-        ends = converged | hopeless | faulty | (now.age >= steps + jnp.where(found, 0, 10))
-
-        on = jax.nn.one_hot(now.place, _RIVALS, dtype=bool)
-        target = target_of(logits)
-        estimate = jnp.where(
-            probing | faulty, jnp.inf, jnp.maximum(reach, jnp.minimum(length, best.radius))
-        )
-        estimate = jnp.minimum(estimate, jnp.where(probing, jnp.inf, 1e30))
-        fresh = on & probing[:, None]
-        closing = on & ends[:, None]
-        radii = jnp.where(
-            now.restarted[:, None],
-            jnp.minimum(rivals.radii, estimate[:, None]) * (1 + p["again"]),
-            estimate[:, None],
-        )
-        rivals = Rivals(
-            jnp.where(fresh, target[:, None], rivals.classes),
-            jnp.where(fresh, gap[:, None], rivals.gaps),
-            jnp.where(closing, radii, rivals.radii),
-        )
-        following = logit_of(logits, ranked(logits, now.number + 1))
-        none_left = (now.number + 2 >= logits.shape[1]) | (following <= MASKED)
-        next_gap = jnp.where(
-            probing, jnp.where(none_left, jnp.inf, true - following), memory.next_gap
-        )
-        steepest = jnp.where(probing, jnp.maximum(memory.steepest, -past / linear), memory.steepest)
-
-        flat = misfit < 2e-3
-        levels = 255 * jnp.sqrt(_dot(best.delta, best.delta) / images[0].size)
-        allowance = jnp.where(found, jnp.maximum(p["effort"] * jnp.sqrt(levels), p["least"]), 200)
-        affordable = iteration + 4 < allowance
-        within = next_gap < jnp.where(flat, 30, p["steep"] * (1 + misfit)) * jnp.maximum(
-            steepest * best.forecast, gap
-        )
-        scans = ~now.restarted & within & (flat | (affordable & (now.number + 1 < _RIVALS)))
-        restarts = ~scans & affordable & ~flat & (misfit > 0.02)
-        place = jnp.where(scans, now.number + 1, rivals.radii.argmin(axis=1)).astype(jnp.int32)
-        keys = jax.vmap(jax.random.fold_in)(context.run_keys(), iteration)
-        around = per_image(jnp.where(found, 0.998 * best.radius, diameter / 2), x)
-        noise = norm.sample_surface(keys, images.shape[1:], around)
-        start = where(
-            scans,
-            0 * images,
-            norm.project(p["spread"] * noise + p["noise"] * best.delta, images, around),
-        )
-        pick = lambda table: jnp.take_along_axis(table, place[:, None], 1, mode="clip")[:, 0]
-        coming = Round(
-            start,
-            0 * images,
-            0 * now.age,
-            now.number + 1,
-            place,
-            ~scans,
-            pick(rivals.classes),
-            pick(rivals.gaps),
-            best.forecast,
-        )
-        going = now._replace(
-            delta=moved,
-            direction=direction,
-            age=now.age + 1,
-            target=target,
-            gap=gap,
-            forecast=forecast,
-        )
-        done = (ends & ~scans & ~restarts) | (iteration + 1 >= self.budget)
-        memory = Memory(where(ends, coming, going), best, rivals, steepest, next_gap)
-        return memory, finding._replace(
+        done = (ends & ~worthwhile) | (iteration + 1 >= self.budget)
+        return memory._replace(round=now), finding._replace(
             delta=best.delta,
-            broken=done & found,
-            given_up=done & ~found,
-            not_finite=finding.not_finite & (length <= context.threat.eps),
+            broken=done & best.found,
+            given_up=done & ~best.found,
+            # A fault beyond ε says nothing about the threat model.
+            not_finite=finding.not_finite & (reading.length <= context.threat.eps),
         )
 
 
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.sum(a * b, pixel_axes(a))
+def _round_ends(norm: Norm, now: Round, reading: Reading, best: Best) -> jax.Array:
+    """Checks whether a round is over, has converged, or cannot beat the best example."""
+    over = now.age >= now.steps(norm) + jnp.where(best.found, 0, _OVERTIME)
+    promised = norm.length(reading.shortest)
+    converged = reading.crossed & (jnp.abs(promised - reading.length) <= 0.005 * reading.length)
+    far = now.probing & (now.forecast > best.forecast * (1 + 3 * best.misfit))
+    lags = reading.stretch * reading.length > best.radius * (1 + now.left(norm))
+    behind = (now.age >= 3) & lags & (now.restarted | (now.rank > 0))
+    stuck = reading.faulty | (now.probing & (promised == 0))
+    return over | converged | stuck | (best.found & (far | behind))
+
+
+def _with_result(rivals: Rivals, now: Round, reading: Reading, best: Best) -> Rivals:
+    """Records a round that ends here. A restart counts against its rival, so that they take turns."""
+    radius = jnp.maximum(reading.stretch * reading.length, jnp.minimum(reading.length, best.radius))
+    radius = jnp.where(now.probing | reading.faulty, jnp.inf, radius)[:, None]
+    radii = jnp.where(now.restarted[:, None], 1.03 * jnp.minimum(rivals.radii, radius), radius)
+    ours = jax.nn.one_hot(now.rank, _RIVALS, dtype=bool)
+    new = now.rival[:, None], now.gap[:, None], radii
+    return Rivals(*(jnp.where(ours, *columns) for columns in zip(new, rivals, strict=True)))
+
+
+def _next_round(context: Context, memory: Memory, iteration: jax.Array) -> tuple[Round, jax.Array]:
+    """Returns each image's next round, and whether it is worth running."""
+    (now, best, rivals, next_gap, linear), images = memory, context.jobs.images
+    norm, values = context.threat.geometry, images[0].size
+    levels = 255 * jnp.sqrt(dot(best.delta, best.delta) / values)
+    effort = jnp.where(best.found, _EFFORT * jnp.sqrt(levels), _EFFORT_WITHOUT_EXAMPLE)
+    affordable = iteration + now.steps(norm) / 2 < patience(norm) * effort
+    in_reach = ~now.restarted & (next_gap < _STEEPEST * best.gap)
+    probes = in_reach & (linear | (affordable & (now.rank + 1 < _RIVALS)))
+    restarts = affordable & ~(best.found & (linear | (best.misfit < 0.02)))
+
+    # A restart keeps much of the best example, which often serves other rivals too.
+    radius = per_image(jnp.where(best.found, best.limit, norm.diameter(values) / 2), images)
+    keys = jax.vmap(jax.random.fold_in)(context.run_keys(), iteration)
+    shaken = 4 * best.delta + 2 * norm.sample_surface(keys, images.shape[1:], radius)
+    delta = where(probes, 0 * images, norm.project(shaken, images, radius))
+    nearest = rivals.radii.argmin(axis=1).astype(jnp.int32)
+    rival, gap = (jnp.take_along_axis(x, nearest[:, None], 1)[:, 0] for x in rivals[:2])
+    rank = jnp.where(probes, now.rank + 1, nearest)
+    following = Round(delta, 0 * images, 0 * now.age, rank, ~probes, rival, gap, best.forecast)
+    return following, probes | restarts
