@@ -1,7 +1,6 @@
 """Matches a dataset's class names to a model's labels."""
 
 import collections
-import importlib.util
 import json
 import re
 import unicodedata
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from robust_vit_jax.data.dataset import Dataset
+from robust_vit_jax.data.imagenet import imagenet_wnids
 from robust_vit_jax.errors import UserError, explain_read_errors
 from robust_vit_jax.text import printable
 
@@ -104,20 +104,13 @@ def find_classes(
     if named and names == list(model_names):  # This allows duplicates, such as ImageNet's "crane".
         return list(range(count))
     found = match_names(names, model_names if named else ())
-    if count == 1000 and found.count(None) == len(found):
-        first, last = caseless(model_names[0]), caseless(model_names[-1])
+    # Models from TensorFlow have a class for the background before ImageNet's.
+    if count in (1000, 1001 if named else 1000) and found.count(None) == len(found):
+        first, last = caseless(model_names[-1000]), caseless(model_names[-1])
         if not named or (first.startswith("tench") and last.startswith("toilet")):
-            found = match_names(names, imagenet_wnids())
+            found = match_names(names, [*model_names[:-1000], *imagenet_wnids()])
     if named or len(names) != count or found.count(None) < len(found):
         return found
     if dataset.numbered or names == in_order(names, "sorted") == in_order(names, "natural"):
         return list(range(count))
     return None
-
-
-def imagenet_wnids() -> list[str]:
-    """Returns ImageNet-1K's wnids in label order, from TFDS's file, without its slow import."""
-    spec = importlib.util.find_spec("tensorflow_datasets")
-    assert spec is not None
-    assert spec.origin is not None
-    return (Path(spec.origin).parent / "datasets/imagenet2012/labels.txt").read_text().split()

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -11,7 +11,6 @@ import numpy as np
 from robust_vit_jax.arrays import as_array
 from robust_vit_jax.attacks.callbacks import module_errors
 from robust_vit_jax.attacks.capacity import mesh_for
-from robust_vit_jax.attacks.gradient_masking import check_independent, is_randomized
 from robust_vit_jax.attacks.inputs import (
     Model,
     Problem,
@@ -34,9 +33,8 @@ from robust_vit_jax.evaluation.attack_names import (
 )
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.given import Given, given_arrays, given_batches
-from robust_vit_jax.evaluation.notebook import ShownReport
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.evaluation.precision import chosen_precision
+from robust_vit_jax.evaluation.precision import checked_model, chosen_precision
 from robust_vit_jax.evaluation.report import Origins
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import provenance_of
@@ -83,6 +81,7 @@ def evaluate(
         eps: the radius ε, for pixels in [0, 1].
         norm: the norm that ε bounds, `linf`, `l2` or `l1`.
         attacks: names such as `pgd20,cw20,pgd100,autoattack`. Empty measures natural accuracy only.
+            `radius` finds the radius at which each image breaks, as `robust-vit audit` does.
             The report's `worst_case` counts the images that survive them all. Give attacks of your
             own as in `["pgd20", {"mine": f}]`, where `f` is called as `attacks.pgd` is.
         step_size: the step size of PGD and CW; eps / 4 by default.
@@ -107,7 +106,7 @@ def evaluate(
 
     Returns:
         The report, as a dictionary laid out like `report.json`. Accuracies are percentages. A
-        notebook shows it as a table.
+        notebook shows it as `report.html` would.
 
     Example:
         >>> import jax, numpy as np, robust_vit_jax as rv
@@ -143,11 +142,7 @@ def evaluate(
             "The attack radius finds the nearest mistake of the model itself, so it takes neither "
             "targets nor source. Leave those out, or use autoattack_adaptive with a curve."
         )
-    with module_errors():
-        if not (isinstance(model, Classifier) or is_randomized(problem.victim, x)):
-            check_independent(problem.victim, x[0])
-    if isinstance(model, TorchModel):
-        model = model.in_float32(x.shape[1:])
+    model = checked_model(model, problem.victim, x)
     if isinstance(source, TorchModel):
         source = source.in_float32(x.shape[1:])
     mesh = mesh_for(*victims)
@@ -182,7 +177,7 @@ def evaluate(
         with explain_out_of_memory("evaluate", cure), module_errors(), one_call():
             report = evaluate_into(folder, evaluator, model, examples, origins, warnings)
     warn(report["warnings"])
-    return ShownReport(report)
+    return cast(dict[str, Any], report)
 
 
 def _given(

@@ -17,11 +17,10 @@ from ml_collections import ConfigDict
 from robust_vit_jax.config.resolve import parse
 from robust_vit_jax.config.stored import upgrade
 from robust_vit_jax.errors import InUse, UserError, first_line
-from robust_vit_jax.evaluation.journal import JOURNAL
 from robust_vit_jax.evaluation.report import REPORT_JSON, REPORT_MARKDOWN, Report, parse_report
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, read_training_images
 from robust_vit_jax.runtime.hosts import is_leader, on_each, on_leader
-from robust_vit_jax.storage import files
+from robust_vit_jax.storage import JOURNAL, files
 from robust_vit_jax.storage.buckets import explain_bucket_errors, in_bucket
 from robust_vit_jax.storage.locks import Busy, locked
 from robust_vit_jax.storage.replacing import set_aside

@@ -133,6 +133,9 @@ def under(folder, files):
         {"classes.csv": "id,name\n1,cat\n2,dog", "dataset_info.json": '{"names": ["cat"]}'},
         {"cat/1.txt": "0 0.5 0.5 1 1", "cat/2.json": '{"imagePath": "2.png"}'},
         {"labels.csv": listed("note", *"abcd")},
+        {"labels.csv": "file,index\ncat/1.png,9\ncat/2.png,9\ndog/3.png,10\ndog/4.png,10"},
+        {"runs/a/evaluation.sqlite": "", "runs/a/figures/examples.png": 9},
+        {"audit/evaluation.sqlite": "", "audit/images.csv": "file,class\ncat/1.png,dog"},
         {"sample_submission.csv": "file,label\n1.png,dog\n2.png,dog"},
     ],
 )
@@ -149,6 +152,12 @@ def test_a_runs_own_folder_is_no_data(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message", "cure", "sizes"),
     [
+        (  # These numbers would put a model's classes in another order than the names do.
+            CLASSES | {"a.csv": "file,label\ncat/1.png,1\ncat/2.png,1\ndog/3.png,0\ndog/4.png,0"},
+            r"a\.csv .* data\.layout=table or data\.layout=folders",
+            {"layout": "table"},
+            (4, 0, 0),
+        ),
         (
             CLASSES | {"mine.csv": listed("note", *"abcd").replace("dog", "wolf")},
             r"mine\.csv .* data\.layout=table or data\.layout=folders",
