@@ -152,7 +152,7 @@ def _differences_caption(table: Table) -> str:
         else ""
     )
     return (
-        f"Difference from {table.lines[0].name} on the same images, in percentage points, with "
+        "Difference from the first row on the same images, in percentage points, with "
         f"its 95% confidence interval{seeds}:"
     )
 

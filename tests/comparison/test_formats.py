@@ -34,7 +34,7 @@ def test_a_markdown_parser_gives_the_name_back(name):
         for token in parser.parse(to_markdown(table))
         if token.type == "inline"
     ]
-    assert texts.pop(10).startswith(f"Difference from {name} on the same images")
+    assert texts.pop(10).startswith("Difference from the first row")
     cells = ["Run", "Seeds", "Natural", *[name, "2", "50.00 ± 1.00"] * 2]
     differences = ["Run", "Natural", name, "+0.00 (-1.00 to +2.00)"]
     assert texts == [f"On {name}", *cells, *differences, f"Warning: {name}"]
