@@ -128,7 +128,7 @@ def _round_ends(norm: Norm, now: Round, reading: Reading, best: Best) -> jax.Arr
 
 
 def _with_result(rivals: Rivals, now: Round, reading: Reading, best: Best) -> Rivals:
-    """Records a round that ends here. A restart counts against its rival, so that they take turns."""
+    """Records a round that ends here. A restart counts against its rival, so rivals take turns."""
     radius = jnp.maximum(reading.stretch * reading.length, jnp.minimum(reading.length, best.radius))
     radius = jnp.where(now.probing | reading.faulty, jnp.inf, radius)[:, None]
     radii = jnp.where(now.restarted[:, None], 1.03 * jnp.minimum(rivals.radii, radius), radius)

@@ -12,7 +12,7 @@ import numpy as np
 from robust_vit_jax.arrays import as_array
 from robust_vit_jax.attacks.own_signature import SIGNATURE, OwnAttack, call_own
 from robust_vit_jax.attacks.pool import Example, Pool
-from robust_vit_jax.attacks.verdicts import Verdict, radius_within
+from robust_vit_jax.attacks.verdicts import Verdict
 from robust_vit_jax.errors import UserError, first_line
 
 
@@ -59,7 +59,7 @@ def own_verdicts(
             prediction, failed = int(judged.logits[row].argmax()), not judged.finite[row]
             broken = failed or example.is_broken_by(prediction, pool.goal)
             verified = not failed and prediction != example.label
-            radius = radius_within(float(pool.threat.eps), judged.length[row], verified)
+            radius = pool.radius(judged.length[row], verified)
             faults = failed, False, 0
             verdict = Verdict(example.place, broken, prediction, *faults, None, None, radius)
             shown = not failed and wants_image(verdict)

@@ -26,7 +26,7 @@ from robust_vit_jax.attacks.losses import rank_wrong_classes
 from robust_vit_jax.attacks.programs import Program
 from robust_vit_jax.attacks.protocol import Attack, Context, Finding, Victim
 from robust_vit_jax.attacks.stages import TARGETS, Stage
-from robust_vit_jax.attacks.verdicts import Clean, Verdict, radius_within
+from robust_vit_jax.attacks.verdicts import Clean, Verdict
 from robust_vit_jax.runtime.devices import batch_sharding, compiler_options, platform_of, replicated
 from robust_vit_jax.runtime.flops import count_flops
 from robust_vit_jax.threat import Threat
@@ -103,7 +103,8 @@ class Pool:
 
     `victim` gives every verdict. The attacks are made on it too, or else on `attacked`, which is
     its repaired surrogate or, if the pool `transfers`, another model. `rounded` is the model that
-    they are made on in bfloat16, if they should use tensor cores.
+    they are made on in bfloat16, if they should use tensor cores. Set `randomized` if a model
+    gives other logits at each call.
     """
 
     def __init__(
@@ -122,7 +123,7 @@ class Pool:
         self.attacked: Victim = jax.device_put(attacked, replicated(mesh)) or self.victim
         self.rounded: Victim | None = jax.device_put(rounded, replicated(mesh))
         self.threat, self.size, self.goal, self.mesh = threat, size, goal, mesh
-        self.transfers = transfers
+        self.transfers, self.randomized = transfers, False
         self._key_count = itertools.count()
 
     def with_threat(self, threat: Threat) -> "Pool":
@@ -178,6 +179,14 @@ class Pool:
         run = judge.function if victim.opaque and self.transfers else judge
         return run(victim, self.threat, images, delta, self.next_key())
 
+    def radius(self, length: float, mistaken: bool) -> float:
+        """Returns the radius of an allowed proposal of that length, which rounding may lift over ε.
+
+        It is ε unless the model is `mistaken` about the proposal, and not just by a lucky draw.
+        """
+        eps = float(self.threat.eps)
+        return min(float(length), eps) if mistaken and not self.randomized else eps
+
     def attacked_by(self, stage: Stage) -> Victim:
         """Returns the model in the precision that the stage runs it in."""
         if self.rounded and not stage.needs_fine_logits:
@@ -202,7 +211,8 @@ class _Batch:
     def __init__(self, pool: Pool, stage: Stage, classes: int, shape: tuple[int, ...]) -> None:
         self._pool, self._stage, self._programs = pool, stage, _programs(pool.mesh)
         self._attacked = pool.attacked_by(stage)
-        self._judge = (
+        # A search may go any distance, though it must stay in [0, 1].
+        self._judging = (
             pool.with_threat(Threat(pool.threat.norm, math.inf)) if stage.searches else pool
         )
         self._runs, self._passes = stage.runs(classes), stage.attack.passes(classes)
@@ -277,7 +287,7 @@ class _Batch:
 
     def _judgements(self, ended: list[int]) -> Iterator[tuple[list[int], Judgement, Iterable[int]]]:
         """Yields some of the rows at a time, with a judgement and their places in it."""
-        pool, arrays = self._judge, (self._images, self._slots.finding.delta)
+        pool, arrays = self._judging, (self._images, self._slots.finding.delta)
         if not self._attacked.rounded or pool.victim.external:
             wanted = np.isin(np.arange(len(self._jobs)), ended)
             yield ended, pool.judge(pool.victim, *arrays, wanted), ended
@@ -300,15 +310,16 @@ class _Batch:
             raise RuntimeError(f"{self._stage.name} left the threat model. This is a bug.")
         job.judged += 1
         job.zero_gradient |= bool(finding.zero_gradient)
-        prediction, eps = int(judged.logits.argmax()), float(pool.threat.eps)
+        prediction = int(judged.logits.argmax())
         broken = failed or example.is_broken_by(prediction, pool.goal)
         if finding.broken and not broken and self._tries_again(job, iterations, judged.logits):
             return None
-        verified = bool(judged.finite and prediction != example.label)
-        radius = radius_within(eps, judged.length, verified)
-        if self._stage.searches and verified and not failed:
+        radius = pool.radius(
+            float(judged.length), bool(judged.finite) and prediction != example.label
+        )
+        if self._stage.searches and broken and not failed:
             radius = float(judged.length)
-            broken = radius <= eps
+            broken = radius <= float(pool.threat.eps)
         job.spent += iterations
         if not broken and job.run + 1 < self._runs:
             job.run, job.iterations, job.handicap, job.false_claims = job.run + 1, 0, 0.0, 0

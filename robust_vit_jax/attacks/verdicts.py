@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
         misled: how the gradient seems to have misled the attack; see `Finding`.
         forward: the number of forward passes that it took, or None if that was not recorded.
         backward: the number of backward passes, likewise.
-        radius: the distance of the last proposal from the clean image; see `radius_within`.
+        radius: the distance of the last proposal from the clean image; see `Pool.radius`.
         image: the last proposal, if it was asked for and is finite.
     """
 
@@ -39,14 +39,6 @@ class Verdict(NamedTuple):
     image: np.ndarray | None = None
 
 
-def radius_within(eps: float, length: float, verified: bool) -> float:
-    """Returns the radius of a proposal that the ε-ball allows, which rounding must not lift over ε.
-
-    Unless the proposal is a `verified` mistake, ε is all that is known.
-    """
-    return min(float(length), float(eps)) if verified else float(eps)
-
-
 class Breaks(NamedTuple):
     """The nearest verified adversarial example of each image.
 
@@ -59,14 +51,10 @@ class Breaks(NamedTuple):
     radii: np.ndarray
     classes: np.ndarray
 
-    @staticmethod
-    def none(count: int) -> "Breaks":
-        return Breaks(np.full(count, np.inf), np.full(count, -1))
-
     def or_nearer(self, other: "Breaks") -> "Breaks":
         """Returns the nearer example of each image or, at the same distance, the better known."""
-        tied = (other.radii == self.radii) & (self.classes < 0)
-        return Breaks(*map(np.where, [(other.radii < self.radii) | tied] * 2, other, self))
+        better = np.where(self.classes < 0, other.radii <= self.radii, other.radii < self.radii)
+        return Breaks(*(np.where(better, *pair) for pair in zip(other, self, strict=True)))
 
 
 class Clean(NamedTuple):
@@ -124,23 +112,23 @@ class Outcome:
         resisted: bool[examples], where neither this stage nor one before it reached its goal.
         robust: bool[examples], where besides none of them caused a wrong prediction. It differs
             from `resisted` only for an aimed attack, which may end in a third class.
+        breaks: the examples that this stage found, within ε or not.
         attacked: the number of images that this stage attacked.
         broken: the number of those on which it reached its goal.
         not_finite: the number on which it met a NaN.
         zero_gradients: the number on which it met a zero gradient.
         passes: its forward and backward passes, or None if some were not recorded.
-        breaks: the nearest examples that this stage found, within ε or not.
     """
 
     stage: Stage
     resisted: np.ndarray
     robust: np.ndarray
+    breaks: Breaks
     attacked: int = 0
     broken: int = 0
     not_finite: int = 0
     zero_gradients: int = 0
     passes: tuple[int, int] | None = None
-    breaks: Breaks = Breaks.none(1)
 
 
 def run_stages(
@@ -158,7 +146,8 @@ def run_stages(
     for stage in stages:
         wanted = resisted & stage.applies(misled)
         broken, wrong, not_finite, zero = np.zeros((4, len(wanted)), bool)
-        passes, breaks = np.zeros((len(wanted), 2)), Breaks.none(len(wanted))
+        passes = np.zeros((len(wanted), 2))
+        breaks = Breaks(np.full(len(wanted), np.inf), np.full(len(wanted), -1))
         with contextlib.closing(attack(stage, wanted)) as verdicts:
             for verdict in verdicts:
                 index = verdict.place
@@ -175,6 +164,5 @@ def run_stages(
         forward, backward = passes.sum(axis=0)  # NumPy has turned any None into a NaN.
         counts: list[Any] = [int(flags.sum()) for flags in (wanted, broken, not_finite, zero)]
         counts.append(None if np.isnan(forward) else (int(forward), int(backward)))
-        outcome = Outcome(stage, resisted, robust, *counts)
-        outcomes.append(dataclasses.replace(outcome, breaks=breaks))
+        outcomes.append(Outcome(stage, resisted, robust, breaks, *counts))
     return outcomes

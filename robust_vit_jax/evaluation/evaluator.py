@@ -91,6 +91,7 @@ class Evaluator:
         )
         if pool.attacked.repair and not randomized[-1]:  # Saturated outputs hide any randomness.
             randomized[-1] = on_leader(lambda: is_randomized(pool.attacked, first))
+        pool.randomized = any(randomized)
         # `rv.evaluate` refuses such a function, but a module that has been trained gets its report.
         trained = isinstance(model, Classifier) and not is_built_in(model)
         dependent = trained and depends_on_batch(pool.victim, first[0])
@@ -141,7 +142,7 @@ class Evaluator:
             outcomes,
             curve,
             further,
-            randomized=any(randomized),
+            randomized=pool.randomized,
             takes_key=pool.attacked.takes_key,
             batch_dependent=dependent,
             aimed=pool.goal.aimed,

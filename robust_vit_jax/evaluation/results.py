@@ -67,7 +67,6 @@ class Results:
                 robust, outcomes = self.clean.correct, []
                 for outcome in stages:
                     robust = robust & (outcome.breaks.radii > outer.eps)
-                    robust &= outcome.robust | (inner.eps > outer.eps)
                     outcomes.append(dataclasses.replace(outcome, robust=robust))
                 found.append((float(inner.eps), name, outcomes))
         return sorted(found, key=lambda run: (run[0] > outer.eps, run[1] != RADIUS_SEARCH))

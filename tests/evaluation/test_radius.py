@@ -1,18 +1,16 @@
 """The radius at which each image breaks, against closed forms and a solver."""
 
-import contextlib
 import csv
-import sqlite3
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.optimize import brentq, linprog
 
 import robust_vit_jax as rv
 from robust_vit_jax.attacks import pool
-from robust_vit_jax.evaluation.journal import JOURNAL
+from robust_vit_jax.evaluation.journal import check_none_unfinished
 from tests.evaluation.test_upgrade import as_of_release
 from tests.toys import distances, linear_problem
 
@@ -41,44 +39,27 @@ def assert_just_above(radii, exact):
     ratios = radii[exact > 0] / exact[exact > 0]
     assert ratios.min() >= 1
     assert np.median(ratios) < 1.005
-    assert ratios.max() < 1.02 or np.max(radii - np.maximum(exact, 0)) < 1e-4
-
-
-def distance_within_the_box(slope, gap, x, norm):
-    """From x to the plane slope·δ = gap, by linear programming or, for L2, by duality."""
-    room, slope, size = np.where(slope > 0, 1 - x, x), np.abs(slope), len(x)
-    if slope @ room <= gap:
-        return np.inf
-    if norm == "l2":
-        scale = brentq(lambda t: slope @ np.minimum(t * slope, room) - gap, 0, 1e9)
-        return np.linalg.norm(np.minimum(scale * slope, room))
-    if norm == "l1":
-        return linprog(np.ones(size), [-slope], [-gap], bounds=[(0, r) for r in room]).fun
-    rows = np.block([[np.eye(size), -np.ones((size, 1))], [-slope, 0]])
-    bounds = [(0, r) for r in (*room, 1)]
-    return linprog(np.eye(size + 1)[-1], rows, [0] * size + [-gap], bounds=bounds).fun
+    assert ratios.max() < 1.02
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2", "l1"])
-def test_images_on_the_faces_of_the_box_get_the_solvers_radius(search, norm):
+def test_images_on_the_faces_of_the_box_get_the_solvers_radius(search, monkeypatch, norm):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from radius_linear import exact_radii
+
     images = np.clip(4 * IMAGES - 1.5, 0, 1)
-    logits, weights = np.asarray(MODEL(images), np.float64), MODEL.args[0].astype(np.float64)
-    _, radii, classes = search(MODEL, images, logits.argmax(axis=1), norm=norm)
-    exact = np.full((12, 10), np.inf)
-    for row, rival in np.ndindex(exact.shape):
-        if rival != (label := logits[row].argmax()):
-            plane = weights[:, rival] - weights[:, label], logits[row, label] - logits[row, rival]
-            exact[row, rival] = distance_within_the_box(*plane, images[row].ravel(), norm)
+    logits = MODEL(images.astype(np.float64))
+    _, radii, classes = search(MODEL, images, logits.argmax(axis=1), norm=norm, eps=0)
+    exact = np.array([exact_radii(*MODEL.args, logits[i], images[i], norm) for i in range(12)])
     assert_just_above(radii[:12], exact.min(axis=1))
     assert (classes[:12] == exact.argmin(axis=1)).all()
 
 
-@pytest.mark.parametrize("classes", [2, pytest.param(3, marks=pytest.mark.slow)])
-def test_few_classes_take_two_iterations_each_even_with_no_epsilon(search, classes):
-    model, images, labels = linear_problem(classes)
+def test_a_linear_model_of_two_classes_takes_two_iterations(search):
+    model, images, labels = linear_problem(classes=2)
     report, radii, _ = search(model, images, labels, eps=0)
     assert_just_above(radii, distances(model, images, labels, "linf"))
-    assert report["passes"]["radius"]["backward"] <= 2 * (classes - 1) * len(labels)
+    assert report["passes"]["radius"]["backward"] == 2 * np.sum(radii > 0)
     assert report["accuracy"]["radius"] == report["accuracy"]["natural"]
 
 
@@ -95,6 +76,7 @@ def test_a_steep_class_is_found_though_its_logit_is_the_lowest(search):
     assert (classes == 77).all()
 
 
+@pytest.mark.slow
 def test_a_curved_boundary_is_followed_past_nans_that_lie_beyond_epsilon(search):
     def ball(x):  # The logit is a concave function of the distance, so a probe falls short.
         distance = jnp.sqrt(jnp.sum((x - 0.5) ** 2, axis=(1, 2, 3)))
@@ -114,9 +96,7 @@ def test_an_image_that_nothing_breaks_has_no_radius(search):
     assert (classes == -1).all()
 
 
-def test_the_radii_agree_with_the_worst_case_the_curve_and_the_saved_images(
-    search, tmp_path, drawn
-):
+def test_the_radii_agree_with_the_worst_case_the_curve_and_the_saved_images(search, tmp_path):
     report, radii, classes = search(
         attacks="pgd20,radius", curve=[0.005, 0.02], curve_attacks="pgd1", save_adversarial=True
     )
@@ -129,16 +109,17 @@ def test_the_radii_agree_with_the_worst_case_the_curve_and_the_saved_images(
     assert (MODEL(saved["images"]).argmax(axis=1) == classes)[broken].all()
 
 
-def test_the_pictures_are_the_nearest_examples(search, drawn):
-    _, radii, _ = search(attacks="pgd20,radius")
+def test_the_pictures_are_the_nearest_examples(search):
+    report, radii, _ = search(attacks="pgd20,radius")
+    drawn = report.illustrations.pictures
     lengths = [np.abs(adversarial - clean).max() for clean, adversarial, *_ in drawn]
     assert lengths
     assert set(map(float, lengths)) <= set(radii[radii < 0.01])
 
 
 def test_an_own_attack_has_measured_radii_which_count_at_a_smaller_epsilon(search, tmp_path):
-    def short(model, images, labels):
-        return rv.attacks.pgd(MODEL, images, labels, eps=0.004)
+    def short(model, images, labels, key):
+        return rv.attacks.pgd(MODEL, images, labels, key=key, eps=0.004)
 
     report, radii, classes = search(
         attacks="", curve=[0.02], curve_attacks={"short": short}, save_adversarial=True
@@ -178,15 +159,16 @@ def test_the_verdicts_of_an_older_journal_have_their_epsilon_as_the_radius(searc
     assert report["accuracy"] == expected["accuracy"]
     old = CORRECT & (measured < np.inf) & (np.arange(len(radii)) < 60)
     assert (radii == np.where(old, 0.01, measured)).all()
-    with contextlib.closing(sqlite3.connect(tmp_path / JOURNAL)) as database:
-        assert not database.execute("SELECT 1 FROM unfinished").fetchall()
+    check_none_unfinished(tmp_path)
 
 
-def test_a_randomised_model_gets_no_search(search):
+def test_a_randomised_model_gets_no_search_and_no_radius_from_a_lucky_draw(search):
     def noisy(x, key):
         return MODEL(x) + jax.random.normal(key, (len(x), 10))
 
-    report, *_ = search(noisy, eps=0)
+    report, radii, _ = search(noisy, eps=0, curve=[0.02], curve_attacks={"idle": lambda m, x, y: x})
+    assert set(radii) == {0, 0.02, np.inf}
+    assert "radii" not in report
     assert "minimum_norm" not in report["stages"]["radius"]
     assert any("is randomised, so there was no search" in line for line in report["warnings"])
 

@@ -9,7 +9,7 @@ from IPython.core.formatters import DisplayFormatter
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.attacks.verdicts import Clean, Outcome
+from robust_vit_jax.attacks.verdicts import Breaks, Clean, Outcome
 from robust_vit_jax.evaluation import diagnostics
 from robust_vit_jax.evaluation.attack_names import stages_of
 from robust_vit_jax.evaluation.evaluator import Evaluator
@@ -82,10 +82,10 @@ def test_saved_images_reproduce_the_worst_case(folder):
 def test_the_worst_case_is_per_image():
     right = np.ones(4, bool)
     clean = Clean(np.zeros(4, int), np.zeros(4, int), right, None, np.zeros(2), False)
-    outcomes = {
-        name: [Outcome(*stages_of(name, "linf", 0.1, False), *[np.arange(4) != lost] * 2)]
-        for lost, name in enumerate(["pgd20", "cw20"])
-    }
+    outcomes = {}
+    for kept, name in zip(np.eye(2, 4) == 0, ["pgd20", "cw20"], strict=True):
+        breaks = Breaks(np.where(kept, np.inf, 0.1), np.where(kept, -1, 1))
+        outcomes[name] = [Outcome(*stages_of(name, "linf", 0.1, False), kept, kept, breaks)]
     evaluator = Evaluator(Threat("linf", 0.1), list(outcomes), 0.1, 0, None, 4)
     report = summarize(evaluator, Results(clean, evaluator.threat, outcomes), ())
     assert report["accuracy"] == {"natural": 100, "pgd20": 75, "cw20": 75}
