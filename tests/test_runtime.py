@@ -1,7 +1,6 @@
 import contextlib
 import heapq
 import logging
-import os
 import pty
 import re
 import subprocess

@@ -151,7 +151,9 @@ def _origins(
     parts = {"objective": trained.objective, "attack": is_own_attack(trained.attack.name)}
     own = " and ".join(part for part, given in parts.items() if given)
     method = f"{trained.method}, with an own {own}" if own else trained.method
+    path: Origins = {"images_path": config.data.dir} if config.data.name == "folder" else {}
     return {
+        **path,
         "checkpoint": selected.origin,
         "method": method if stored else None,
         "training": training_facts(selected, curves, trained.log_every),
