@@ -91,6 +91,7 @@ class Evaluator:
         )
         if pool.attacked.repair and not randomized[-1]:  # Saturated outputs hide any randomness.
             randomized[-1] = on_leader(lambda: is_randomized(pool.attacked, first))
+        pool.randomized = any(randomized)
         # `rv.evaluate` refuses such a function, but a module that has been trained gets its report.
         trained = isinstance(model, Classifier) and not is_built_in(model)
         dependent = trained and depends_on_batch(pool.victim, first[0])
@@ -141,12 +142,13 @@ class Evaluator:
             outcomes,
             curve,
             further,
-            randomized=any(randomized),
+            randomized=pool.randomized,
             takes_key=pool.attacked.takes_key,
             batch_dependent=dependent,
             aimed=pool.goal.aimed,
             repair=pool.attacked.repair or Repair(),
             differentiable=pool.victim.differentiable and pool.attacked.differentiable,
+            digest=digest,
         )
 
     def _feasible(self, names: Sequence[str], pool: Pool) -> list[str]:
@@ -297,7 +299,8 @@ class Evaluator:
                         if is_leader():
                             journal.add(key, verdict, blunt)
                     journal.commit()
-                    progress.finish_images([verdict.forward or 1 for verdict in verdicts])
+                    turns = np.searchsorted(indices, [verdict.place for verdict in verdicts])
+                    progress.finish_images([each.forward or 1 for each in verdicts], turns.tolist())
 
     def _progress(
         self, heading: str, total: int, done: int, slots: int = 1, most: int = 0

@@ -29,6 +29,7 @@ class Results:
         aimed: whether the attacks aimed at classes that the user chose.
         repair: how the model that was attacked had its gradient repaired.
         differentiable: whether the model that was judged has a gradient.
+        digest: a hash of the images and their labels in order, as the model got them.
     """
 
     clean: Clean
@@ -42,6 +43,7 @@ class Results:
     aimed: bool = False
     repair: Repair = dataclasses.field(default_factory=Repair)
     differentiable: bool = True
+    digest: str = ""
 
     @property
     def robust(self) -> dict[str, np.ndarray]:
@@ -67,7 +69,6 @@ class Results:
                 robust, outcomes = self.clean.correct, []
                 for outcome in stages:
                     robust = robust & (outcome.breaks.radii > outer.eps)
-                    robust &= outcome.robust | (inner.eps > outer.eps)
                     outcomes.append(dataclasses.replace(outcome, robust=robust))
                 found.append((float(inner.eps), name, outcomes))
         return sorted(found, key=lambda run: (run[0] > outer.eps, run[1] != RADIUS_SEARCH))

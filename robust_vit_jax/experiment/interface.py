@@ -39,7 +39,7 @@ from robust_vit_jax.evaluation.report import Origins
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import provenance_of
 from robust_vit_jax.runtime.accelerator import require_accelerator
-from robust_vit_jax.runtime.console import warn
+from robust_vit_jax.runtime.console import announcing_compilations, warn
 from robust_vit_jax.runtime.memory import explain_out_of_memory
 from robust_vit_jax.storage.files import Folder, as_workdir
 from robust_vit_jax.threat import checked_threat, parse_threats
@@ -47,6 +47,7 @@ from robust_vit_jax.threat import checked_threat, parse_threats
 Attacks = str | Mapping[str, OwnAttack] | Sequence[str | Mapping[str, OwnAttack]]
 
 
+@announcing_compilations()
 def evaluate(
     model: Model,
     data: str | os.PathLike[str] | Iterable[Any] | jax.typing.ArrayLike | None = None,
@@ -173,6 +174,8 @@ def evaluate(
             aims = checked_targets(as_array(targets), y, problem.classes)
             examples = dataclasses.replace(examples, targets=aims)
         origins: Origins = {} if overlap is None else {"tested_training_images": overlap}
+        if isinstance(path := images if data is None else data, str | os.PathLike):
+            origins["images_path"] = os.fspath(path)
         warnings = [*warnings, *provenance_of(model).warnings]
         with explain_out_of_memory("evaluate", cure), module_errors(), one_call():
             report = evaluate_into(folder, evaluator, model, examples, origins, warnings)
