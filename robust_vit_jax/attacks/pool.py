@@ -312,14 +312,12 @@ class _Batch:
         job.zero_gradient |= bool(finding.zero_gradient)
         prediction = int(judged.logits.argmax())
         broken = failed or example.is_broken_by(prediction, pool.goal)
-        if finding.broken and not broken and self._tries_again(job, iterations, judged.logits):
+        if finding.broken and not broken and self._tries_again(job, iterations, judged):
             return None
-        radius = pool.radius(
-            float(judged.length), bool(judged.finite) and prediction != example.label
-        )
+        length, mistaken = float(judged.length), bool(judged.finite and prediction != example.label)
+        radius = pool.radius(length, mistaken)
         if self._stage.searches and broken and not failed:
-            radius = float(judged.length)
-            broken = radius <= float(pool.threat.eps)
+            radius, broken = length, length <= float(pool.threat.eps)
         job.spent += iterations
         if not broken and job.run + 1 < self._runs:
             job.run, job.iterations, job.handicap, job.false_claims = job.run + 1, 0, 0.0, 0
@@ -329,9 +327,9 @@ class _Batch:
         passes = forward + job.judged, backward
         return Verdict(example.place, broken, prediction, *faults, *passes, radius)
 
-    def _tries_again(self, job: _Job, iterations: int, logits: np.ndarray) -> bool:
+    def _tries_again(self, job: _Job, iterations: int, judged: Judgement) -> bool:
         """After a false claim of success, prepares the job to go further, if that can help."""
-        second, first = np.sort(logits)[-2:]
+        second, first = np.sort(judged.logits)[-2:]
         # The handicap grows even if the logits are tied, so that false claims come to an end.
         shortfall = max(first - second, 1e-6 * 2**job.false_claims)
         if self._stage.searches and job.false_claims < _MOST_FALSE_CLAIMS:
