@@ -59,9 +59,8 @@ def main() -> int:
     for name in flags.networks:
         _, model, _, images, labels, threat, _ = load_subject(name, flags.folder, flags.images)
         eps, settings = threat.eps, {"norm": threat.norm, "seed": flags.seed}
-        # Only a few of these labels are right, so this does little but compile.
-        few = np.where(np.arange(len(labels)) < 5, labels, np.asarray(model(images)).argmin(axis=1))
-        measure(model, images, few, "radius", eps=eps, **settings)
+        for attack in ("radius", _ADAPTIVE):  # Only a whole run compiles every batch size.
+            measure(model, images, labels, attack, eps=eps, **settings)
         search = measure(model, images, labels, "radius", eps=eps, **settings)
         peers = {
             k: measure(model, images, labels, _ADAPTIVE, eps=k * eps, **settings) for k in multiples
