@@ -16,6 +16,7 @@ from robust_vit_jax.attacks.protocol import Context, Finding, per_image, where
 from robust_vit_jax.threat.norm import Norm
 
 _RIVALS = 9
+_ALWAYS_PROBED = 5  # A probe takes one pass, and a less likely rival often has a steeper margin.
 _LEAST_GAIN = 0.002  # A new example must be nearer than the best by this fraction.
 # No round starts after this many iterations, times the root of the best δ's RMS in grey levels.
 _EFFORT, _EFFORT_WITHOUT_EXAMPLE = 22, 200
@@ -99,10 +100,11 @@ class MinimumNorm(struct.PyTreeNode):
         linear = jnp.where(iteration == 1, straight, memory.linear)
         next_gap = jnp.where(now.probing, reading.next_gap, memory.next_gap)
 
-        ends = _round_ends(context.threat.geometry, now, reading, best)
+        affordable = _affordable(context, now, best, iteration)
+        ends = _round_ends(context.threat.geometry, now, reading, best, affordable)
         rivals = where(ends, _with_result(memory.rivals, now, reading, best), memory.rivals)
         memory = Memory(now, best, rivals, next_gap, linear)
-        following, worthwhile = _next_round(context, memory, iteration)
+        following, worthwhile = _next_round(context, memory, iteration, affordable)
         now = where(ends, following, move(context, now, reading, best.limit))
 
         done = (ends & ~worthwhile) | (iteration + 1 >= self.budget)
@@ -115,12 +117,24 @@ class MinimumNorm(struct.PyTreeNode):
         )
 
 
-def _round_ends(norm: Norm, now: Round, reading: Reading, best: Best) -> jax.Array:
+def _affordable(context: Context, now: Round, best: Best, iteration: jax.Array) -> jax.Array:
+    """Checks whether each image has effort left for another round."""
+    norm, values = context.threat.geometry, best.delta[0].size
+    levels = 255 * jnp.sqrt(dot(best.delta, best.delta) / values)
+    effort = jnp.where(best.found, _EFFORT * jnp.sqrt(levels), _EFFORT_WITHOUT_EXAMPLE)
+    return iteration + now.steps(norm) / 2 < patience(norm) * effort
+
+
+def _round_ends(
+    norm: Norm, now: Round, reading: Reading, best: Best, affordable: jax.Array
+) -> jax.Array:
     """Checks whether a round is over, has converged, or cannot beat the best example."""
     over = now.age >= now.steps(norm) + jnp.where(best.found, 0, _OVERTIME)
     promised = norm.length(reading.shortest)
     converged = reading.crossed & (jnp.abs(promised - reading.length) <= 0.005 * reading.length)
-    far = now.probing & (now.forecast > best.forecast * (1 + 3 * best.misfit))
+    # Without effort left, a probe goes on only if its forecast is better than the best one's was.
+    doubt = jnp.where(affordable, 3 * best.misfit, 0)
+    far = now.probing & (now.forecast > best.forecast * (1 + doubt))
     lags = reading.stretch * reading.length > best.radius * (1 + now.left(norm))
     behind = (now.age >= 3) & lags & (now.restarted | (now.rank > 0))
     stuck = reading.faulty | (now.probing & (promised == 0))
@@ -137,15 +151,14 @@ def _with_result(rivals: Rivals, now: Round, reading: Reading, best: Best) -> Ri
     return Rivals(*(jnp.where(ours, *columns) for columns in zip(new, rivals, strict=True)))
 
 
-def _next_round(context: Context, memory: Memory, iteration: jax.Array) -> tuple[Round, jax.Array]:
+def _next_round(
+    context: Context, memory: Memory, iteration: jax.Array, affordable: jax.Array
+) -> tuple[Round, jax.Array]:
     """Returns each image's next round, and whether it is worth running."""
     (now, best, rivals, next_gap, linear), images = memory, context.jobs.images
     norm, values = context.threat.geometry, images[0].size
-    levels = 255 * jnp.sqrt(dot(best.delta, best.delta) / values)
-    effort = jnp.where(best.found, _EFFORT * jnp.sqrt(levels), _EFFORT_WITHOUT_EXAMPLE)
-    affordable = iteration + now.steps(norm) / 2 < patience(norm) * effort
     in_reach = ~now.restarted & (next_gap < _STEEPEST * best.gap)
-    probes = in_reach & (linear | (affordable & (now.rank + 1 < _RIVALS)))
+    probes = in_reach & (linear | (now.rank + 1 < jnp.where(affordable, _RIVALS, _ALWAYS_PROBED)))
     restarts = affordable & ~(best.found & (linear | (best.misfit < 0.02)))
 
     # A restart keeps much of the best example, which often serves other rivals too.
