@@ -217,6 +217,7 @@ def test_other_classes_than_the_models_are_refused(refusal):
         ("code/mine.py:linear gone", "Set IMAGES to"),
         ("code/mine.py:linear", "required: IMAGES"),
         ("code/mine.py:linear images/a images/b", "Give one folder"),
+        ("code/mine.py:linear images --workdir ./images/", "the folder of the images"),
         ("code/mine.py:linear images --size 5", "For another size, set --size"),
         ("code/mine.py:linear images --eps 4", "write --eps=4/255"),
         ("code/mine.py:linear images --esp 0.1", "Did you mean '--eps'"),

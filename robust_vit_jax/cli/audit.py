@@ -52,6 +52,8 @@ def _audit(flags: argparse.Namespace) -> str:
     config = resolve(values | {"threat.eps": eps or 0})
     requirements = parse_requirements(flags.require, config)
     workdir = flags.workdir or _default_workdir(flags)
+    if _resolved(workdir) == _resolved(flags.images):  # Its figures would become a class.
+        raise UserError("--workdir is the folder of the images. Give the report one of its own.")
     start_jax("none", None, None)
     from robust_vit_jax.experiment.evaluate import evaluate_run, open_questions
 
@@ -89,6 +91,10 @@ def _default_workdir(flags: argparse.Namespace) -> str:
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     name = re.sub(r"[^\w.-]+", "_", path.name)[:60]
     return os.path.join("runs", f"audit_{name}_{digest[:6]}")
+
+
+def _resolved(path: str) -> Path:
+    return Path(path).expanduser().resolve()
 
 
 def _flag(key: str) -> str:

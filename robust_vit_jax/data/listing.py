@@ -128,14 +128,12 @@ def _files(folder: str, ancestors: set[tuple[int, int]]) -> Iterator[os.DirEntry
     if identity in ancestors:  # A link to a parent would list the same files without end.
         return
     entries = _entries(folder)[::-1]
-    if ancestors and any(entry.name == JOURNAL for entry in entries):
-        return  # The figures and tables of a work directory are no data.
     while entries:  # An entry caches its stat result, so each is released after use.
         entry = entries.pop()
-        if entry.is_dir():
-            yield from _files(entry.path, ancestors | {identity})
-        else:
+        if not entry.is_dir():
             yield entry
+        elif not os.path.exists(os.path.join(entry.path, JOURNAL)):  # A work directory is no data.
+            yield from _files(entry.path, ancestors | {identity})
 
 
 def _inode(folder: str | Path) -> tuple[int, int]:

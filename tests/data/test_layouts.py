@@ -149,6 +149,11 @@ def test_a_runs_own_folder_is_no_data(tmp_path):
     assert examples(load(tmp_path, workdir=str(tmp_path / "runs/a"))) == [PETS, [], []]
 
 
+def test_images_are_found_beside_an_earlier_evaluation(tmp_path):
+    write(tmp_path, under("pets", CLASSES | {"evaluation.sqlite": ""}))
+    assert examples(load(tmp_path / "pets", workdir=str(tmp_path))) == [PETS, [], []]
+
+
 @pytest.mark.parametrize(
     ("files", "message", "cure", "sizes"),
     [
