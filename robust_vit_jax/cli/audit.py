@@ -59,7 +59,7 @@ def _audit(flags: argparse.Namespace) -> str:
 
     if eps is None:
         usual = "such as 0.5 under l2 or 12 under l1 for 32×32 images, and 3 or 60 for 224×224"
-        radius = Untold(f"at which {norm} radius to quote its accuracy", f"that radius, {usual}")
+        radius = Untold(f"the {norm} radius at which to quote its accuracy", f"a number, {usual}")
         raise _in_flags(flags.model, {**open_questions(config, workdir), "threat.eps": radius})
     report = evaluate_run(config, workdir)
     results = (

@@ -151,4 +151,5 @@ def _which(checkpoint: Checkpoint, stated: str) -> Untold:
     if fitting := _fitting(checkpoint):
         others = " or another of its kind" if len(fitting) > _LISTED else ""
         return Untold(question, f"{' or '.join(fitting[:_LISTED])}{others}, which its tensors fit")
-    return Untold(question, "timm:NAME or torchvision:NAME, or give the model as FILE.py:FUNCTION")
+    changed = "if you changed any layer, such as its head, give the model as FILE.py:FUNCTION"
+    return Untold(question, f"timm:NAME or torchvision:NAME, but {changed}")

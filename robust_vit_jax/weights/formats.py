@@ -1,5 +1,6 @@
 """Reads the tensors of a safetensors, NumPy or PyTorch file. It runs no code from any of them."""
 
+import contextlib
 import importlib.util
 import pickletools
 import re
@@ -22,6 +23,7 @@ from robust_vit_jax.weights.pickles import STAND_INS
 # This has only one entry, because safetensors writes several in a random order.
 EXPORT_METADATA = {"robust_vit_jax": "export"}
 INDEX = ".index.json"  # This ends the name of the file that lists a model's shards.
+_BY_FUNCTION = "evaluate it as FILE.py:FUNCTION, where the function returns"
 _DEEPEST = 4  # Lightning keeps an average at callbacks.NAME.average_model_state.
 
 
@@ -118,6 +120,11 @@ def _read_torch(file: Path) -> Contents:
 
     if torch.__version__ < "2.6":  # CVE-2025-32434: weights_only could be made to run code.
         raise UserError(f"PyTorch {torch.__version__} cannot read {file} safely. {cure}")
+    if _is_torchscript(file):
+        raise UserError(
+            f"{file} is a TorchScript program, and loading it would run its code. If you trust it, "
+            f"{_BY_FUNCTION} `torch.jit.load` of it. Or save the model's state dict."
+        )
     try:
         with torch.serialization.safe_globals(STAND_INS), file.open("rb") as opened:
             saved = torch.load(opened, map_location="cpu", weights_only=True)
@@ -147,6 +154,12 @@ def _leaves(saved: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
             yield from _leaves(value, (*path, name))
 
 
+def _is_torchscript(file: Path) -> bool:
+    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
+
+
 def _is_truncated_pickle(file: Path) -> bool:
     """Returns whether a file in PyTorch's old format ends early. It runs none of the opcodes."""
     with file.open("rb") as opened:
@@ -163,5 +176,6 @@ def _is_truncated_pickle(file: Path) -> bool:
 def _holds_objects(file: Path) -> UserError:
     return UserError(
         f"{file} holds pickled Python objects, and loading those could run any code. If you trust "
-        "it, load it yourself and save its tensors alone, as safetensors."
+        "it, load it yourself and save its tensors alone, as safetensors. Or, for a whole "
+        f"model, {_BY_FUNCTION} what you load."
     )

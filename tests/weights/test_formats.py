@@ -92,11 +92,18 @@ def test_a_pickle_is_never_executed(tmp_path, monkeypatch, name):
     file = write(tmp_path / name, {**STATE, "extra": extra})
     if name == "plain.pkl":
         file.write_bytes(pickle.dumps(Touch(mark), protocol=2))
-    with pytest.raises(rv.UserError, match="pickled Python objects"):
+    with pytest.raises(rv.UserError, match=r"pickled Python objects.*FILE\.py:FUNCTION"):
         oracles.create("vit", file)
     assert not mark.exists()
     pickle.loads(pickle.dumps(Touch(mark)))
     assert mark.exists()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_torchscript_is_not_taken_for_a_damaged_file(tmp_path):
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.zeros(2)).save(tmp_path / "a.pt")
+    with pytest.raises(rv.UserError, match=r"is a TorchScript program.*FILE\.py:FUNCTION"):
+        oracles.create("vit", tmp_path / "a.pt")
 
 
 def test_only_pytorch_files_need_pytorch_and_a_safe_release_of_it(tmp_path, monkeypatch):
