@@ -75,7 +75,9 @@ def users_module(module: torch.nn.Module) -> External:
 
         data = resolve_input_data_config(module)
         name, channels = f"{stated.get('architecture', name)} (timm)", data["input_size"][0]
-        config = {"pretrained_cfg": data, "label_names": stated.get("label_names")}
+        # With a new head, these are only the settings of the weights that training began with.
+        if getattr(module, "num_classes", None) == stated.get("num_classes"):
+            config = {"pretrained_cfg": data, "label_names": stated.get("label_names")}
     elif labels := getattr(getattr(module, "config", None), "id2label", None):
         config = {"id2label": labels}
     return described(module, name, stated_inputs(Pretrained(name, {}, config, {})), channels)

@@ -50,7 +50,8 @@ def assert_same_pipeline(external, module, transform):
 
 def timm_folder(folder, name="test_efficientnet", **arguments):
     overlay = {"input_size": (3, 32, 32), "crop_pct": 0.8, "std": (0.2, 0.3, 0.4)}
-    module = timm.create_model(name, num_classes=3, pretrained_cfg_overlay=overlay, **arguments)
+    overlay["num_classes"] = 3
+    module = timm.create_model(name, pretrained_cfg_overlay=overlay, **arguments)
     timm.models._hub.save_for_hf(
         oracles.shaken(module, 0.05), folder, {"label_names": NAMES}, safe_serialization=True
     )
@@ -94,6 +95,15 @@ def test_a_timm_folder_is_timms_model_and_transform(tmp_path, name, arguments):
     assert (opened.digest, opened.parameters) == (given.digest, given.parameters)
     assert_same_pipeline(opened, module, transform)
     assert_same_pipeline(given, module, transform)
+
+
+def test_a_timm_module_with_a_new_head_does_not_state_how_it_was_trained():
+    same, new = (
+        from_module(timm.create_model("test_efficientnet", num_classes=count)).inputs
+        for count in (1000, 3)
+    )
+    assert (same.image_size, same.normalization) == (160, IMAGENET)
+    assert (new.image_size, new.normalization) == (None, None)
 
 
 def test_a_transformers_folder_is_its_model_and_processor(tmp_path):
