@@ -141,6 +141,12 @@ def test_a_stored_audit_runs_its_code_only_if_the_command_names_it(capsys):
     assert report("out")["accuracy"] == {"natural": pytest.approx(natural_accuracy())}
 
 
+def test_the_way_to_go_on_with_another_audit_does_not_train(capsys):
+    assert audit(f"code/mine.py:linear images --workdir=out {NATURAL}") == 0
+    assert audit(f"code/mine.py:thousand images --workdir=out {NATURAL}") == 2
+    assert capsys.readouterr().err.endswith("robust-vit --workdir=out --mode=eval\n")
+
+
 def test_earlier_audits_in_the_folder_are_not_taken_for_images(monkeypatch):
     monkeypatch.chdir("images")
     for flags in ("--config.eval.attacks=pgd20", NATURAL):

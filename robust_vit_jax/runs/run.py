@@ -185,9 +185,10 @@ def _check_same_experiment(
     if not (training or folder.checkpoint_paths()):  # The weights' questions may yet be answered.
         saved = parse(flatten(saved) | {key: config[key] for key in _ANSWERS if not saved[key]})
     if changes := _changes(saved, config, training):
+        mode = "" if training or folder.checkpoint_paths() else " --mode=eval"
         raise UserError(
             f"{folder} holds a different experiment: {changes}. Choose another --workdir, or go "
-            f"on with that one: robust-vit --workdir={shlex.quote(str(folder))}"
+            f"on with that one: robust-vit --workdir={shlex.quote(str(folder))}{mode}"
         )
 
 
