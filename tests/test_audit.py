@@ -126,6 +126,7 @@ def test_an_audit_finds_each_images_radius_and_fails_a_job_on_a_figure(capsys):
         "robust",
         "radius",
     ]
+    assert f"median radius is {report(workdir)['radii']['median']:.4g}." in output.err
     assert (str(workdir) in output.out, list(Path("runs").iterdir())) == (True, [workdir])
 
 

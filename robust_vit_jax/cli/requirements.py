@@ -40,7 +40,7 @@ class Requirement(NamedTuple):
             value, shown = -math.inf, "could not be measured"
         else:
             value = math.inf if (median := report["radii"]["median"]) is None else median
-            shown = f"is {255 * value:.4g}/255"
+            shown = f"is {255 * value:.4g}/255" if "/255" in self.written else f"is {value:.4g}"
         met = value >= self.least * (1 - 1e-12)
         return "" if met else f"{self.written} is not met: {_FIGURES[self.figure]} {shown}."
 
