@@ -19,7 +19,7 @@ from robust_vit_jax.experiment.head_rows import head_rows
 from robust_vit_jax.external.model import External
 from robust_vit_jax.models.classifier import Classifier, model_digest, parameter_count
 from robust_vit_jax.models.family import Untold
-from robust_vit_jax.models.preprocessing import HALVES, Normalization, Preprocessing, to_pillow
+from robust_vit_jax.models.preprocessing import HALVES, RAW, Normalization, Preprocessing, to_pillow
 from robust_vit_jax.models.provenance import Provenance, provenance_of
 from robust_vit_jax.text import printable
 from robust_vit_jax.weights.inputs import Inputs
@@ -32,7 +32,6 @@ from robust_vit_jax.weights.questions import (
 )
 
 _USUAL_SIDE = 224
-_RAW: Normalization = (0.0,), (1.0,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +92,7 @@ def as_external(model: Model, name: str) -> External:
     """Returns the record of a model that a user made in Python, which takes pixels in [0, 1]."""
 
     def build(normalization: Normalization) -> Model:
-        if normalization == _RAW:
+        if normalization == RAW:
             return model
         if isinstance(model, Classifier | TorchModel) or as_victim(model).takes_key:
             raise UserError(
@@ -104,11 +103,11 @@ def as_external(model: Model, name: str) -> External:
         return lambda images: model((images - mean) / std)
 
     if not isinstance(model, Classifier):
-        inputs = Inputs(normalization=_RAW, provenance=Provenance(names_classes=False))
+        inputs = Inputs(normalization=RAW, provenance=Provenance(names_classes=False))
         return External(name, 0, "", inputs, None, build)
     (size, _, channels), names, origin = model.input_shape, model.class_names, provenance_of(model)
     origin = origin._replace(names_classes=origin.names_classes or names != numbered(len(names)))
-    inputs = Inputs(size, model.preprocessing, _RAW, "", names, origin)
+    inputs = Inputs(size, model.preprocessing, RAW, "", names, origin)
     return External(
         model.name, parameter_count(model), model_digest(model), inputs, channels, build
     )

@@ -15,14 +15,13 @@ from robust_vit_jax.external.refusals import cannot_open, refusal
 from robust_vit_jax.external.torch_module import stated_inputs
 from robust_vit_jax.models.family import Pretrained
 from robust_vit_jax.models.naming import digest
-from robust_vit_jax.models.preprocessing import Normalization
+from robust_vit_jax.models.preprocessing import RAW, Normalization
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.text import printable
 from robust_vit_jax.weights.hub import WEIGHT_FILES
 from robust_vit_jax.weights.inputs import Inputs
 from robust_vit_jax.weights.read import EXPORT_SECTION, recorded_training_images, upgrade
 
-_RAW: Normalization = (0.0,), (1.0,)
 _BYTES: Normalization = (0.0,), (1 / 255,)
 _FLOATS = ("tensor(float)", "tensor(float16)", "tensor(double)")
 
@@ -105,11 +104,11 @@ def _stated(file: Path, metadata: dict[str, str]) -> tuple[str, Inputs]:
         seen = recorded_training_images(beside if beside.is_file() else file)
         inputs = stated_inputs(Pretrained(str(file), {}, {EXPORT_SECTION: section}, {}, seen))
         # The graph normalises the pixels by itself.
-        return f"{section['model']['name']} (ONNX)", dataclasses.replace(inputs, normalization=_RAW)
+        return f"{section['model']['name']} (ONNX)", dataclasses.replace(inputs, normalization=RAW)
     if {"class_names", "preprocessing"} != metadata.keys():
         return "ONNX model", Inputs(provenance=Provenance(names_classes=False))
     # Earlier releases exported just these two.
     names = tuple(map(str, json.loads(metadata["class_names"])))
     named = Provenance(names_classes=names != tuple(map(str, range(len(names)))))
     obstacle = f"is stated only in words ({printable(metadata['preprocessing'])})"
-    return "ONNX model", Inputs(None, None, _RAW, obstacle, names, named)
+    return "ONNX model", Inputs(None, None, RAW, obstacle, names, named)

@@ -13,6 +13,7 @@ from robust_vit_jax.errors import UserError
 
 # A normalisation is each channel's mean and standard deviation, for pixels in [0, 1].
 Normalization = tuple[tuple[float, ...], tuple[float, ...]]
+RAW: Normalization = (0.0,), (1.0,)
 HALVES: Normalization = (0.5,), (0.5,)
 IMAGENET: Normalization = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CIFAR10: Normalization = (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)

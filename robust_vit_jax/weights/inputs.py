@@ -10,7 +10,7 @@ from PIL import Image
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.classifier import is_for_bytes, model_from_description
 from robust_vit_jax.models.family import Pretrained, Untold, unsupported
-from robust_vit_jax.models.preprocessing import CLIP, Normalization, Preprocessing
+from robust_vit_jax.models.preprocessing import CLIP, RAW, Normalization, Preprocessing
 from robust_vit_jax.models.provenance import Provenance
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.read import EXPORT_SECTION
@@ -22,7 +22,6 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "ConvNext": {"resample": 3, "crop_pct": 0.875},
     "DeiT": {"resample": 3, "do_center_crop": True, "crop_size": 224},
 }
-_RAW: Normalization = (0.0,), (1.0,)
 _UNKNOWN_STEPS = ("do_flip_channel_order", "rescale_offset", "include_top", "do_color_quantize")
 
 
@@ -94,7 +93,7 @@ def _settled(
         return stated or layer
     if layer:
         scales = (1, 255) if is_for_bytes(*stated) else (1,)
-        harmless = [_RAW, *([np.multiply(part, scale) for part in layer] for scale in scales)]
+        harmless = [RAW, *([np.multiply(part, scale) for part in layer] for scale in scales)]
         if any(_agree(stated, other) for other in harmless):
             return layer
         return Untold(
@@ -146,7 +145,7 @@ def _from_transformers(config: dict[str, Any]) -> Inputs:
     config = {**defaults, **{key: value for key, value in config.items() if value is not None}}
     normalization: Normalization | None = None
     if config.get("do_normalize") is False:
-        normalization = _RAW
+        normalization = RAW
     elif "image_mean" in config:
         normalization = _normalization(config["image_mean"], config["image_std"])
     factor = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
