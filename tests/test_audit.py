@@ -140,6 +140,7 @@ def test_a_stored_audit_runs_its_code_only_if_the_command_names_it(capsys):
     assert flag in capsys.readouterr().err
     assert main(["--workdir=out", "--mode=eval", flag]) == 0
     assert report("out")["accuracy"] == {"natural": pytest.approx(natural_accuracy())}
+    assert report("out")["model"]["name"] == "mine.py:linear"
 
 
 def test_the_way_to_go_on_with_another_audit_does_not_train(capsys):
@@ -163,6 +164,7 @@ def test_a_module_is_asked_for_its_normalisation_and_gets_it(refusal):
     assert "--size" in refusal("code/mine.py:cnn images --normalize none")
     assert audit(f"code/mine.py:module images --normalize 0.5,1 --workdir=out {NATURAL}") == 0
     assert report("out")["accuracy"]["natural"] == pytest.approx(natural_accuracy())
+    assert "- Normalisation: mean 0.5; std 1\n" in Path("out/report.md").read_text()
 
 
 def test_all_that_bare_weights_leave_open_is_asked_at_once_in_flags(refusal):

@@ -129,6 +129,10 @@ def _origins(report: Report) -> dict[str, str]:
     size = f", {model['parameters']:,} parameters" if model["parameters"] else ""
     place = " in ".join(verbatim_path(text) for text in (data["name"], data["dir"]) if text)
     listed = f", listed in {verbatim_path(data['subset'])}" if data["subset"] else ""
+    normalization = "; ".join(
+        f"{name} {', '.join(f'{value:.4g}' for value in values)}"
+        for name, values in model.get("normalization", {}).items()
+    )
     return {
         "Model": verbatim_path(model["name"]) + size,
         "Digest of the model": model["digest"],
@@ -138,6 +142,7 @@ def _origins(report: Report) -> dict[str, str]:
         "Training precision": ", ".join(training["precisions"]) if training else "",
         "Data": place + (", with extra training images" if data["extra_images"] else ""),
         "Preprocessing": without_folders(data["preprocessing"]),
+        "Normalisation": normalization,
         "Test images": f"{report['examples']:,} of {data['test_examples']:,}{listed}",
     }
 

@@ -112,6 +112,7 @@ class ModelFacts(TypedDict):
     parameters: int
     pretrained: str
     digest: str
+    normalization: NotRequired[dict[str, list[float]]]
 
 
 class DataFacts(TypedDict):

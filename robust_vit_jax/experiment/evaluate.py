@@ -43,6 +43,7 @@ from robust_vit_jax.models.classifier import (
 )
 from robust_vit_jax.models.custom import computes_in_16_bits
 from robust_vit_jax.models.family import Untold
+from robust_vit_jax.models.preprocessing import RAW
 from robust_vit_jax.runs.metrics import Curves
 from robust_vit_jax.runs.run import Run, open_run
 from robust_vit_jax.runtime.console import log, warn
@@ -133,11 +134,15 @@ def _model_facts(model: Classifier | OutsideModel, pretrained: str) -> tuple[Mod
     if isinstance(model, OutsideModel):
         name, count, digest = model.external.name, model.external.parameters, model.external.digest
         preprocessing = model.preprocessing.describe(model.input_shape[0])
+        mean, std = model.normalization
     else:
         name, count, digest = model.name, parameter_count(model), model_digest(model)
         preprocessing = describe_preprocessing(model)
+        mean, std = model.mean, model.std
     digest = digest or UNKNOWN_DIGEST
     facts = ModelFacts(name=name, parameters=count, pretrained=pretrained, digest=digest)
+    if (mean, std) != RAW:
+        facts["normalization"] = {"mean": list(mean), "std": list(std)}
     return facts, preprocessing
 
 

@@ -115,7 +115,7 @@ def _from_function(reference: Reference) -> External:
             f"{name} returns {what}, which is no model. End it with `return model`: a "
             "torch.nn.Module, or a function from NHWC images in [0, 1] to logits."
         )
-    return as_external(model, reference.name)
+    return as_external(model, printable(f"{reference.path.name}:{reference.name}"))
 
 
 def _can_call(function: Model) -> bool:

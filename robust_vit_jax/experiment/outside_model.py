@@ -45,6 +45,7 @@ class OutsideModel:
     external: External
     input_shape: tuple[int, int, int]
     preprocessing: Preprocessing
+    normalization: Normalization
     class_names: tuple[str, ...]
     labels: Sequence[int]
     provenance: Provenance
@@ -63,7 +64,8 @@ def fit_outside_model(
 ) -> OutsideModel:
     """Returns the model with the config's answers. `source` is what messages call it."""
     inputs, asked, departures = external.inputs, dict[str, Untold](), list[str]()
-    function = external.build(_normalization(external, config, asked, departures))
+    normalization = _normalization(external, config, asked, departures)
+    function = external.build(normalization)
     channels = [external.channels] if external.channels else sorted({dataset.channels, 1})[::-1]
     shape: tuple[int, int, int] | None
     if size := config.data.image_size or inputs.image_size:
@@ -85,7 +87,9 @@ def fit_outside_model(
         names = read_class_names(order, count)
     labels = [row for row in rows if row is not None]
     provenance = inputs.provenance._replace(departures=(*inputs.provenance.departures, *departures))
-    return OutsideModel(function, external, shape, preprocessing, names, labels, provenance)
+    return OutsideModel(
+        function, external, shape, preprocessing, normalization, names, labels, provenance
+    )
 
 
 def as_external(model: Model, name: str) -> External:
