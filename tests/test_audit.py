@@ -204,6 +204,11 @@ def test_imagenets_classes_are_matched_by_wnid_and_shown_in_words():
     assert all(words in page for words in ("tench (`n01440764`)", "strawberry (`n07745940`)"))
 
 
+def test_a_damaged_image_gets_one_message(refusal):
+    Path("images/a/empty.png").touch()
+    assert "Cannot read the image images/a/empty.png" in refusal("code/mine.py:linear images")
+
+
 def test_other_classes_than_the_models_are_refused(refusal):
     rv.export(tiny_model().replace(class_names=tuple("abcde")), "export")
     asked = refusal("export images")

@@ -15,7 +15,7 @@ from robust_vit_jax.cli.requirements import parse_requirements
 from robust_vit_jax.config.code_files import as_reference
 from robust_vit_jax.config.keys import KEYS, parse_value
 from robust_vit_jax.config.resolve import resolve
-from robust_vit_jax.errors import UserError
+from robust_vit_jax.errors import InUse, Outage, UserError
 from robust_vit_jax.evaluation.answer import plain_answer
 from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH
 from robust_vit_jax.evaluation.image_rows import IMAGES
@@ -41,7 +41,8 @@ def run_audit(flags: argparse.Namespace) -> str:
     except Questions as error:
         raise _in_flags(error.source, error.asked) from error
     except UserError as error:
-        raise type(error)(_KEY.sub(lambda key: _flag(key[0]), str(error))) from error
+        kind = type(error) if isinstance(error, InUse | Outage) else UserError  # For its status.
+        raise kind(_KEY.sub(lambda key: _flag(key[0]), str(error))) from error
 
 
 def _audit(flags: argparse.Namespace) -> str:
