@@ -56,6 +56,14 @@ def logits(images):
 
 def fails():
     return 1 / 0
+
+def watched():
+    def note(_, inputs):
+        with open("widths", "a") as file:
+            print(inputs[0].shape[-1], file=file)
+
+    (module := cnn()).register_forward_pre_hook(note)
+    return module
 """
 NATURAL = "--config.eval.attacks="
 
@@ -167,6 +175,36 @@ def test_a_module_is_asked_for_its_normalisation_and_gets_it(refusal):
     assert "- Normalisation: mean 0.5; std 1\n" in Path("out/report.md").read_text()
 
 
+def test_a_module_is_not_tried_at_the_size_of_photos(refusal):
+    pytest.importorskip("torch")
+    write_folder("photos", "abcdefghij", np.zeros((10, 4, 4000, 3), np.uint8), range(10))
+    assert "--size" in refusal("code/mine.py:watched photos --normalize none")
+    assert set(Path("widths").read_text().split()) == {"224"}
+
+
+def write_onnx(sides):
+    """Writes a model with a class for each colour. It takes bytes, which need no normalising."""
+    onnx, *_ = map(pytest.importorskip, ("onnx", "onnxruntime", "onnx2pytorch"))
+    body = "x = Cast<to = 1>(i) p = GlobalAveragePool(x) z = Flatten(p)"
+    graph = f"mean (uint8[N, 3, {sides}] i) => (float[N, 3] z) {{ {body} }}"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}'), "m.onnx")
+    colours = np.broadcast_to(255 * np.eye(3, dtype=np.uint8)[:, None, None], (3, 4, 6, 3))
+    write_folder("colours", "abc", colours, range(3))
+
+
+def test_a_graph_that_takes_any_size_is_asked_for_its_own(refusal):
+    write_onnx("H, W")
+    assert "--size" in refusal("m.onnx colours")
+
+
+def test_an_oblong_graph_takes_only_images_of_its_size(refusal):
+    write_onnx("4, 6")
+    for rest in ("images", "colours --size 4"):
+        assert "takes images of 6×4" in refusal(f"m.onnx {rest}")
+    assert audit(f"m.onnx colours --workdir=out {NATURAL}") == 0
+    assert report("out")["accuracy"] == {"natural": 100}
+
+
 def test_all_that_bare_weights_leave_open_is_asked_at_once_in_flags(refusal):
     torch = pytest.importorskip("torch")
     timm = pytest.importorskip("timm")
@@ -222,7 +260,7 @@ def test_other_classes_than_the_models_are_refused(refusal):
     ("command", "message"),
     [
         ("code/mine.py:forgets images", "returns None, which is no model"),
-        ("code/mine.py:weights images", "returns a dict, which is no model"),
+        ("code/mine.py:weights images", "returns a value of type dict, which is no model"),
         ("code/mine.py:logits images", "takes arguments"),
         ("code/mine.py:fails images", "line 39: ZeroDivisionError"),
         ("code/mine.py:liner images", "Did you mean 'linear'"),

@@ -47,7 +47,7 @@ from robust_vit_jax.models.preprocessing import RAW
 from robust_vit_jax.runs.metrics import Curves
 from robust_vit_jax.runs.run import Run, open_run
 from robust_vit_jax.runtime.console import log, warn
-from robust_vit_jax.text import format_length, printable
+from robust_vit_jax.text import counted, format_length, printable
 from robust_vit_jax.threat import checked_threat
 from robust_vit_jax.weights.questions import Questions
 
@@ -105,9 +105,10 @@ def evaluate_selected_model(
     origins = _origins(selected, config, data, tested.overlap, curves)
     if not selected.checkpoint:
         log.info(
-            "Testing %s on %s images at %s ε = %s, with %s.",
-            *(printable(origins["model"]["name"]), f"{len(data.test):,}", config.threat.norm),
-            *(format_length(config.threat.eps), origins["data"]["preprocessing"]),
+            "Testing %s on %s at %s ε = %s, with %s.",
+            *(printable(origins["model"]["name"]), counted(len(data.test), "image")),
+            *(config.threat.norm, format_length(config.threat.eps)),
+            origins["data"]["preprocessing"],
         )
     warnings = [*selected.warnings, *tested.warnings, *selected.provenance.warnings]
     training = training_curves(selected, curves)

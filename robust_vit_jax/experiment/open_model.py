@@ -110,7 +110,7 @@ def _from_function(reference: Reference) -> External:
     if is_torch(model, "nn.Module"):
         return from_module(model)
     if not callable(model) or isinstance(model, type):
-        what = "None" if model is None else f"a {type(model).__name__}"
+        what = "None" if model is None else f"a value of type {type(model).__name__}"
         raise UserError(
             f"{name} returns {what}, which is no model. End it with `return model`: a "
             "torch.nn.Module, or a function from NHWC images in [0, 1] to logits."

@@ -32,6 +32,7 @@ from robust_vit_jax.weights.questions import (
 )
 
 _USUAL_SIDE = 224
+_LARGEST_TRIED = 512  # At the size of a photo, a CNN could run out of memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +69,11 @@ def fit_outside_model(
     function = external.build(normalization)
     channels = [external.channels] if external.channels else sorted({dataset.channels, 1})[::-1]
     shape: tuple[int, int, int] | None
-    if size := config.data.image_size or inputs.image_size:
+    if external.oblong:
+        preprocessing = _AsTheyAre()
+        _check_oblong(source, external.oblong, config, test)
+        shape, count = _accepted(function, external.oblong, channels)
+    elif size := config.data.image_size or inputs.image_size:
         preprocessing = _preprocessing(external, config, size, asked, departures)
         shape, count = _accepted(function, (size, size), channels)
     else:
@@ -180,6 +185,14 @@ def _preprocessing(
     return used
 
 
+def _check_oblong(source: str, sides: tuple[int, int], config: ConfigDict, test: Split) -> None:
+    if config.data.image_size or test[0][0].shape[:2] != sides or _differing_sizes(test):
+        raise UserError(
+            f"{source} takes images of {sides[1]}×{sides[0]}, and we resize only to squares. Give "
+            "images of just that size, without data.image_size."
+        )
+
+
 def _at_own_size(
     external: External,
     function: Model,
@@ -196,17 +209,18 @@ def _at_own_size(
             return 0
 
     height, width = test[0][0].shape[:2]
+    small = max(height, width) <= _LARGEST_TRIED
     if differing := _differing_sizes(test):
         question = f"{HOW_LARGE.question} (yours differ in size: {differing})"
         asked["image_size"] = HOW_LARGE._replace(question=question)
-    elif not isinstance(external.inputs.normalization, Untold | None):
-        return _accepted(function, (height, width), channels)  # It takes pixels as they are.
+    elif not external.digest:
+        return _accepted(function, (height, width), channels)  # A function takes them as they are.
     # A CNN runs at any size, and is then less accurate with no sign of a fault.
-    elif classes_at(height, width) and not classes_at(2 * height, 2 * width):
+    elif small and classes_at(height, width) and not classes_at(2 * height, 2 * width):
         return _accepted(function, (height, width), channels)
     else:
         asked["image_size"] = HOW_LARGE
-    return None, classes_at(_USUAL_SIDE, _USUAL_SIDE) or classes_at(height, width)
+    return None, classes_at(_USUAL_SIDE, _USUAL_SIDE) or (classes_at(height, width) if small else 0)
 
 
 def _accepted(

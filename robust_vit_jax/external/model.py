@@ -18,6 +18,7 @@ class External:
         digest: a hash of the weights, in the form of `model_digest`, or empty if they are unknown.
         channels: those of its images, if it states them.
         build: from the normalisation, returns the model of NHWC pixels in [0, 1].
+        oblong: the height and the width of its images, if those are fixed and differ.
     """
 
     name: str
@@ -26,3 +27,4 @@ class External:
     inputs: Inputs
     channels: int | None
     build: Callable[[Normalization], Model]
+    oblong: tuple[int, int] | None = None

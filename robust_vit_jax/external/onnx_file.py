@@ -50,6 +50,7 @@ def open_onnx(source: str) -> External:
         inputs,
         channels,
         lambda normalization: OnnxModel(model, graph, normalization, name),
+        (height, width) if height and width and height != width else None,
     )
 
 
