@@ -69,6 +69,7 @@ def fit_outside_model(
     function = external.build(normalization)
     channels = [external.channels] if external.channels else sorted({dataset.channels, 1})[::-1]
     shape: tuple[int, int, int] | None
+    preprocessing: Preprocessing
     if external.oblong:
         preprocessing = _AsTheyAre()
         _check_oblong(source, external.oblong, config, test)
