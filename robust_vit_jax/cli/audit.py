@@ -15,7 +15,7 @@ from robust_vit_jax.cli.requirements import parse_requirements
 from robust_vit_jax.config.code_files import as_reference
 from robust_vit_jax.config.keys import KEYS, parse_value
 from robust_vit_jax.config.resolve import resolve
-from robust_vit_jax.errors import UserError
+from robust_vit_jax.errors import InUse, Outage, UserError
 from robust_vit_jax.evaluation.answer import plain_answer
 from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH
 from robust_vit_jax.evaluation.image_rows import IMAGES
@@ -41,7 +41,8 @@ def run_audit(flags: argparse.Namespace) -> str:
     except Questions as error:
         raise _in_flags(error.source, error.asked) from error
     except UserError as error:
-        raise type(error)(_KEY.sub(lambda key: _flag(key[0]), str(error))) from error
+        kind = type(error) if isinstance(error, InUse | Outage) else UserError  # For its status.
+        raise kind(_KEY.sub(lambda key: _flag(key[0]), str(error))) from error
 
 
 def _audit(flags: argparse.Namespace) -> str:
@@ -52,12 +53,14 @@ def _audit(flags: argparse.Namespace) -> str:
     config = resolve(values | {"threat.eps": eps or 0})
     requirements = parse_requirements(flags.require, config)
     workdir = flags.workdir or _default_workdir(flags)
+    if _resolved(workdir) == _resolved(flags.images):  # Its figures would become a class.
+        raise UserError("--workdir is the folder of the images. Give the report one of its own.")
     start_jax("none", None, None)
     from robust_vit_jax.experiment.evaluate import evaluate_run, open_questions
 
     if eps is None:
         usual = "such as 0.5 under l2 or 12 under l1 for 32×32 images, and 3 or 60 for 224×224"
-        radius = Untold(f"at which {norm} radius to quote its accuracy", f"that radius, {usual}")
+        radius = Untold(f"the {norm} radius at which to quote its accuracy", f"a number, {usual}")
         raise _in_flags(flags.model, {**open_questions(config, workdir), "threat.eps": radius})
     report = evaluate_run(config, workdir)
     results = (
@@ -89,6 +92,10 @@ def _default_workdir(flags: argparse.Namespace) -> str:
     digest = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
     name = re.sub(r"[^\w.-]+", "_", path.name)[:60]
     return os.path.join("runs", f"audit_{name}_{digest[:6]}")
+
+
+def _resolved(path: str) -> Path:
+    return Path(path).expanduser().resolve()
 
 
 def _flag(key: str) -> str:

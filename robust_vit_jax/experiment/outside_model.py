@@ -19,7 +19,7 @@ from robust_vit_jax.experiment.head_rows import head_rows
 from robust_vit_jax.external.model import External
 from robust_vit_jax.models.classifier import Classifier, model_digest, parameter_count
 from robust_vit_jax.models.family import Untold
-from robust_vit_jax.models.preprocessing import HALVES, Normalization, Preprocessing, to_pillow
+from robust_vit_jax.models.preprocessing import HALVES, RAW, Normalization, Preprocessing, to_pillow
 from robust_vit_jax.models.provenance import Provenance, provenance_of
 from robust_vit_jax.text import printable
 from robust_vit_jax.weights.inputs import Inputs
@@ -32,7 +32,7 @@ from robust_vit_jax.weights.questions import (
 )
 
 _USUAL_SIDE = 224
-_RAW: Normalization = (0.0,), (1.0,)
+_LARGEST_TRIED = 512  # At the size of a photo, a CNN could run out of memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +46,7 @@ class OutsideModel:
     external: External
     input_shape: tuple[int, int, int]
     preprocessing: Preprocessing
+    normalization: Normalization
     class_names: tuple[str, ...]
     labels: Sequence[int]
     provenance: Provenance
@@ -64,10 +65,16 @@ def fit_outside_model(
 ) -> OutsideModel:
     """Returns the model with the config's answers. `source` is what messages call it."""
     inputs, asked, departures = external.inputs, dict[str, Untold](), list[str]()
-    function = external.build(_normalization(external, config, asked, departures))
+    normalization = _normalization(external, config, asked, departures)
+    function = external.build(normalization)
     channels = [external.channels] if external.channels else sorted({dataset.channels, 1})[::-1]
     shape: tuple[int, int, int] | None
-    if size := config.data.image_size or inputs.image_size:
+    preprocessing: Preprocessing
+    if external.oblong:
+        preprocessing = _AsTheyAre()
+        _check_oblong(source, external.oblong, config, test)
+        shape, count = _accepted(function, external.oblong, channels)
+    elif size := config.data.image_size or inputs.image_size:
         preprocessing = _preprocessing(external, config, size, asked, departures)
         shape, count = _accepted(function, (size, size), channels)
     else:
@@ -86,14 +93,16 @@ def fit_outside_model(
         names = read_class_names(order, count)
     labels = [row for row in rows if row is not None]
     provenance = inputs.provenance._replace(departures=(*inputs.provenance.departures, *departures))
-    return OutsideModel(function, external, shape, preprocessing, names, labels, provenance)
+    return OutsideModel(
+        function, external, shape, preprocessing, normalization, names, labels, provenance
+    )
 
 
 def as_external(model: Model, name: str) -> External:
     """Returns the record of a model that a user made in Python, which takes pixels in [0, 1]."""
 
     def build(normalization: Normalization) -> Model:
-        if normalization == _RAW:
+        if normalization == RAW:
             return model
         if isinstance(model, Classifier | TorchModel) or as_victim(model).takes_key:
             raise UserError(
@@ -104,11 +113,11 @@ def as_external(model: Model, name: str) -> External:
         return lambda images: model((images - mean) / std)
 
     if not isinstance(model, Classifier):
-        inputs = Inputs(normalization=_RAW, provenance=Provenance(names_classes=False))
+        inputs = Inputs(normalization=RAW, provenance=Provenance(names_classes=False))
         return External(name, 0, "", inputs, None, build)
     (size, _, channels), names, origin = model.input_shape, model.class_names, provenance_of(model)
     origin = origin._replace(names_classes=origin.names_classes or names != numbered(len(names)))
-    inputs = Inputs(size, model.preprocessing, _RAW, "", names, origin)
+    inputs = Inputs(size, model.preprocessing, RAW, "", names, origin)
     return External(
         model.name, parameter_count(model), model_digest(model), inputs, channels, build
     )
@@ -177,6 +186,14 @@ def _preprocessing(
     return used
 
 
+def _check_oblong(source: str, sides: tuple[int, int], config: ConfigDict, test: Split) -> None:
+    if config.data.image_size or test[0][0].shape[:2] != sides or _differing_sizes(test):
+        raise UserError(
+            f"{source} takes images of {sides[1]}×{sides[0]}, and we resize only to squares. Give "
+            "images of just that size, without data.image_size."
+        )
+
+
 def _at_own_size(
     external: External,
     function: Model,
@@ -193,17 +210,18 @@ def _at_own_size(
             return 0
 
     height, width = test[0][0].shape[:2]
+    small = max(height, width) <= _LARGEST_TRIED
     if differing := _differing_sizes(test):
         question = f"{HOW_LARGE.question} (yours differ in size: {differing})"
         asked["image_size"] = HOW_LARGE._replace(question=question)
-    elif not isinstance(external.inputs.normalization, Untold | None):
-        return _accepted(function, (height, width), channels)  # It takes pixels as they are.
+    elif not external.digest:
+        return _accepted(function, (height, width), channels)  # A function takes them as they are.
     # A CNN runs at any size, and is then less accurate with no sign of a fault.
-    elif classes_at(height, width) and not classes_at(2 * height, 2 * width):
+    elif small and classes_at(height, width) and not classes_at(2 * height, 2 * width):
         return _accepted(function, (height, width), channels)
     else:
         asked["image_size"] = HOW_LARGE
-    return None, classes_at(_USUAL_SIDE, _USUAL_SIDE) or classes_at(height, width)
+    return None, classes_at(_USUAL_SIDE, _USUAL_SIDE) or (classes_at(height, width) if small else 0)
 
 
 def _accepted(
