@@ -57,6 +57,10 @@ def logits(images):
 def fails():
     return 1 / 0
 
+def black_box():
+    import numpy as np
+    return lambda images: np.asarray(linear_problem()[0](np.asarray(images)))
+
 def watched():
     def note(_, inputs):
         with open("widths", "a") as file:
@@ -136,6 +140,13 @@ def test_an_audit_finds_each_images_radius_and_fails_a_job_on_a_figure(capsys):
     ]
     assert f"median radius is {report(workdir)['radii']['median']:.4g}." in output.err
     assert (str(workdir) in output.out, list(Path("runs").iterdir())) == (True, [workdir])
+
+
+def test_a_job_does_not_pass_on_an_attack_without_a_gradient(capsys):
+    flags = "--limit 4 --eps 0.2 --require 'robust>=0,natural>=0'"
+    assert audit(f"code/mine.py:black_box images {flags}") == 3
+    (unmet,) = (line for line in capsys.readouterr().err.splitlines() if "is not met" in line)
+    assert unmet.startswith("robust>=0 is not met")
 
 
 def test_a_stored_audit_runs_its_code_only_if_the_command_names_it(capsys):
@@ -271,6 +282,7 @@ def test_other_classes_than_the_models_are_refused(refusal):
         ("code/mine.py:linear images/a images/b", "Give one folder"),
         ("code/mine.py:linear images --workdir ./images/", "the folder of the images"),
         ("code/mine.py:linear images --size 5", "For another size, set --size"),
+        ("code/mine.py:linear images --architecture timm:resnet18", "Leave out --architecture"),
         ("code/mine.py:linear images --eps 4", "write --eps=4/255"),
         ("code/mine.py:linear images --esp 0.1", "Did you mean '--eps'"),
         ("code/mine.py:linear images --eps 0.1 --config.threat.eps=0.2", "Leave out one"),

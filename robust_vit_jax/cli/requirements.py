@@ -32,7 +32,9 @@ class Requirement(NamedTuple):
 
     def shortfall(self, report: Report) -> str:
         """Returns a sentence on how the report misses this, or "" if it does not."""
-        if self.figure != "radius":
+        if self.figure != "natural" and "no_gradient" in report["flags"]:
+            value, shown = -math.inf, "could not be measured, since the model has no gradient"
+        elif self.figure != "radius":
             robust = report["worst_case"]["accuracy"]
             value = robust if self.figure == "robust" else report["accuracy"]["natural"]
             shown = f"is {math.floor(100 * value) / 100:g}%"  # Rounding up could seem to meet it.

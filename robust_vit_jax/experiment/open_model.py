@@ -43,6 +43,8 @@ def open_program(config: ConfigDict) -> External | None:
     """
     source = config.model.pretrained
     if reference := as_reference(source):
+        if config.model.architecture:
+            raise UserError("A function builds its own model. Leave out model.architecture.")
         external = _from_function(reference)
     elif is_onnx(source):
         external = open_external(source, config.model.architecture)
