@@ -51,10 +51,11 @@ test-oldest: $(UV)
 	$(UV) pip install --quiet --python .venv-oldest --resolution lowest-direct -e ".[test]"
 	$(call pytest,.venv-oldest/bin)
 
-# One short use of each mode, on the newest JAX, which Python 3.11 cannot install.
+# One short use of each mode and of the audit, on the newest JAX, which Python 3.11 cannot install.
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -c "import jax; print('JAX', jax.__version__)"
-	.venv-newest/bin/python -m pytest tests/test_modes.py
+	.venv-newest/bin/python -m pytest tests/test_modes.py \
+		tests/test_audit.py::test_an_audit_finds_each_images_radius_and_fails_a_job_on_a_figure
 
 # Fails if a supported system would have to compile a dependency. promise is pure Python.
 SYSTEMS := x86_64-manylinux_2_28 aarch64-manylinux_2_28 aarch64-apple-darwin x86_64-pc-windows-msvc

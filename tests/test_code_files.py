@@ -83,7 +83,7 @@ class Reached(BaseException):
 
 
 def evaluator_of(monkeypatch, module, call):
-    def stop(workdir, evaluator, *arguments):
+    def stop(workdir, evaluator, *arguments, **options):
         raise Reached(evaluator)
 
     monkeypatch.setattr(module, "evaluate_into", stop)
