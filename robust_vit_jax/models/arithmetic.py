@@ -92,10 +92,12 @@ def _forward(subscripts: str, types: _Types, a: jax.Array, b: jax.Array) -> tupl
 def _backward(subscripts: str, types: _Types, operands: _Pair, cotangent: jax.Array) -> _Pair:
     a, b = operands
     left, right, out = subscripts.replace("->", ",").split(",")
-    return (
-        _bfloat16_einsum(f"{out},{right}->{left}", cotangent, b, types[0]),
-        _bfloat16_einsum(f"{left},{out}->{right}", a, cotangent, types[1]),
-    )
+    of_a = _bfloat16_einsum(f"{out},{right}->{left}", cotangent, b, types[0])
+    if types[2] == "float32" and subscripts == "ni,io->no" and a.shape[1] % 2 == 0:
+        # A CPU's bfloat16 kernel, which is four times as fast, takes no transposed left operand.
+        # XLA would fold a plain transpose back into the product, but not one of three axes.
+        a, left = a.reshape(len(a), 2, -1).transpose(1, 2, 0).reshape(-1, len(a)), "in"
+    return of_a, _bfloat16_einsum(f"{left},{out}->{right}", a, cotangent, types[1])
 
 
 _mixed_matmul.defvjp(_forward, _backward)

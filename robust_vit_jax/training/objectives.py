@@ -1,4 +1,4 @@
-"""The training methods: standard adversarial training (AT), TRADES, MART and natural training.
+"""The training methods: standard adversarial training (AT), TRADES, MART, FARE and natural.
 
 All share one step, and differ in their `Objective`. Below, q and q' are the predicted probabilities
 for the clean and the adversarial image, and the target y is float[batch, classes].
@@ -14,6 +14,7 @@ import optax
 
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.models.classifier import Classifier, TrainingMode
+from robust_vit_jax.models.features import backbone
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training.attacks import Start
 
@@ -21,6 +22,14 @@ from robust_vit_jax.training.attacks import Start
 Loss = Callable[[Model, jax.Array, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 # A user's loss is the same, but takes no β.
 UserLoss = Callable[[Model, jax.Array, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+
+
+def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.asarray(optax.softmax_cross_entropy(logits, y))
+
+
+def _squared_distance(features: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.sum((features - y) ** 2, axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,16 +41,19 @@ class Objective:
         start: samples the attack's initial δ, or is None if the method has no attack.
         attack_target: maps (model, x, y) to the distribution t. The attack maximises CE(q', t).
         mixes: whether mixup and CutMix apply.
+        labelled: whether it uses labels. If not, the model's features take the place of its logits,
+            y holds the initial model's features of x, and the attack maximises the distance to y.
     """
 
     loss: Loss
     start: Start | None
     attack_target: Callable[[Model, jax.Array, jax.Array], jax.Array]
     mixes: bool
+    labelled: bool = True
 
-
-def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.asarray(optax.softmax_cross_entropy(logits, y))
+    def outputs_of(self, model: Classifier) -> Classifier:
+        """Returns the model whose outputs the attack and the loss read."""
+        return model if self.labelled else backbone(model)
 
 
 def with_user_loss(objective: Objective, loss: UserLoss) -> Objective:
@@ -50,10 +62,11 @@ def with_user_loss(objective: Objective, loss: UserLoss) -> Objective:
 
 
 def attack_gradient(
-    model: Classifier, skip: jax.Array | None, x: jax.Array, target: jax.Array
+    objective: Objective, model: Classifier, skip: jax.Array | None, x: jax.Array, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss that the attack maximises, for each example, and its gradient in x."""
-    losses, pull_back = jax.vjp(lambda x: cross_entropy(model(x, skip), target), x)
+    loss = cross_entropy if objective.labelled else _squared_distance
+    losses, pull_back = jax.vjp(lambda x: loss(model(x, skip), target), x)
     return losses, pull_back(jnp.ones_like(losses))[0]
 
 
@@ -80,7 +93,8 @@ def training_gradient(
     x, x_adv, y, rows = batch
 
     def mean_loss(params: Any) -> tuple[jax.Array, tuple[jax.Array, Any]]:
-        train = TrainingMode(model.replace(params=params, batch_stats=stats), key, rows)
+        current = objective.outputs_of(model.replace(params=params, batch_stats=stats))
+        train = TrainingMode(current, key, rows)
         losses, logits = objective.loss(train, x, x_adv, y, jnp.asarray(beta))
         correct = logits.argmax(axis=-1) == y.argmax(axis=-1)
         return losses.mean(), (100 * correct.mean(), train.model.batch_stats)
@@ -126,6 +140,14 @@ def _mart_loss(
     return boosted + beta * _kl(clean, logits) * doubt, logits
 
 
+def _fare_loss(
+    model: Model, x: jax.Array, x_adv: jax.Array, y: jax.Array, beta: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Computes ‖features(x + δ) − y‖² (Schlarmann et al., 2024, arXiv 2402.12336)."""
+    features = model(x_adv)
+    return _squared_distance(features, y), features
+
+
 def _near_zero(threat: Threat, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return 0.001 * jax.random.normal(key, shape)
 
@@ -143,5 +165,6 @@ OBJECTIVES = {
     "at": Objective(_plain_loss, Threat.sample, _label, mixes=True),
     "trades": Objective(_trades_loss, _near_zero, _clean_prediction, mixes=False),
     "mart": Objective(_mart_loss, _near_zero, _label, mixes=False),
+    "fare": Objective(_fare_loss, Threat.sample, _label, mixes=False, labelled=False),
     "natural": Objective(_plain_loss, None, _label, mixes=True),
 }

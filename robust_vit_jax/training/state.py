@@ -11,7 +11,7 @@ from robust_vit_jax.models.classifier import Classifier, variables
 
 # This maps each field of an optimiser's state to the checkpoint item that stores it.
 _MOMENTS = {"trace": "momentum", "mu": "momentum", "nu": "second_moment"}
-_LIVE = "live_"
+_LIVE, INITIAL = "live_", "initial_"  # These come before the names of a model's collections.
 
 
 class TrainState(NamedTuple):
@@ -24,6 +24,7 @@ class TrainState(NamedTuple):
         skipped: how many steps were skipped because their loss or gradient was not finite.
         skips_in_a_row: how many of the latest steps were skipped in a row.
         average: the model's exponential moving average (EMA), if one is kept.
+        initial: the model before the first step, if it is kept.
     """
 
     step: jax.Array
@@ -32,6 +33,7 @@ class TrainState(NamedTuple):
     skipped: jax.Array
     skips_in_a_row: jax.Array
     average: Classifier | None = None
+    initial: Classifier | None = None
 
     @property
     def result(self) -> Classifier:
@@ -66,7 +68,8 @@ def advance(
         model, opt_state, average = jax.lax.cond(finite, updated, lambda: unchanged)
     opt_state = _with_fields(opt_state, step, {})
     in_a_row = jnp.where(finite, 0, state.skips_in_a_row + 1)
-    return TrainState(step, model, opt_state, state.skipped + ~finite, in_a_row, average)
+    skipped = state.skipped + ~finite
+    return TrainState(step, model, opt_state, skipped, in_a_row, average, state.initial)
 
 
 def to_items(state: TrainState) -> dict[str, Any]:
@@ -74,6 +77,8 @@ def to_items(state: TrainState) -> dict[str, Any]:
     items = variables(state.result)
     if state.average is not None:
         items |= {_LIVE + name: tree for name, tree in variables(state.model).items()}
+    if state.initial is not None:
+        items |= {INITIAL + name: tree for name, tree in variables(state.initial).items()}
     items |= {_MOMENTS[field]: tree for field, tree in _moments(state.opt_state).items()}
     return {name: tree for name, tree in items.items() if tree}
 
@@ -88,9 +93,14 @@ def from_items(
     moments = {field: items[_MOMENTS[field]] for field in _moments(opt_state)}
     opt_state = _with_fields(opt_state, jnp.int32(step), moments)
     # With a moving average, the checkpoint's model is that average.
-    live = {name: items[_LIVE + name] for name in variables(model) if _LIVE + name in items}
+    live, initial = (_stored_model(model, items, prefix) for prefix in (_LIVE, INITIAL))
     counts, average = (jnp.int32(skipped), jnp.int32(0)), model if live else None
-    return TrainState(jnp.int32(step), model.replace(**live), opt_state, *counts, average)
+    return TrainState(jnp.int32(step), live or model, opt_state, *counts, average, initial)
+
+
+def _stored_model(like: Classifier, items: Mapping[str, Any], prefix: str) -> Classifier | None:
+    found = {name: items[prefix + name] for name in variables(like) if prefix + name in items}
+    return like.replace(**found) if found else None
 
 
 def _is_optax_state(node: Any) -> bool:

@@ -47,10 +47,12 @@ class StepSettings(struct.PyTreeNode):
         shard_parameters: whether the kernels are split over the devices.
         chunks: the number of micro-batches in the attack.
         accumulation: the number of micro-batches in the training loss.
-        eps_steps: the number of steps over which ε and the step size grow to their full values.
+        eps_delay: the number of steps before ε and the step size start to grow from 0.
+        eps_steps: the number of steps over which they then grow to their full values.
         label_smoothing: the weight of the uniform distribution in the targets.
         awp: the settings of adversarial weight perturbation.
         ema_decay: the decay of the weights' moving average, or 0 for none.
+        keeps_initial: whether the state keeps the model as it was before the first step.
         own_attack: a user's function, which runs in place of `attack`.
         mixing_lambdas: each step's mixing weight λ, if it was sampled beforehand. It is traced.
     """
@@ -69,10 +71,12 @@ class StepSettings(struct.PyTreeNode):
     shard_parameters: bool = struct.field(pytree_node=False, default=False)
     chunks: int = struct.field(pytree_node=False, default=1)
     accumulation: int = struct.field(pytree_node=False, default=1)
+    eps_delay: int = struct.field(pytree_node=False, default=0)
     eps_steps: int = struct.field(pytree_node=False, default=0)
     label_smoothing: float = struct.field(pytree_node=False, default=0.0)
     awp: WeightPerturbation = struct.field(pytree_node=False, default=WeightPerturbation())
     ema_decay: float = struct.field(pytree_node=False, default=0.0)
+    keeps_initial: bool = struct.field(pytree_node=False, default=False)
     own_attack: OwnAttack | None = struct.field(pytree_node=False, default=None)
     mixing_lambdas: jax.Array | None = None
 
@@ -98,7 +102,7 @@ class StepSettings(struct.PyTreeNode):
         """Returns the settings with ε and the step size as far as they have grown by that step."""
         if not self.eps_steps:
             return self
-        fraction = ramp(step, self.eps_steps)
+        fraction = jnp.maximum(ramp(step - self.eps_delay, self.eps_steps), 0)
         threat = Threat(self.threat.norm, fraction * self.threat.eps)
         return self.replace(threat=threat, step_size=fraction * self.step_size)
 
@@ -145,17 +149,18 @@ def random_samples(
 
 def initial_state(model: Classifier, settings: StepSettings) -> TrainState:
     """Returns the state before the first step. The first step consumes the model's arrays."""
-    average = jax.tree.map(jnp.copy, model) if settings.ema_decay else None
+    wanted = settings.ema_decay, settings.keeps_initial
+    average, initial = (jax.tree.map(jnp.copy, model) if kept else None for kept in wanted)
     step, skipped, in_a_row = (jnp.int32(0) for _ in range(3))
     opt_state = settings.optimizer.init(model.params)
-    return TrainState(step, model, opt_state, skipped, in_a_row, average)
+    return TrainState(step, model, opt_state, skipped, in_a_row, average, initial)
 
 
 def attack(
     model: Classifier, x: jax.Array, y: jax.Array, settings: StepSettings, samples: RandomSamples
 ) -> jax.Array:
     """Returns the δ that the attack finds, weakened by ARD and PRM. The model is in eval mode."""
-    threat, model = settings.threat, with_rounded_kernels(model)
+    threat, model = settings.threat, settings.objective.outputs_of(with_rounded_kernels(model))
     target_of = functools.partial(settings.objective.attack_target, model)
     target = in_chunks(target_of, settings.chunks, x, y)
 
@@ -163,7 +168,7 @@ def attack(
         skip, patch_mask = masks
         if patch_mask is not None:
             delta = apply_patch_mask(patch_mask, delta)
-        measure = functools.partial(attack_gradient, model, skip)
+        measure = functools.partial(attack_gradient, settings.objective, model, skip)
         loss, gradient = in_chunks(measure, settings.chunks, x + delta, target)
         return delta, loss, gradient
 
@@ -213,7 +218,11 @@ def update(
     1].
     """
     model = state.model
-    y = jax.nn.one_hot(labels, model.num_classes)
+    if settings.objective.labelled:
+        y = jax.nn.one_hot(labels, model.num_classes)
+    else:
+        assert state.initial is not None
+        y = in_chunks(settings.objective.outputs_of(state.initial), settings.chunks, x)
     if samples.kept is not None:
         x, y = mix(x, y, samples.kept)
     if settings.own_attack is not None:
@@ -241,7 +250,7 @@ def update(
     after = advance(state, descend, finite, settings.ema_decay)
     return after, {
         "loss": loss,
-        "accuracy": accuracy,
+        **({"accuracy": accuracy} if settings.objective.labelled else {}),
         "grad_norm": grad_norm,
         "warmup_p": settings.warmup.rate(state.step),
         "skipped_steps": after.skipped,
