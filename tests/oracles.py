@@ -130,6 +130,31 @@ def save_in_shards(folder, pickled):
     return lambda x: module(x).logits
 
 
+def open_clip_model(quick_gelu=False, **vision):
+    """A small CLIP of open_clip, and the `model_cfg` that describes it."""
+    open_clip = pytest.importorskip("open_clip")
+    sizes = {"image_size": 8, "patch_size": 2, "width": 16, "layers": 3, "head_width": 8}
+    config = {
+        "embed_dim": 5,
+        "vision_cfg": {**sizes, "mlp_ratio": 2, **vision},
+        "text_cfg": {"context_length": 4, "vocab_size": 9, "width": 8, "heads": 2, "layers": 1},
+        **({"quick_gelu": True} if quick_gelu else {}),
+    }
+    torch.manual_seed(0)
+    kind = open_clip.CustomTextCLIP if "timm_model_name" in vision else open_clip.CLIP
+    module = shaken(kind(**config))
+    open_clip.set_model_preprocess_cfg(module, {"mean": [0, 0, 0], "std": [1, 1, 1]})
+    return module, config
+
+
+def save_open_clip(module, config, folder, safe=True):
+    """Writes the files that open_clip uploads to the Hub."""
+    from open_clip.push_to_hf_hub import save_for_hf
+
+    save_for_hf(module, None, config, folder, safe_serialization=safe)
+    return folder
+
+
 def imported(module, folder, kind="vit", **changes):
     """The timm model as ours. Neither normalises."""
     return create(kind, save(module, folder), **changes)
