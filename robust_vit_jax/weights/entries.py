@@ -13,6 +13,7 @@ from robust_vit_jax.models.family import Tensors, Untold
 from robust_vit_jax.models.preprocessing import Normalization
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.foreign import in_timm_layout, network_scopes, without_normalizer
+from robust_vit_jax.weights.open_clip import without_text
 
 # No logit depends on losses, metrics, an average's counters, or the heads of self-supervision.
 _FOR_TRAINING = re.compile(
@@ -59,8 +60,11 @@ def find_model(entries: dict[str, Tensors], file: str, wanted: str, marker: str 
             if not name.startswith(branch) or (name.startswith(scope) and len(scope) > len(branch))
         }
     tensors, normalization = without_normalizer(tensors)
+    count, tensors = len(tensors), tensors if marker else without_text(tensors, scope)
     own = _within(tensors, scope)
     own, layout = (own, "") if marker else in_timm_layout(own)
+    # A layer after a CLIP may read its features, their projection, or that at unit length.
+    is_clip = layout == "open_clip" or len(tensors) < count
 
     # What lies outside the part that the user named is no part of the model.
     part = scope[: f".{scope}".find(f".{wanted}.") + len(wanted) + 1] if wanted else ""
@@ -68,7 +72,7 @@ def find_model(entries: dict[str, Tensors], file: str, wanted: str, marker: str 
     undecided: Untold | None = None
     if len(candidates) > 1:
         undecided = Rivals("which of its networks is the model", _choices(file, candidates))
-    elif head := _added_head(beside, own, layout):
+    elif not is_clip and (head := _added_head(beside, own, layout)):
         log.info("Head: %s is taken to read the network's output.", min(beside).rpartition(".")[0])
         own |= head
     elif beside:

@@ -78,6 +78,21 @@ _TRANSFORMERS_CLIP: Rules = (
     (r"^post_layernorm", "norm"),
     (r"^classifier", "head"),
 )
+_OPEN_CLIP: Rules = (
+    (r"^class_embedding", "cls_token"),
+    (r"^positional_embedding", "pos_embed"),
+    (r"^conv1", "patch_embed.proj"),
+    (r"^ln_pre", "norm_pre"),
+    (r"^transformer\.resblocks", "blocks"),
+    (r"\.ln_(\d)", r".norm\1"),
+    (r"\.ls_(\d)", r".ls\1"),
+    (r"attn\.in_proj_", "attn.qkv."),
+    (r"attn\.out_proj", "attn.proj"),
+    (r"mlp\.c_fc", "mlp.fc1"),
+    (r"mlp\.c_proj", "mlp.fc2"),
+    (r"^ln_post", "norm"),
+    (r"^proj$", "visual_projection"),
+)
 # These are for ConvNeXt, as transformers and as its authors save it.
 _CONVNEXT: Rules = (
     (r"^(convnext\.)?(encoder\.)?", ""),
@@ -171,6 +186,7 @@ _LAYOUTS: tuple[tuple[str, str, Rules], ...] = (
     ("embeddings.patch_embeddings.projection.weight", "transformers", _TRANSFORMERS),
     ("embeddings.patch_embeddings.weight", "transformers", _CONVNEXT),
     ("pre_layrnorm.weight", "transformers_clip", _TRANSFORMERS_CLIP),
+    ("class_embedding", "open_clip", _OPEN_CLIP),
     ("stages.0.0.dwconv.weight", "convnext", _CONVNEXT),
     ("block1.layer.0.bn1.weight", "wide_resnet", _WIDE_RESNET),
     ("layer.0.block.0.batchnorm_0.weight", "dm_wide_resnet", _DEEPMIND),

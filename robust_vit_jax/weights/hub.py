@@ -13,8 +13,11 @@ from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.formats import INDEX, shard_names
 
 _WHOLE = ("model.safetensors", "pytorch_model.bin")
-WEIGHT_FILES = (*_WHOLE, *(name + INDEX for name in _WHOLE))
+_WITH_CONFIG = (*_WHOLE, *(name + INDEX for name in _WHOLE))
+OPEN_CLIP_FILES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+WEIGHT_FILES = (*_WITH_CONFIG, *OPEN_CLIP_FILES)
 CONFIG = "config.json"
+OPEN_CLIP_CONFIG = "open_clip_config.json"
 PREPROCESSOR = "preprocessor_config.json"
 PROCESSOR = "processor_config.json"
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
@@ -23,11 +26,14 @@ _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXI
 def download(name: str) -> Path:
     """Downloads a model, and returns the path of its weights file. Its JSON files are beside it."""
     config = fetch(name, CONFIG)
-    weights = config and next(filter(None, (fetch(name, file) for file in WEIGHT_FILES)), None)
+    weights = config and _fetch_first(name, _WITH_CONFIG)
     if not (config and weights):
+        if weights := _fetch_first(name, OPEN_CLIP_FILES):
+            fetch(name, OPEN_CLIP_CONFIG)
+            return weights
         raise UserError(
-            f"{name} lacks {CONFIG}, or both {' and '.join(_WHOLE)}. Download its weights "
-            "yourself, and give the file."
+            f"{name} lacks {CONFIG}, or both {' and '.join(_WHOLE)}, and has no weights of "
+            "open_clip. Download its weights yourself, and give the file."
         )
     for shard in shard_names(weights) if weights.name.endswith(INDEX) else ():
         fetch(name, shard)
@@ -46,6 +52,10 @@ def download(name: str) -> Path:
                 name,
             )
     return weights
+
+
+def _fetch_first(name: str, files: tuple[str, ...]) -> Path | None:
+    return next(filter(None, (fetch(name, file) for file in files)), None)
 
 
 def fetch(name: str, file: str) -> Path | None:

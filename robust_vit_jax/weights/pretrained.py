@@ -27,6 +27,7 @@ from robust_vit_jax.weights.fit import Changes, fit_weights
 from robust_vit_jax.weights.inputs import Inputs, trained_inputs
 from robust_vit_jax.weights.matching import matching_network
 from robust_vit_jax.weights.questions import (
+    HOW_CLIP_NORMALIZES,
     HOW_LARGE,
     HOW_TO_NORMALIZE,
     NORMALIZATION,
@@ -229,7 +230,8 @@ def _normalization(
         if weights.layout == "dinov2" and not (stated or has_head):
             log.info("Normalisation: ImageNet's, as in the code of DINOv2's authors.")
             return IMAGENET
-        asked[NORMALIZATION] = stated or HOW_TO_NORMALIZE
+        usual = HOW_CLIP_NORMALIZES if weights.layout == "open_clip" else HOW_TO_NORMALIZE
+        asked[NORMALIZATION] = stated or usual
     return HALVES
 
 

@@ -2,7 +2,7 @@
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.family import Untold
-from robust_vit_jax.models.preprocessing import IMAGENET
+from robust_vit_jax.models.preprocessing import CLIP, IMAGENET
 
 NORMALIZATION = "mean and std"
 HOW_LARGE = Untold("how large its images are", "their side in pixels")
@@ -11,6 +11,11 @@ HOW_TO_NORMALIZE = Untold(
     "those that it was trained with: 0 and 1 for raw pixels, or {} and {} for ImageNet's".format(
         *(",".join(map(str, values)) for values in IMAGENET)
     ),
+)
+HOW_CLIP_NORMALIZES = HOW_TO_NORMALIZE._replace(
+    answers="those that it was trained with, which for most CLIPs are {} and {}".format(
+        *(",".join(map(str, values)) for values in CLIP)
+    )
 )
 # A question is filed under the argument of `create_model`, which is mostly a key of `model` too.
 _KEYS = {NORMALIZATION: "data.mean and data.std", "image_size": "data.image_size"}

@@ -19,6 +19,7 @@ from robust_vit_jax.weights.entries import find_model
 from robust_vit_jax.weights.foreign import google_heads
 from robust_vit_jax.weights.formats import read_tensors
 from robust_vit_jax.weights.names import to_timm
+from robust_vit_jax.weights.open_clip import as_timms
 
 EXPORT_SECTION = "robust_vit_jax"  # This package's part of an export's config.json has this key.
 EXPORT_VERSION = 3
@@ -77,7 +78,8 @@ def pick_model(checkpoint: Checkpoint, marker: str = "") -> Pretrained:
     for name, tensor in model.tensors.items():
         if not (model.undecided or np.isfinite(tensor).all()):
             raise UserError(f"{name} in {source} holds NaN or infinity. Choose other weights.")
-    return Pretrained(source, model.tensors, config, preprocessor, seen, *model[1:])
+    weights = Pretrained(source, model.tensors, config, preprocessor, seen, *model[1:])
+    return weights if marker else as_timms(weights)
 
 
 def read_config(source: str) -> dict[str, Any]:
@@ -93,7 +95,12 @@ def read_config(source: str) -> dict[str, Any]:
 def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the model's and the image processor's settings, unless they may be another file's."""
     folder = file.parent
-    names = [n for n in (hub.CONFIG, hub.PREPROCESSOR, hub.PROCESSOR) if (folder / n).is_file()]
+    # Many folders hold one model twice, for open_clip and for another library.
+    is_open_clip = file.name in hub.OPEN_CLIP_FILES or (
+        (folder / hub.OPEN_CLIP_CONFIG).is_file() and not (folder / hub.CONFIG).is_file()
+    )
+    config = hub.OPEN_CLIP_CONFIG if is_open_clip else hub.CONFIG
+    names = [n for n in (config, hub.PREPROCESSOR, hub.PROCESSOR) if (folder / n).is_file()]
     if names and file.name not in hub.WEIGHT_FILES:
         if _weights_files(folder) != [file]:
             log.info("Ignored %s, which may describe other weights there.", " and ".join(names))
@@ -101,7 +108,7 @@ def _json_beside(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         log.info("Settings: from %s, beside the folder's only weights.", " and ".join(names))
     nested = read_json(folder / hub.PROCESSOR).get("image_processor")  # transformers prefers this.
     preprocessor = nested if isinstance(nested, dict) else read_json(folder / hub.PREPROCESSOR)
-    return read_json(folder / hub.CONFIG), preprocessor
+    return read_json(folder / config), preprocessor
 
 
 def recorded_training_images(weights: Path) -> np.ndarray | None:

@@ -48,7 +48,8 @@ def position_filter(pretrained: Pretrained) -> str:
     if pretrained.layout == "transformers_clip":
         return "bicubic"
     later = {"blocks.0.ls1.gamma", "norm_pre.weight"} & pretrained.tensors.keys()
-    return "bicubic with antialiasing" if later or pretrained.resizes_positions else "bilinear"
+    smooth = later or pretrained.resizes_positions or pretrained.layout == "open_clip"
+    return "bicubic with antialiasing" if smooth else "bilinear"
 
 
 def fit_positions(positions: np.ndarray, grid: int, kept: int, method: str) -> np.ndarray:

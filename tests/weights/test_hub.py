@@ -66,6 +66,18 @@ def test_shards_and_a_nested_processor_are_downloaded(hub, monkeypatch, pickled)
         oracles.assert_same_function(rv.create_model("auto", pretrained="some/model"), theirs)
 
 
+@pytest.mark.parametrize("safe", [False, True])
+def test_a_model_with_only_open_clips_files_is_downloaded(hub, monkeypatch, safe):
+    theirs, config = oracles.open_clip_model(quick_gelu=True)
+    oracles.save_open_clip(theirs, config, hub, safe)
+    if safe:  # Some have the settings of transformers without its weights.
+        (hub / "config.json").write_text('{"model_type": "clip", "hidden_act": "gelu"}')
+    for offline in (False, True):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", offline)
+        ours = rv.create_model("auto", pretrained="hf-hub:some/model", num_classes=5)
+        assert (ours.network.heads, ours.network.activation) == (2, "quick_gelu")
+
+
 def test_an_export_without_its_training_images_loads_in_silence(hub, monkeypatch, capsys):
     rv.export(model := tiny_model(num_classes=11), hub)  # Other tests give the usual one a past.
     for offline in (False, True):
