@@ -23,7 +23,7 @@ from published_networks import NETWORKS
 from subjects import load_subject
 
 import robust_vit_jax as rv
-from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.cli.process import tune_for_cpu
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.runs.workdir import open_workdir
 from robust_vit_jax.threat import NORMS
@@ -76,7 +76,7 @@ def main() -> None:
     flags = parser.parse_args()
     if flags.network not in NETWORKS and not flags.from_torch:
         with open_workdir(flags.network) as folder:  # The command splits the CPU too.
-            split_cpu(flags.batch_size, configured_network(folder.saved_config()))
+            tune_for_cpu(flags.batch_size, configured_network(folder.saved_config()))
     jax.config.update("jax_enable_compilation_cache", False)
     torch.backends.cudnn.allow_tf32 = False
     logging.getLogger("auto-attack").setLevel(logging.ERROR)

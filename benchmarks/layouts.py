@@ -30,7 +30,7 @@ def passes(method: str, model: rv.Classifier, x: jax.Array, labels: jax.Array) -
     )
     return {
         "logits": attacked(x),
-        "input gradient": attack_gradient(attacked, skip, x_adv, target)[1],
+        "input gradient": attack_gradient(OBJECTIVES["at"], attacked, skip, x_adv, target)[1],
         "weight gradient": measured.gradient,
     }
 

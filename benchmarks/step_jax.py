@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import robust_vit_jax as rv
-from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.cli.process import tune_for_cpu
 from robust_vit_jax.config.derived import configured_network, model_sizes
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.experiment.build_step import (
@@ -66,7 +66,7 @@ def set_up(name: str, image_size: int, patch_size: int, batch_size: int, steps: 
     if name.startswith("resnet"):
         keys |= {"model.stem": "cifar", "warmup.epochs": 0}
     configs = {method: resolve({"method": method}, keys) for method in ("at", "trades")}
-    split_cpu(batch_size, configured_network(configs["at"]))
+    tune_for_cpu(batch_size, configured_network(configs["at"]))
     mesh = devices.make_mesh(None if jax.default_backend() == "cpu" else 1)
     all_settings = {
         method: build_step_settings(config, 1000, mesh) for method, config in configs.items()

@@ -123,7 +123,10 @@ def test_a_run_keeps_what_was_derived_and_not_what_was_given(tmp_path):
 
 
 def test_a_run_from_before_the_photos_recipe_was_tuned_resumes_with_its_own(tmp_path):
-    then = {"data.random_crop": "padded", "data.min_crop_area": 0.08, "optimizer.lr": 1e-4}
+    then = {"data.random_crop": "padded", "data.min_crop_area": 0.08, "data.image_size": 56}
+    then |= {"min_epoch_steps": 50, "data.color_jitter": 0, "data.randaugment_ops": 0}
+    then |= {"data.balanced": False, "model.probe": False, "eval.before": False}
+    then |= {"warmup.eps_delay": 0, "optimizer.relative_lr": 0}
     stored = resolve(rv.load_config("configs/photos.py"), then).to_dict()
     del stored["derived"]
     (tmp_path / "config.json").write_text(json.dumps(stored))

@@ -18,7 +18,7 @@ from robust_vit_jax.runtime import compile_clock, console
 
 SPLIT = """
 import os, jax
-from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.cli.process import tune_for_cpu
 from robust_vit_jax.models.catalog import NETWORKS
 
 os.cpu_count = lambda: 2
@@ -29,7 +29,7 @@ for batch_size, model, flags in [
     (64, "deit_small", ""),
 ]:
     os.environ["XLA_FLAGS"] = flags
-    split_cpu(batch_size, NETWORKS[model])
+    tune_for_cpu(batch_size, NETWORKS[model])
     print(jax.config.values["jax_num_cpu_devices"] == 2, "timeout" in os.environ["XLA_FLAGS"])
 print(jax.device_count())
 """

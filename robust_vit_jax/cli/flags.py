@@ -37,9 +37,10 @@ def _parser() -> FlagParser:
     parser = FlagParser(
         "robust-vit",
         "%(prog)s --config=FILE [--mode=MODE] [--config.KEY=VALUE ...]\n"
-        "       %(prog)s audit MODEL IMAGES",
+        "       %(prog)s audit MODEL IMAGES\n"
+        "       %(prog)s harden IMAGES [--from MODEL]",
         "Adversarial training and robustness evaluation for Vision Transformers.\n"
-        "To test a model of your own, see %(prog)s audit --help.",
+        "To test or harden a model of your own, see %(prog)s audit --help and harden --help.",
         "\n".join(["modes:", *(f"  {mode:<8} {meaning}" for mode, meaning in _MODES.items())]),
     )
     flag = parser.add_argument

@@ -8,7 +8,7 @@ import textwrap
 from ml_collections import ConfigDict
 
 from robust_vit_jax.cli.cluster import start_jax
-from robust_vit_jax.cli.process import split_cpu
+from robust_vit_jax.cli.process import tune_for_cpu
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.config.keys import PERMISSIONS, parse_value
 from robust_vit_jax.config.own_code import EVALUATION_KEYS, TRAINING_KEYS, references_in
@@ -37,7 +37,7 @@ def run_mode(flags: argparse.Namespace) -> str:
         return plan_run(base, flags.overrides, workdir, GPUS[flags.target], flags.devices or 1)
     config = resolve(base, flags.overrides, training=flags.mode in ("train", "check"))
     if flags.cluster == "none" and flags.mode not in ("export", "predict"):
-        split_cpu(config.batch_size // config.accumulation, configured_network(config))
+        tune_for_cpu(config.batch_size // config.accumulation, configured_network(config))
     start_jax(flags.cluster, flags.processes, flags.process)
     if flags.mode == "export":
         from robust_vit_jax.experiment.export import export_run
@@ -61,7 +61,12 @@ def run_mode(flags: argparse.Namespace) -> str:
     else:
         from robust_vit_jax.experiment.train import train_run
 
-        report = train_run(config, workdir)
+        if (trained := train_run(config, workdir)) is None:
+            return (
+                "Without labels there is nothing to evaluate. To go on from this backbone, give "
+                f"another run --config.model.pretrained={shlex.quote(workdir)}"
+            )
+        report = trained
     return (
         f"\nAccuracy (%) on {report['examples']:,} test images\n\n{accuracy_table(report)}\n\n"
         f"{textwrap.fill(report['verdict'], 100)}\n\n"

@@ -1,6 +1,8 @@
-"""Divides the CPU into devices, which the programs may do but the library must not."""
+"""Tunes the process for a CPU, which the programs may do but the library must not."""
 
+import ctypes
 import os
+import sys
 
 import jax
 
@@ -15,9 +17,25 @@ _LONG_TIMEOUTS = (
     "--xla_cpu_collective_call_terminate_timeout_seconds=604800"
 )
 _MAX_NARROW_WIDTH = 512
+# These are glibc's M_TRIM_THRESHOLD, M_MMAP_MAX and M_ARENA_MAX.
+_KEEP_FREED_MEMORY = {-1: 2**31 - 1, -4: 0, -8: 1}
 
 
-def split_cpu(batch_size: int, network: Network | None) -> None:
+def tune_for_cpu(batch_size: int, network: Network | None) -> None:
+    """Makes training and attacks faster, if there is no accelerator. Call it before JAX starts."""
+    if not has_accelerator_plugin():
+        _keep_freed_memory()
+        _split_cpu(batch_size, network)
+
+
+def _keep_freed_memory() -> None:
+    """XLA allocates its working memory at each call, which glibc would map and zero anew."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for option, value in _KEEP_FREED_MEMORY.items():
+            mallopt(option, value)
+
+
+def _split_cpu(batch_size: int, network: Network | None) -> None:
     """Presents the CPU as two devices, if that is faster. It has no effect once JAX has started.
 
     Running two halves of the batch side by side is faster than sharing every small operation among
@@ -25,9 +43,8 @@ def split_cpu(batch_size: int, network: Network | None) -> None:
     """
     flags = os.environ.get("XLA_FLAGS", "")
     selected = jax.config.values["jax_num_cpu_devices"] > 0 or "host_platform_device_count" in flags
-    accelerator = has_accelerator_plugin()
     narrow = isinstance(network, Transformer) and network.width <= _MAX_NARROW_WIDTH
-    if selected or accelerator or not narrow or batch_size % 2 or (os.cpu_count() or 1) < 2:
+    if selected or not narrow or batch_size % 2 or (os.cpu_count() or 1) < 2:
         return
     try:
         jax.config.update("jax_num_cpu_devices", 2)

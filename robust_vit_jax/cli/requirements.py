@@ -1,4 +1,4 @@
-"""`--require`: the figures that an audit must reach, for a CI job to pass."""
+"""`--require`: the figures that a model must reach, for a CI job to pass."""
 
 import math
 import re
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
+from robust_vit_jax.cli.exit_status import Unmet
 from robust_vit_jax.config.derived import image_values
 from robust_vit_jax.config.own_code import attack_columns
 from robust_vit_jax.config.parsers import number
@@ -45,6 +46,14 @@ class Requirement(NamedTuple):
             shown = f"is {255 * value:.4g}/255" if "/255" in self.written else f"is {value:.4g}"
         met = value >= self.least * (1 - 1e-12)
         return "" if met else f"{self.written} is not met: {_FIGURES[self.figure]} {shown}."
+
+
+def judged(results: str, report: Report, requirements: Sequence[Requirement]) -> str:
+    """Returns the text of the results and the requirements that are met, or raises `Unmet`."""
+    if shortfalls := [text for each in requirements if (text := each.shortfall(report))]:
+        raise Unmet(results, "\n".join(shortfalls))
+    met = ", ".join(each.written for each in requirements)
+    return f"{results}\nMet: {met}" if met else results
 
 
 def parse_requirements(values: Sequence[str], config: ConfigDict) -> list[Requirement]:

@@ -14,11 +14,9 @@ from robust_vit_jax.comparison.pairing import (
 )
 from robust_vit_jax.comparison.rows import Row
 from robust_vit_jax.evaluation.image_rows import IMAGES
-from robust_vit_jax.evaluation.intervals import difference_interval
+from robust_vit_jax.evaluation.intervals import difference_interval, median_ratio
 
 MEDIAN = "median_radius"
-_RESAMPLES = 1000
-_FEWEST_CORRECT = 15  # Resampling fewer images says too little about their median.
 
 
 class Difference(NamedTuple):
@@ -46,29 +44,8 @@ def differences(first: Row, row: Row, columns: Sequence[str]) -> dict[str, Diffe
             gain = 100 * float(ours.mean() - theirs.mean())
             found[column] = Difference(gain, *difference_interval(ours, theirs))
     if MEDIAN in columns and len(runs) == 2 and (ratio := median_ratio(radii[1], radii[0])):
-        found[MEDIAN] = ratio
+        found[MEDIAN] = Difference(*ratio)
     return found
-
-
-def median_ratio(ours: np.ndarray, theirs: np.ndarray) -> Difference | None:
-    """Returns the ratio of two models' median radii, with a bootstrap interval over the images.
-
-    It is None if few images are classified correctly, or if a median may well be infinite.
-    """
-    if min(np.count_nonzero(ours), np.count_nonzero(theirs)) < _FEWEST_CORRECT:
-        return None
-
-    def ratio(rows: np.ndarray) -> float:
-        top, bottom = (np.median(radii[radii > 0]) for radii in (ours[rows], theirs[rows]))
-        return float(top) / float(bottom)
-
-    random, count = np.random.default_rng(0), len(ours)
-    ratios = np.array([ratio(random.integers(count, size=count)) for _ in range(_RESAMPLES)])
-    # A resample without a ratio counts against each bound.
-    low = np.quantile(np.where(np.isnan(ratios), 0, ratios), 0.025, method="lower")
-    high = np.quantile(np.where(np.isnan(ratios), np.inf, ratios), 0.975, method="higher")
-    found = Difference(ratio(np.arange(count)), float(low), float(high))
-    return found if all(0 < number < np.inf for number in found) else None
 
 
 def pairing_notes(rows: Sequence[Row]) -> Iterator[str]:

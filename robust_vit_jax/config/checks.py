@@ -48,6 +48,9 @@ def check_training(config: ConfigDict) -> None:
     _check_step_size(config, "attack.step_size")
     _check_optimizer(config)
     _check_weight_perturbation(config)
+    _check_hardening(config)
+    if not derived.uses_labels(config):
+        _check_without_labels(config)
     extra = derived.extra_rows(config)
     if config.data.extra_images and not 0 < extra < config.batch_size:
         raise UserError(
@@ -107,7 +110,7 @@ def _check_countable(config: ConfigDict, network: Network, steps_per_epoch: int)
     grid = config.data.image_size // patch if config.warmup.prm else 1
     counts = {
         "warmup.epochs": config.warmup.epochs * max(grid**2, 1) * (config.method != "natural"),
-        "warmup.eps_epochs": config.warmup.eps_epochs,
+        "warmup.eps_epochs": config.warmup.eps_epochs + config.warmup.eps_delay,
         "awp.after_epochs": config.awp.after_epochs,
         "optimizer.warmup_epochs": config.optimizer.warmup_epochs,
         "optimizer.lr_drops": max(config.optimizer.lr_drops, default=0),
@@ -223,6 +226,50 @@ def _check_attack(config: ConfigDict) -> None:
     if attack.per_pixel_only and not NORMS[norm].per_pixel:
         raise UserError(
             f"{attack.title} is defined for linf alone. Under {norm}, set attack.name=pgd."
+        )
+
+
+def _check_hardening(config: ConfigDict) -> None:
+    if config.warmup.eps_delay and not config.warmup.eps_epochs:
+        raise UserError(
+            "warmup.eps_delay delays the growth of ε, and warmup.eps_epochs is 0. Set that too, "
+            "since a sudden attack can wreck the model."
+        )
+    if config.warmup.eps_delay >= config.epochs:
+        raise UserError(
+            f"warmup.eps_delay={config.warmup.eps_delay:g} leaves none of the {config.epochs} "
+            "epochs with an attack. Lower it."
+        )
+    if config.model.probe and not config.model.pretrained:
+        raise UserError(
+            "model.probe needs the features of model.pretrained. Set that, or no probe."
+        )
+    if derived.has_budget(config) and not config.data.holdout:
+        raise UserError(
+            "max_drop is measured on held-out training images. Set data.holdout, such as to 0.2."
+        )
+    if derived.has_budget(config) and config.eval.checkpoint == "best":
+        raise UserError("max_drop chooses the model itself. Leave out eval.checkpoint=best.")
+
+
+def _check_without_labels(config: ConfigDict) -> None:
+    if not config.model.pretrained:
+        raise UserError(
+            f"method={config.method} keeps a model's features as they are under attack, and a new "
+            "model has none worth keeping. Set model.pretrained."
+        )
+    keys = ("data.holdout", "data.balanced", "label_smoothing", "model.probe", "eval.before")
+    if derived.has_budget(config):
+        raise UserError(f"method={config.method} uses no labels, which max_drop needs. Unset it.")
+    for key in keys:
+        if config[key]:
+            raise UserError(
+                f"method={config.method} uses no labels, which {key} needs. Set it to 0."
+            )
+    if config.objective or is_own_attack(config.attack.name) or config.data.extra_images:
+        raise UserError(
+            f"method={config.method} uses no labels, so it takes no objective or attack of your "
+            "own, and no data.extra_images. Leave those out."
         )
 
 

@@ -14,6 +14,9 @@ from robust_vit_jax.models.network import Network, Transformer
 from robust_vit_jax.models.preprocessing import Colours
 from robust_vit_jax.threat import Threat, format_threat, parse_threats
 from robust_vit_jax.training.attacks import training_attack
+from robust_vit_jax.training.objectives import OBJECTIVES
+
+NO_BUDGET = 100.0  # No model can lose more points than this.
 
 
 def model_sizes(config: ConfigDict) -> dict[str, Any]:
@@ -57,6 +60,19 @@ def loss_depends_on_micro_batches(config: ConfigDict, network: Network | None = 
     network = network or configured_network(config)
     own_code = bool(config.objective) or is_own_attack(config.attack.name)
     return network is None or network.batch_dependent or own_code
+
+
+def uses_labels(config: ConfigDict) -> bool:
+    return OBJECTIVES[config.method].labelled
+
+
+def has_budget(config: ConfigDict) -> bool:
+    return bool(config.max_drop < NO_BUDGET)
+
+
+def keeps_initial_model(config: ConfigDict) -> bool:
+    """Returns whether the run needs the model that it started from, and so stores it."""
+    return bool(config.eval.before or has_budget(config) or not uses_labels(config))
 
 
 def evaluation_batch_size(config: ConfigDict) -> int:

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config import rules
 from robust_vit_jax.config.code_files import as_reference
-from robust_vit_jax.config.derived import loss_depends_on_micro_batches
+from robust_vit_jax.config.derived import NO_BUDGET, loss_depends_on_micro_batches
 from robust_vit_jax.config.own_code import attack_entries, is_own_attack
 from robust_vit_jax.config.parsers import (
     Parser,
@@ -155,6 +155,8 @@ KEYS = {
         "Number of epochs, each of ⌊training images / batch_size⌋ steps, or min_epoch_steps."),
     "min_epoch_steps": Key(0, integer(0, 2**24), FIXED, "Fewest steps in an epoch. A training set "
         "that is too small for them is passed over several times in each epoch."),
+    "minutes": Key(0.0, number(), FREE, "Time that a new run should train for on this hardware. It "
+        "lowers data.image_size and min_epoch_steps, where a config file derives them. 0 is off."),
     "batch_size": Key(64, integer(1, 2**20), FIXED, "Images in a training step, over all devices."),
     "log_every": Key(50, integer(1), FREE, "Number of steps between two lines of metrics.jsonl."),
     "checkpoint_minutes": Key(30.0, number(), FREE,
@@ -162,6 +164,8 @@ KEYS = {
     "method": Key("at", one_of("method", OBJECTIVES), FIXED,
         f"Training method: {', '.join(OBJECTIVES)}. at is standard adversarial training."),
     "beta": Key(6.0, number(), FIXED, "Weight β of the KL divergence in TRADES and MART."),
+    "max_drop": Key(NO_BUDGET, number(0, NO_BUDGET), FIXED, "Points of natural accuracy on held-out"
+        " images that training may lose, against the model that it starts from. 100 is no limit."),
     "objective": Key("", _objective, FIXED,
         "A training loss of your own, as FILE.py:NAME. rv.train(objective=) also sets it."),
     "derived": Key((), several(_name), FREE,
@@ -195,6 +199,10 @@ KEYS = {
         "our networks takes: timm:NAME or torchvision:NAME."),
     "model.new_head": Key(False, boolean, FIXED,
         "Replaces the pretrained weights' head even for the classes that it has."),
+    "model.own_classes": Key(False, boolean, FIXED, "Keeps the order of the pretrained weights' "
+        "classes in place of the dataset's, so that the trained model can replace them."),
+    "model.probe": Key(False, boolean, FIXED,
+        "Starts the head from a linear probe: a logistic regression on the frozen features."),
     "model.enlarged_size": Key(0, integer(0, _SIDE), FIXED, "Side to which the model enlarges its "
         "input, so that ε stays on data.image_size's pixels. 0 uses the weights' own, or none."),
     "model.width": Key(0, integer(0, 2**16), FIXED,
@@ -256,6 +264,8 @@ KEYS = {
     "data.holdout": Key(0.1, number(0, 0.9), FIXED,
         "Fraction of the training images held out to choose the best checkpoint. A validation "
         "split beside a test split takes their place. 0 holds none, and trains on that split too."),
+    "data.balanced": Key(False, boolean, FIXED,
+        "Samples every class equally often, so that rare classes count as much as common ones."),
     "data.split_seed": Key(0, integer(), FIXED,
         "Seed of the data splits and subsets, so that they stay the same when seed changes."),
     "data.split_by": Key(Derived(rules.split_by), one_of("split", _SPLITS), FIXED,
@@ -316,6 +326,8 @@ KEYS = {
         "Samples ARD and PRM as the paper says (paper), or as its authors' code does (released)."),
     "warmup.eps_epochs": Key(0.0, number(), FIXED,
         "Epochs over which ε and the step size rise from 0. 0 starts at their full values."),
+    "warmup.eps_delay": Key(0.0, number(), FIXED,
+        "Epochs for which ε stays at 0, before warmup.eps_epochs begin."),
 
     "awp.gamma": Key(0.0, number(0, 1), FIXED,
         "Relative size γ of the adversarial weight perturbation (AWP). 0 turns AWP off."),
@@ -325,6 +337,8 @@ KEYS = {
         "Optimiser: sgd, with momentum, or adamw."),
     "optimizer.lr": Key(Derived(rules.learning_rate), number(), FIXED,
         "Peak learning rate. For AdamW, the default is 0.001, or 0.0001 from pretrained weights."),
+    "optimizer.relative_lr": Key(0.0, number(0, 1), FIXED, "Unless optimizer.lr is set, makes it "
+        "this multiple of the initial kernels' median root mean square. 0 turns that off."),
     "optimizer.schedule": Key("drops", one_of("schedule", ("drops", "cosine", "cyclic")), FIXED,
         "Learning-rate schedule: drops (step decay), cosine, or cyclic (one triangular cycle)."),
     "optimizer.warmup_epochs": Key(0.0, number(), FIXED,
@@ -367,6 +381,8 @@ KEYS = {
         "Step size of PGD and CW. 0 uses attack.step_size if that is ε/8 to ε/2, or else ε/4."),
     "eval.batch_size": Key(0, integer(), FREE, "Images to attack at a time, over all devices. A "
         "CPU, or a device short of memory, takes fewer. 0 uses batch_size / accumulation."),
+    "eval.before": Key(False, boolean, TO_EVALUATE,
+        "Keeps the model that training starts from, and reports it beside the trained one."),
     "eval.checkpoint": Key("auto", one_of("checkpoint", CHECKPOINT_CHOICES), FREE,
         "Checkpoint to evaluate and export: best, last, or auto for best if images are held out."),
 }

@@ -156,6 +156,11 @@ def load_config(path: str | os.PathLike[str]) -> ConfigDict:
     return config if isinstance(config, ConfigDict) else ConfigDict(config)
 
 
+def shipped_config(name: str) -> ConfigDict:
+    """Loads a config of the package, even if the current folder has a file of that name."""
+    return load_config(_SHIPPED / name)
+
+
 def default_workdir(path: str) -> Path:
     """Returns the work directory for a config file and its variants, such as `runs/quickstart`."""
     name, variant = _split_variant(path)

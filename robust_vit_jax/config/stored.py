@@ -11,6 +11,8 @@ from robust_vit_jax.config.resolve import flatten
 _BEFORE_THE_KEY_EXISTED = {
     "min_epoch_steps": 0,
     "checkpoint_minutes": 30.0,
+    "minutes": 0.0,
+    "max_drop": 100.0,
     "objective": "",
     # These were constants. The command that started such a run still resumes it with those.
     "derived": (
@@ -20,7 +22,9 @@ _BEFORE_THE_KEY_EXISTED = {
         *("model.patch_size", "model.new_head", "data.image_size", "data.crop_padding"),
         *("data.background", "data.bit_depth", "data.split_by", "data.skip_files"),
         *("eval.allow_training_images", "model.name", "warmup.ard"),
-        *("data.random_crop", "data.min_crop_area"),
+        *("data.random_crop", "data.min_crop_area", "data.color_jitter", "data.randaugment_ops"),
+        *("min_epoch_steps", "data.balanced", "model.probe", "warmup.eps_delay", "eval.before"),
+        "optimizer.relative_lr",
     ),
     "label_smoothing": 0.0,
     "ema_decay": 0.0,
@@ -31,6 +35,8 @@ _BEFORE_THE_KEY_EXISTED = {
     "model.module": "",
     "model.architecture": "",
     "model.new_head": False,
+    "model.own_classes": False,
+    "model.probe": False,
     "model.enlarged_size": 0,
     "model.stages": (),
     "model.window_size": 0,
@@ -45,6 +51,7 @@ _BEFORE_THE_KEY_EXISTED = {
     "data.literal_labels": False,
     "data.classes": "",
     "data.skip_files": True,
+    "data.balanced": False,
     "data.split_by": "position",
     "data.resize": "auto",
     "data.resized_size": 0,
@@ -62,9 +69,11 @@ _BEFORE_THE_KEY_EXISTED = {
     "data.workers": "auto",
     "attack.name": "pgd",
     "warmup.eps_epochs": 0.0,
+    "warmup.eps_delay": 0.0,
     "awp.gamma": 0.0,
     "awp.after_epochs": 0.0,
     "optimizer.name": "sgd",
+    "optimizer.relative_lr": 0.0,
     "optimizer.schedule": "drops",
     "optimizer.warmup_epochs": 0.0,
     "optimizer.final_lr": 0.0,
@@ -79,6 +88,7 @@ _BEFORE_THE_KEY_EXISTED = {
     "eval.curve_attacks": "autoattack_fast",
     "eval.precision": "float32",
     "eval.save_adversarial": False,
+    "eval.before": False,
 }
 
 

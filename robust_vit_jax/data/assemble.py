@@ -88,6 +88,9 @@ class _Column:
 
 def assemble(table: Table, reading: Reading) -> Dataset:
     """Returns the table's dataset. If it has no test split, all of its images are in `train`."""
+    if not (reading.labelled or table.version):
+        unlabelled = [part._replace(labels=[0] * len(part.splits)) for part in table.parts]
+        table = dataclasses.replace(table, parts=unlabelled, classes=("unlabelled",))
     parts = table.parts
     rows = _Rows(parts, [0, *itertools.accumulate(len(part.splits) for part in parts)])
     splits = _Column(part.splits for part in parts)
@@ -105,7 +108,7 @@ def assemble(table: Table, reading: Reading) -> Dataset:
     unused, set_aside = _left_out(table, rows, splits, labels, role_of, labelled, used)
     classes, numbers, merged = _classes(table, reading, rows, labels, used)
     known = numbers if all(part.labels is not None for part in parts) else None
-    if reading.training and known is not None:
+    if reading.training and reading.labelled and known is not None:
         _check_classes(table, rows, classes, known, side, literal)
 
     # Workers get the parts without their columns, which may be millions of rows long.
@@ -118,7 +121,7 @@ def assemble(table: Table, reading: Reading) -> Dataset:
         f"{n!r} is the {kind} split" for n, kind in role_of.items() if n.lower() not in ("", kind)
     ]
     if known is not None and reading.training:
-        lone = np.flatnonzero(np.bincount(known[used]) == 1)
+        lone = np.flatnonzero(np.bincount(known[side[TRAIN]]) == 1)
         notes += _for_example([f"the class {classes[k]!r} has only one image" for k in lone])
 
     shaping = side[TRAIN], side[VALIDATION]

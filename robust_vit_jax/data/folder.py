@@ -23,7 +23,7 @@ def read_folders(listing: Listing, reading: Reading, known: tuple[str, ...] = ()
     """Returns a row for each image, whose label is its folder's name, among any `known` classes."""
     root = listing.root
     has_splits = reading.layout != "classes" and holds_splits(root)
-    if reading.layout == "auto" and not has_splits:
+    if reading.layout == "auto" and reading.labelled and not has_splits:
         _check_are_classes(listing)
     names = _by_split(listing.images) if has_splits else {"": listing.images}
     # An archive of each split unpacks as train/train/cat. One class may have subfolders too.
@@ -40,7 +40,7 @@ def read_folders(listing: Listing, reading: Reading, known: tuple[str, ...] = ()
     labelled = [split for split in labels if any(labels[split])]
     training = [split for split, kind in roles(labelled).items() if kind == TRAIN]
     classes: set[str] = set()
-    for split in () if known else training:
+    for split in training if reading.labelled and not known else ():
         classes |= (filled := set(labels[split]) - {""})
         _check_none_empty(listing, reading, root / split / inner[split], filled)
     unused = [str(root / name) for name in listing.others if name.count("/") > has_splits]

@@ -24,15 +24,17 @@ class Arrays(NamedTuple):
     class_names: Sequence[str] | None = None
 
 
-def load_arrays(arrays: Arrays, colours: Colours = Colours()) -> Dataset:
-    """Checks the arrays and returns their dataset."""
+def load_arrays(arrays: Arrays, colours: Colours = Colours(), labelled: bool = True) -> Dataset:
+    """Checks the arrays and returns their dataset. Only if it is `labelled` does it need labels."""
     images, labels, test_images, test_labels, class_names = arrays
+    if not labelled and labels is None and images is not None:
+        labels = np.zeros(len(images), int)
     images, labels = _checked(images, labels, "", colours)
     names = _class_names(labels, class_names)
     channels = max(image.shape[-1] for image in images)
     numbers = _label_numbers(labels, names, "labels")
     empty = np.flatnonzero(np.bincount(numbers, minlength=len(names)) == 0)
-    if len(names) < 2:
+    if labelled and len(names) < 2:
         raise UserError("The labels have only one class. Give images of two or more classes.")
     if len(empty) and class_names is None:
         raise UserError(

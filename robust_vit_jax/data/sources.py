@@ -37,7 +37,7 @@ def load_dataset(
             "data.name=arrays stands for images given in Python. Pass them to rv.train again, or "
             "evaluate the model with rv.load and rv.evaluate."
         )
-    return load_arrays(arrays, reading.colours)
+    return load_arrays(arrays, reading.colours, reading.labelled)
 
 
 @contextlib.contextmanager

@@ -87,6 +87,14 @@ def hold_out_by_content(split: Split, count: int, seed: int) -> tuple[Split, Spl
     return split.only(split.indices[~held]), split.only(split.indices[held])
 
 
+def with_every_class(train: Split, held: Split) -> tuple[Split, Split]:
+    """Gives back to training each class of which all images were held out."""
+    if train.labels is None:
+        return train, held
+    lost = ~np.isin(train.labels[held.indices], train.labels[train.indices])
+    return train.only(np.union1d(train.indices, held.indices[lost])), held.only(held.indices[~lost])
+
+
 def _by_index(split: Split, found: Survey, column: np.ndarray) -> np.ndarray:
     """Returns a column of the split's survey, at the indices of the examples in their source."""
     values = np.full(split.indices.max(initial=0) + 1, _UNREADABLE, column.dtype)

@@ -22,6 +22,7 @@ class Reading(NamedTuple):
 
     Attributes:
         training: whether the training images will be read, and so must exist.
+        labelled: whether labels are wanted. If not, all images are of one class.
         workdir: the run's own folder, which holds no data even if it lies among them.
     """
 
@@ -32,6 +33,7 @@ class Reading(NamedTuple):
     colours: Colours = Colours()
     training: bool = True
     workdir: str = ""
+    labelled: bool = True
 
 
 class Part(NamedTuple):

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 
 from robust_vit_jax.evaluation.blocks import Tile
-from robust_vit_jax.evaluation.report import Report, is_attacked
+from robust_vit_jax.evaluation.report import Budget, Report, is_attacked
 from robust_vit_jax.evaluation.verdict import (
     Finding,
     class_mean,
@@ -69,8 +69,14 @@ def account(report: Report) -> str:
         sentences.append(f"An attacker who is limited to {_change(report, eps)} leaves {left}.")
         if "radii" in report:
             sentences.append("At least half of the correct images withstood every change tried.")
+    if before := report.get("before"):
+        sentences.append(
+            f"Before it was hardened, the model got {correct(before['accuracy']['natural'])}, and "
+            f"that attack left {correct(before['worst_case']['accuracy'])}."
+        )
     if report["worst_case"]["accuracy"] and len(report["per_class"]) > 1:
         sentences.append(_guessing(report))
+    sentences += _budget(report)
     if union := report.get("union"):
         others = counted(len(report["threats"]), "other kind of change", "other kinds of change")
         sentences.append(
@@ -80,6 +86,27 @@ def account(report: Report) -> str:
         rate = max(success.values())
         sentences.append(f"The attacker's chosen answer came out for {rate:.1f}% of images.")
     return " ".join(sentences)
+
+
+def _budget(report: Report) -> Iterator[str]:
+    """Says how `max_drop` chose the model, and at which radius it holds if not at ε."""
+    if not (budget := _budget_of(report)):
+        return
+    yield (
+        f"It may lose {budget['points']:g} points of accuracy, so it was chosen on "
+        f"{counted(budget['images'], 'held-out image')}, of which it gets {budget['after']:.1f}% "
+        f"correct in place of {budget['before']:.1f}%."
+    )
+    median = _median(report)
+    if budget["share"] < 1 and median and median < report["threat"]["eps"]:
+        yield (
+            f"That allowed only {budget['share']:.0%} of the hardening. Most of the correct images "
+            f"hold only up to {format_levels(median, 'level')}, so rely on it for no more."
+        )
+
+
+def _budget_of(report: Report) -> Budget | None:
+    return training.get("budget") if (training := report.get("training")) else None
 
 
 def _guessing(report: Report) -> str:
@@ -134,6 +161,17 @@ def cautions(report: Report) -> Iterator[str]:
         )
     if (training := report.get("training")) and training["unfinished"]:
         yield "The model's training is unfinished."
+    if (budget := _budget_of(report)) and not budget["met"]:
+        yield (
+            f"No hardened model was within {budget['points']:g} points on the held-out images. "
+            "This is the one that came nearest."
+        )
+    if budget and budget["share"] < 1 and _knew_the_held_out_images(report, budget):
+        yield (
+            "The earlier model did far better on the held-out images than on the test images, so "
+            "it was probably trained on them, and the limit on the loss was too strict. For more "
+            "robustness, raise that limit, or add a validation split of images that are new to it."
+        )
     if count := report.get("tested_training_images"):
         yield f"The model had seen {count:,} of the test images before, which flatters it."
     if "target_success" in report:
@@ -161,6 +199,12 @@ def cautions(report: Report) -> Iterator[str]:
         yield f"With only {counted(report['examples'], 'test image')}, the figures are rough."
     if count := len(report["warnings"]):
         yield f"The evaluation gave {counted(count, 'warning')}, which an engineer should read."
+
+
+def _knew_the_held_out_images(report: Report, budget: Budget) -> bool:
+    if "before" not in report or budget["before"] < 97:
+        return False
+    return budget["before"] > report["before"]["accuracy"]["natural"] + 5
 
 
 def _finding(report: Report) -> Finding | None:

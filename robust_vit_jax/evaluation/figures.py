@@ -28,20 +28,24 @@ def draw_batch(pixels: np.ndarray, class_names: Sequence[str], file: Path) -> No
     save_figure(figure, file)
 
 
-def draw_curve(report: Report, curve: Curve) -> bytes:
+def draw_curve(report: Report, curve: Curve, before: Curve | None = None) -> bytes:
     """Returns a PNG file of the report's curve, on which the median and the tested ε are marked."""
     figure = new_figure(*_CHART_INCHES)
     axes, norm, eps = figure.subplots(), report["threat"]["norm"], report["threat"]["eps"]
-    plot_curve(axes, curve, color="#1f5fa8", linewidth=2, label="Accuracy and 95% interval")
+    curves, label = [curve], "After" if before else "Accuracy and 95% interval"
+    if before:
+        plot_curve(axes, before, color="0.45", linewidth=2, label="Before")
+        curves.append(before)
+    plot_curve(axes, curve, color="#1f5fa8", linewidth=2, label=label)
     if (radii := report.get("radii")) and (median := radii["median"]):
         label = f"Half are broken: {format_levels(median)}"
         axes.axvline(LEVELS * median, color="#c77700", linestyle="--", label=label)
     if is_attacked(report):
         label = f"Tested: {format_levels(eps)}"
         axes.axvline(LEVELS * eps, color="0.2", linestyle=":", label=label)
-    if norm == "linf" and np.any((curve.eps > 0) & (curve.eps < 1 / LEVELS)):
+    if norm == "linf" and any(np.any((c.eps > 0) & (c.eps < 1 / LEVELS)) for c in curves):
         axes.axvspan(0, 1, color="0.94", zorder=0, label="Too small for an 8-bit file")
-    set_radius_axes(axes, [curve], norm)
+    set_radius_axes(axes, curves, norm)
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return _png(figure)
 

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
+_RESAMPLES = 1000
+_FEWEST_CORRECT = 15  # Resampling fewer images says too little about their median.
 
 
 def wilson_interval(hits: int, count: int) -> list[float]:
@@ -49,6 +51,27 @@ def median_interval(values: np.ndarray) -> list[float]:
     ranked = np.concatenate([[0], np.sort(values), [np.inf]])
     rank = int(binom.ppf(0.025, len(values), 0.5))
     return [float(ranked[rank]), float(ranked[-1 - rank])]
+
+
+def median_ratio(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, float] | None:
+    """Returns the ratio of two models' median radii, and a bootstrap interval over the images.
+
+    It is None if few images are classified correctly, or if a median may well be infinite.
+    """
+    if min(np.count_nonzero(ours), np.count_nonzero(theirs)) < _FEWEST_CORRECT:
+        return None
+
+    def ratio(rows: np.ndarray) -> float:
+        top, bottom = (np.median(radii[radii > 0]) for radii in (ours[rows], theirs[rows]))
+        return float(top) / float(bottom)
+
+    random, count = np.random.default_rng(0), len(ours)
+    ratios = np.array([ratio(random.integers(count, size=count)) for _ in range(_RESAMPLES)])
+    # A resample without a ratio counts against each bound.
+    low = np.quantile(np.where(np.isnan(ratios), 0, ratios), 0.025, method="lower")
+    high = np.quantile(np.where(np.isnan(ratios), np.inf, ratios), 0.975, method="higher")
+    found = ratio(np.arange(count)), float(low), float(high)
+    return found if all(0 < number < np.inf for number in found) else None
 
 
 def class_mean_interval(mean: float, counts: Sequence[int]) -> list[float]:

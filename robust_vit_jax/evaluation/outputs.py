@@ -1,6 +1,7 @@
 """Runs an evaluation and writes its outputs: the report, its figures and the adversarial images."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import zipfile
@@ -14,6 +15,7 @@ import numpy as np
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.attacks.pytorch import TorchModel
 from robust_vit_jax.evaluation import failures, image_rows
+from robust_vit_jax.evaluation.before import CURVE_FIGURE, summarize_before
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.figures import TrainingCurves
@@ -30,7 +32,6 @@ from robust_vit_jax.evaluation.report import (
 )
 from robust_vit_jax.evaluation.results import Results
 from robust_vit_jax.evaluation.sections import (
-    CURVE_FIGURE,
     EXAMPLES_FIGURE,
     TRAINING_FIGURE,
     Illustrations,
@@ -39,12 +40,13 @@ from robust_vit_jax.evaluation.sections import (
 from robust_vit_jax.evaluation.summary import summarize
 from robust_vit_jax.evaluation.verdict import verdict
 from robust_vit_jax.evaluation.webpage import to_page
+from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.hosts import is_leader, on_leader, together
 from robust_vit_jax.runtime.signals import deferred_signals
 from robust_vit_jax.storage.files import Folder, to_json
 from robust_vit_jax.storage.replacing import replacing_files
 
-_ADVERSARIAL = "adversarial.npz"
+_ADVERSARIAL, _BEFORE = "adversarial.npz", "before"
 _FAILURES_IN_A_REPORT = 20
 # This maps each output to the ending that follows its number in earlier_reports/. report.json comes
 # last, so that it never exists without the others.
@@ -68,11 +70,12 @@ def evaluate_into(
     warnings: Sequence[str] = (),
     training: TrainingCurves | None = None,
     illustrated: bool = True,
+    before: Model | None = None,
 ) -> Report:
     """Evaluates the model, and returns the report with those origins and warnings added.
 
     Without a folder, it writes nothing and cannot resume. The report is a `ShownReport`, which
-    keeps some of the images if it is `illustrated`.
+    keeps some of the images if it is `illustrated`. The model `before` is evaluated for comparison.
     """
     # Only the leader keeps its journal in the folder. The others' are in memory, and never read.
     local = folder.local if folder and is_leader() else None
@@ -81,12 +84,23 @@ def evaluate_into(
         if folder and local:
             folder.upload(only_if_due=True)
 
-    with contextlib.ExitStack() as stack:
-        journal = together(lambda: stack.enter_context(open_journal(local, upload)))
+    def run(evaluator: Evaluator, model: Model, place: Path | None) -> tuple[Results, Journal]:
+        journal = together(lambda: stack.enter_context(open_journal(place, upload)))
         # A signal must not stop one process alone, because the others would wait for it.
         with deferred_signals() if jax.process_count() > 1 else contextlib.nullcontext():
-            results = evaluator.run(model, examples, journal)
+            return evaluator.run(model, examples, journal), journal
+
+    with contextlib.ExitStack() as stack:
+        results, journal = run(evaluator, model, local)
         report = summarize(evaluator, results, examples.class_names)
+        if before is not None:
+            log.info("Evaluating the model that training started from.")
+            if folder:
+                on_leader(lambda: (folder / _BEFORE).mkdir(exist_ok=True))
+            plain = dataclasses.replace(evaluator, threats=(), save_adversarial=False)
+            earlier, _ = run(plain, before, local and local / _BEFORE)
+            its_own = summarize(plain, earlier, examples.class_names)
+            report["before"] = summarize_before(its_own, earlier, results)
         report["warnings"] += warnings
         if isinstance(model, TorchModel) and model.has_16_bit_weights:
             report["warnings"].append(

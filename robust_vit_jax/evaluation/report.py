@@ -69,6 +69,24 @@ class Radii(TypedDict):
     confusions: list[Confusion]
 
 
+class Change(TypedDict):
+    """A difference in percentage points, or a ratio of median radii, with its 95% interval."""
+
+    value: float
+    interval: Annotated[list[float], msgspec.Meta(min_length=2, max_length=2)]
+
+
+class Before(TypedDict):
+    """The figures of the model that training started from, and how training has changed them."""
+
+    accuracy: dict[str, Percent]
+    worst_case: Estimate
+    per_class: list[ClassResult]
+    curve: list[CurvePoint]
+    radii: NotRequired[Radii]
+    changes: dict[str, Change]
+
+
 class ThreatFacts(TypedDict):
     norm: str
     eps: Length
@@ -89,11 +107,25 @@ class CheckpointFacts(TypedDict):
     epoch: NotRequired[int]
 
 
+class Budget(TypedDict):
+    """How `max_drop` chose the model: the `share` of the training's change to the weights that it
+    kept, and the natural accuracy on the held-out `images`."""
+
+    points: Percent
+    met: bool
+    share: float
+    images: int
+    before: Percent
+    after: Percent
+
+
 class TrainingFacts(TypedDict):
     unfinished: bool
     precisions: list[str]
     images: NotRequired[int]
     accuracy: NotRequired[float]
+    probe: NotRequired[bool]
+    budget: NotRequired[Budget]
     threat: ThreatFacts
 
 
@@ -152,7 +184,7 @@ class Report(Origins):
     Only an aimed evaluation has `target_success`, only a transferred one has `source`, and only
     one of named files has `failures`. With further `threats`, `union` is the accuracy on the images
     that survive them all, and `threat` too. Only a search for each image's radius gives `radii`,
-    and a `median_radius` for each class.
+    and a `median_radius` for each class. Only `eval.before` gives `before`.
     """
 
     format_version: int
@@ -166,6 +198,7 @@ class Report(Origins):
     per_class: list[ClassResult]
     curve: list[CurvePoint]
     radii: NotRequired[Radii]
+    before: NotRequired[Before]
     threat: ThreatFacts
     threats: NotRequired[list[FurtherThreat]]
     union: NotRequired[Estimate]

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from robust_vit_jax.evaluation import answer, details, figures
+from robust_vit_jax.evaluation.before import CURVE_FIGURE, comparison
 from robust_vit_jax.evaluation.blocks import (
     Block,
     Cautions,
@@ -29,7 +30,6 @@ from robust_vit_jax.text import (
     without_folders,
 )
 
-CURVE_FIGURE = "figures/accuracy_against_eps.png"
 EXAMPLES_FIGURE = "figures/examples.png"
 TRAINING_FIGURE = "figures/training.png"
 _MOST_CLASSES, _MOST_NAMES, _FEW_IN_A_CLASS = 100, 10, 10
@@ -46,10 +46,12 @@ def sections(report: Report, shown: Illustrations | None = None) -> list[Section
     """Returns the sections that have anything to say. Without `shown`, they have no figures."""
     pictures, training = shown or Illustrations()
     warnings = [without_folders(warning) for warning in report["warnings"]]
+    compared = "before" in report
     parts = {
         "Robustness report": _answer(report, pictures),
         "Warnings": [Cautions("", warnings)] if warnings else [],
-        "How accuracy falls as the change grows": _curve(report) if shown else [],
+        "Before and after": comparison(report, bool(shown)) if compared else [],
+        "How accuracy falls as the change grows": _curve(report) if shown and not compared else [],
         "Classes, weakest first": _classes(report),
         "What the attack turns images into": _confusions(report),
         "Examples": _examples(report, pictures),

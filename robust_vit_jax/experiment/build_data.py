@@ -10,16 +10,19 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.derived import (
+    has_budget,
     held_out_count,
     steps_per_epoch,
+    uses_labels,
 )
 from robust_vit_jax.config.resolve import flatten
 from robust_vit_jax.data.dataset import USER_DATASETS, Dataset, Split
 from robust_vit_jax.data.extra import Extra
 from robust_vit_jax.data.loader import Batches, UnreadableLog, count_workers, training_batches
 from robust_vit_jax.data.photos import ModelInput, keeping_photos
-from robust_vit_jax.data.splitting import hold_out_by_content
+from robust_vit_jax.data.splitting import hold_out_by_content, with_every_class
 from robust_vit_jax.data.subset import select
+from robust_vit_jax.data.survey import survey
 from robust_vit_jax.data.transforms import Augmentation
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.build_source import Source, read_source, with_test_set
@@ -27,13 +30,16 @@ from robust_vit_jax.experiment.takes_images import TakesImages
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runs.run import Run
 from robust_vit_jax.runtime.devices import from_local_rows, local_rows, make_mesh
-from robust_vit_jax.runtime.hosts import gather, together
+from robust_vit_jax.runtime.hosts import gather, on_leader, together
 from robust_vit_jax.text import printable
 
 
 @dataclasses.dataclass(frozen=True)
 class RunData:
-    """The splits of a run's data. `test_subset` applies `eval.subset` and `eval.limit`."""
+    """The splits of a run's data. `test_subset` applies `eval.subset` and `eval.limit`.
+
+    `scores_epochs` says whether the held-out images choose the best checkpoint.
+    """
 
     dataset: Dataset
     train: Split
@@ -41,6 +47,7 @@ class RunData:
     extra: Extra | None
     steps_per_epoch: int
     test_subset: Callable[[Split], Split]
+    scores_epochs: bool
 
     @functools.cached_property
     def test(self) -> Split:
@@ -106,7 +113,8 @@ def split_source(config: ConfigDict, source: Source, model: Classifier | None = 
         return test.limit(config.eval.limit, config.data.split_seed)
 
     train, holdout = hold_out(dataset, config, source.training)
-    return RunData(dataset, train, holdout, extra, steps_per_epoch(config, len(train)), test_subset)
+    steps, scores = steps_per_epoch(config, len(train)), len(holdout) > 0 and not has_budget(config)
+    return RunData(dataset, train, holdout, extra, steps, test_subset, scores)
 
 
 def with_kept_photos(dataset: Dataset, model: TakesImages, side: int = 0) -> Dataset:
@@ -157,11 +165,31 @@ def data_workers(config: ConfigDict, data: RunData, model: Classifier) -> int:
     return count_workers(config.data.workers, medium, batch_bytes)
 
 
+def class_members(data: RunData) -> list[np.ndarray]:
+    """Returns the positions of the training images, by class. Unknown labels have to be read."""
+    train = data.train
+    if train.labels is not None:
+        positions, labels = np.arange(len(train)), train.labels[train.indices]
+    else:
+        found = on_leader(lambda: survey(train, "the labels", data.in_bucket))
+        positions, labels = np.searchsorted(train.indices, found.indices), found.labels
+    order = np.argsort(labels, kind="stable")
+    return np.split(positions[order], np.flatnonzero(np.diff(labels[order])) + 1)
+
+
+def model_labels(config: ConfigDict, data: RunData, model: Classifier) -> list[int]:
+    """Returns the label, in the model that is trained, of each of the dataset's classes."""
+    names = data.dataset.class_names
+    if not (config.model.own_classes and uses_labels(config)) or names == model.class_names:
+        return list(range(len(names)))
+    return [model.class_names.index(name) for name in names]
+
+
 def build_batches(
     config: ConfigDict, data: RunData, model: Classifier, steps: range, unreadable: UnreadableLog
 ) -> Batches:
     """Yields the batches of those steps, on the devices. Each host reads its devices' rows."""
-    mesh = make_mesh()
+    mesh, labels = make_mesh(), np.array(model_labels(config, data, model), np.int32)
     return training_batches(
         data.train,
         build_augmentation(config, model),
@@ -171,9 +199,10 @@ def build_batches(
         rows=local_rows(mesh, config.batch_size),
         workers=data_workers(config, data, model),
         in_bucket=data.in_bucket,
-        place=functools.partial(from_local_rows, mesh),
+        place=lambda batch: from_local_rows(mesh, (batch[0], labels[batch[1]])),
         unreadable=unreadable,
         extra=data.extra,
+        classes=class_members(data) if config.data.balanced else (),
     )
 
 
@@ -192,5 +221,7 @@ def hold_out(dataset: Dataset, config: ConfigDict, by_content: bool) -> tuple[Sp
     # A published training set is not read for this: it may have a million images.
     users_own = data.name in USER_DATASETS or dataset.sampled_test
     if by_content and count and users_own and data.split_by == "content":
-        return hold_out_by_content(available, count, data.split_seed)
-    return available.divide(count, data.split_seed)[::-1]
+        train, held = hold_out_by_content(available, count, data.split_seed)
+    else:
+        held, train = available.divide(count, data.split_seed)
+    return with_every_class(train, held) if data.balanced else (train, held)

@@ -12,7 +12,8 @@ from robust_vit_jax.config.own_code import attack_columns
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.outputs import evaluate_into
 from robust_vit_jax.evaluation.precision import chosen_precision
-from robust_vit_jax.experiment.build_data import RunData
+from robust_vit_jax.evaluation.report import Report
+from robust_vit_jax.experiment.build_data import RunData, model_labels
 from robust_vit_jax.experiment.build_examples import build_examples
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
 from robust_vit_jax.models.classifier import Classifier
@@ -51,9 +52,22 @@ def measure_holdout(
     The attack does not follow `eval.attacks`, `eval.threats` or `eval.step_size`, which a resumed
     run may change. It does follow `eval.precision`.
     """
+    report = _on_holdout(config, data, model, [HOLDOUT_ATTACK])
+    for warning in report["warnings"]:
+        log.warning("On the held-out images at step %d, %s", step, warning)
+    accuracy = report["accuracy"]
+    return {HOLDOUT_NATURAL: accuracy["natural"], HOLDOUT_ROBUST: accuracy[HOLDOUT_ATTACK]}
+
+
+def holdout_accuracy(config: ConfigDict, data: RunData, model: Classifier) -> float:
+    """Returns the natural accuracy on the held-out images."""
+    return _on_holdout(config, data, model, [])["accuracy"]["natural"]
+
+
+def _on_holdout(config: ConfigDict, data: RunData, model: Classifier, attacks: list[str]) -> Report:
     evaluator = dataclasses.replace(
         build_evaluator(config, {}),
-        attacks=[HOLDOUT_ATTACK],
+        attacks=attacks,
         step_size=config.threat.eps * max(1 / 4, NORMS[config.threat.norm].pgd_reach / 10),
         curve=(),
         curve_attacks=(),
@@ -61,11 +75,8 @@ def measure_holdout(
         save_adversarial=False,
         show_progress=False,
     )
-    examples = build_examples(data, model, data.holdout, data.holdout)
+    labels = model_labels(config, data, model)
+    examples = build_examples(data, model, data.holdout, data.holdout, labels)
     with explain_evaluation_oom(config):
         local = on_this_host(model, make_mesh())
-        report = evaluate_into(None, evaluator, local, examples, illustrated=False)
-    for warning in report["warnings"]:
-        log.warning("On the held-out images at step %d, %s", step, warning)
-    accuracy = report["accuracy"]
-    return {HOLDOUT_NATURAL: accuracy["natural"], HOLDOUT_ROBUST: accuracy[HOLDOUT_ATTACK]}
+        return evaluate_into(None, evaluator, local, examples, illustrated=False)

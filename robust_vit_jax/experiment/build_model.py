@@ -6,27 +6,35 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.checks import check_config
 from robust_vit_jax.config.code_files import as_reference
-from robust_vit_jax.config.derived import configured_colours, model_sizes
+from robust_vit_jax.config.derived import (
+    configured_colours,
+    keeps_initial_model,
+    model_sizes,
+    uses_labels,
+)
 from robust_vit_jax.config.rules import SMALL_PATCH
 from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import ORDERS, read_class_names
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.build_preprocessing import build_preprocessing
-from robust_vit_jax.experiment.head_rows import head_rows
+from robust_vit_jax.experiment.head_rows import head_rows, whole_head
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.external.opening import is_onnx
 from robust_vit_jax.models.catalog import AUTO, make_network
 from robust_vit_jax.models.classifier import (
     Classifier,
     initial_variables,
+    kernel_size,
     make_classifier,
 )
 from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
-from robust_vit_jax.models.family import Pretrained
+from robust_vit_jax.models.family import Pretrained, Unsupported
+from robust_vit_jax.models.features import with_classes
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.models.preprocessing import Colours, Preprocessing
 from robust_vit_jax.models.provenance import Provenance, remember
@@ -37,6 +45,11 @@ from robust_vit_jax.weights.fit import Changes
 from robust_vit_jax.weights.matching import FITTED
 from robust_vit_jax.weights.pretrained import Request, pretrained_model
 from robust_vit_jax.weights.read import read_pretrained
+
+_TRAINABLE = (
+    "To train, predict or export, give the weights of a ViT, DeiT, DINOv2, CLIP, ConViT, Swin, "
+    "ConvNeXt, ResNet or WideResNet: a Hub name, a work directory, a folder or a file."
+)
 
 
 def create_model(
@@ -172,12 +185,17 @@ def configured_model(
     name, pretrained, order = config.model.name, config.model.pretrained, config.data.classes
     if config.model.architecture or as_reference(pretrained) or is_onnx(pretrained):
         raise UserError(
-            f"{printable(pretrained)} runs outside our networks, so it can only be evaluated. To "
-            "train, predict or export, give weights of an architecture in docs/models.md."
+            f"{printable(pretrained)} runs outside our networks, so it can only be evaluated. "
+            f"{_TRAINABLE}"
         )
+    rows, labelled = None, uses_labels(config) or not training
     if dataset:
         sizes = {"channels": dataset.channels}
-        sizes |= {"num_classes": len(dataset.class_names)} if training else {}
+        sizes |= {"num_classes": len(dataset.class_names)} if training and labelled else {}
+        if training and config.model.own_classes:
+            rows = functools.partial(whole_head, dataset, order)
+        else:
+            rows = functools.partial(head_rows, dataset, order, training)
     mean, std = config.data.mean or None, config.data.std or None
     request = Request(
         name,
@@ -185,10 +203,11 @@ def configured_model(
         mean,
         std,
         config.model.new_head and (training or "model.new_head" not in config.derived),
-        head_rows=functools.partial(head_rows, dataset, order, training) if dataset else None,
+        head_rows=rows if labelled else None,
         ask_image_size=True,
         small_patch_size=SMALL_PATCH,
         resize_given=config.data.resize != "auto" or config.data.resized_size > 0,
+        needs_head=labelled,
     )
     model, provenance, changes = _requested_model(request, pretrained, _weights_key(config))
     if not training and order and order not in ORDERS:
@@ -210,6 +229,8 @@ def settle_config(config: ConfigDict, model: Classifier) -> None:
         config.model.patch_size = model.network.patch_size
     if config.model.name == AUTO and "warmup.ard" in config.derived:
         config.warmup.ard = model.num_blocks > 0
+    if config.optimizer.relative_lr and "optimizer.lr" in config.derived:
+        config.optimizer.lr = float(f"{config.optimizer.relative_lr * kernel_size(model):.2g}")
     check_config(config)
 
 
@@ -218,8 +239,15 @@ def initial_model(
 ) -> tuple[Classifier, Provenance]:
     """Returns the model that training starts from, with a head for the dataset's classes."""
     sizes = dataset.channels, len(dataset.class_names)
+    rows: Sequence[int | None] = ()
     if user_code.module is None:
-        model, provenance, _ = configured_model(config, dataset, training=True)
+        try:
+            model, provenance, changes = configured_model(config, dataset, training=True)
+        except Unsupported as error:
+            raise Unsupported(f"{error} {_TRAINABLE}") from error
+        if not uses_labels(config):
+            return model, provenance._replace(departures=())
+        rows = changes.rows
     else:
         network = custom_network(user_code.module, config.data.image_size, *sizes)
         if user_code.variables is None:
@@ -230,6 +258,16 @@ def initial_model(
         model = _with_preprocessing(make_classifier(CUSTOM, network, weights, mean, std), config)
         provenance = Provenance()
     model = model.replace(class_names=dataset.class_names)
+    kept = bool(rows) and None not in rows
+    if kept and "model.probe" in config.derived:
+        config.model.probe = False
+    if kept and config.model.own_classes and not config.model.probe:
+        model = with_classes(model, np.argsort(np.array(rows)))
+    if keeps_initial_model(config) and not (kept or config.model.probe or user_code.variables):
+        raise UserError(
+            "max_drop and eval.before compare with the model that training starts from, whose head "
+            "would be random. Start from pretrained weights, with model.probe=true."
+        )
     return model, provenance._replace(departures=(), names_classes=True)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import configured_colours, extra_rows, image_values
+from robust_vit_jax.config.derived import configured_colours, extra_rows, image_values, uses_labels
 from robust_vit_jax.data.dataset import RULES, Dataset, UnreadableImage
 from robust_vit_jax.data.extra import Extra, load_extra
 from robust_vit_jax.data.in_memory import Arrays
@@ -53,6 +53,7 @@ def read_source(
     data = config.data
     listed = read_subset(config.eval.subset) if config.eval.subset else None
     reading = configured_reading(config)._replace(training=training, workdir=workdir)
+    reading = reading._replace(labelled=uses_labels(config) or not training)
     dataset = None
     if trained and trained["data_rules"] < RULES:
         classes = tuple(trained["model"]["class_names"])

@@ -12,9 +12,11 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config.derived import (
     configured_network,
+    keeps_initial_model,
     loss_depends_on_micro_batches,
     mask_patch_size,
     rising_epochs,
+    uses_labels,
 )
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.models.classifier import Classifier
@@ -101,10 +103,12 @@ def build_step_settings(
         shard_parameters=config.shard_parameters,
         chunks=chunks,
         accumulation=config.accumulation if whole_micro_batches else chunks,
+        eps_delay=round(warmup.eps_delay * steps_per_epoch),
         eps_steps=round(warmup.eps_epochs * steps_per_epoch),
         label_smoothing=config.label_smoothing,
         awp=WeightPerturbation(config.awp.gamma, round(config.awp.after_epochs * steps_per_epoch)),
         ema_decay=config.ema_decay,
+        keeps_initial=keeps_initial_model(config),
         own_attack=code.attack,
     )
     if chosen_layout(config, mesh) == "cpu":
@@ -132,8 +136,14 @@ def _optimizer(
     else:
         momentum, nesterov = settings.momentum, settings.nesterov
         optimizer = optimizers.clipped_sgd(schedule, momentum, *decay_and_clip, nesterov)
-    network = network.clone(frozen=named_parts(network, settings.freeze))
+    network = network.clone(frozen=_frozen_parts(config, network))
     return optimizers.with_rates_by_part(optimizer, network, settings.layer_decay)
+
+
+def _frozen_parts(config: ConfigDict, network: Network) -> tuple[str, ...]:
+    # Without labels the head gets no gradient, and weight decay would only shrink it.
+    head = () if uses_labels(config) else ("head",)
+    return named_parts(network, (*config.optimizer.freeze, *head))
 
 
 def _schedule(config: ConfigDict, steps_per_epoch: int) -> optax.Schedule:
@@ -175,7 +185,7 @@ def for_training(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifie
     network = for_devices(
         model.network, mesh, chosen_precision(config, mesh), chosen_layout(config, mesh)
     )
-    frozen = named_parts(model.network, config.optimizer.freeze)
+    frozen = _frozen_parts(config, model.network)
     return model.replace(network=network.clone(remat=config.remat, frozen=frozen))
 
 

@@ -1,9 +1,11 @@
 """Describes a run before it starts."""
 
+import math
+
 import jax
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import rising_epochs
+from robust_vit_jax.config.derived import has_budget, rising_epochs, uses_labels
 from robust_vit_jax.config.own_code import FROM_PYTHON, is_own_attack
 from robust_vit_jax.experiment.build_data import (
     RunData,
@@ -17,7 +19,7 @@ from robust_vit_jax.models.classifier import Classifier, describe_preprocessing,
 from robust_vit_jax.models.network import Transformer
 from robust_vit_jax.runs.run import Run
 from robust_vit_jax.runtime.devices import make_mesh
-from robust_vit_jax.text import format_length
+from robust_vit_jax.text import counted, format_length
 from robust_vit_jax.training.attacks import training_attack
 
 
@@ -29,10 +31,13 @@ def describe_run(run: Run, start: Start, origin: str) -> str:
     if isinstance(network, Transformer):
         patches = f", {network.grid}×{network.grid} patches of {network.patch_size} pixels"
     more = f", {len(extra.split):,} extra" if extra else ""
+    classes = f"{model.num_classes} classes" if uses_labels(config) else "without labels"
+    classes += ", sampled equally often" if config.data.balanced else ""
     lines = {
         "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
-        "Data": f"{config.data.name}, {model.num_classes} classes: {len(data.train):,} to "
-        f"train on{more}, {len(data.holdout):,} held out, {len(data.test):,} to test",
+        "Head": "a linear probe on the frozen features" if config.model.probe else "",
+        "Data": f"{config.data.name}, {classes}: {len(data.train):,} to train on{more}, "
+        f"{len(data.holdout):,} held out, {len(data.test):,} to test",
         "": describe_reading(config, data.dataset),
         "Images": describe_preprocessing(model),
         "Augment": build_augmentation(config, model).describe(),
@@ -40,6 +45,7 @@ def describe_run(run: Run, start: Start, origin: str) -> str:
         "Steps": _describe_steps(config, data),
         "Rate": _describe_schedule(config, data) + _describe_fine_tuning(config),
         "Devices": _describe_devices(config, data, model),
+        "Time": _describe_time(config, start),
         "Workdir": f"{run.folder}" + (f", resuming after step {step}" if step else ""),
     }
     return "\n".join(f"{name:<8} {line}" for name, line in lines.items() if line)
@@ -56,6 +62,14 @@ def _describe_steps(config: ConfigDict, data: RunData) -> str:
     return words
 
 
+def _describe_time(config: ConfigDict, start: Start) -> str:
+    if start.step_seconds is None:
+        return ""
+    minutes = math.ceil(start.step_seconds * config.epochs * start.data.steps_per_epoch / 60)
+    then = ", and then the evaluation" if uses_labels(config) else ""
+    return f"about {counted(minutes, 'minute')} of training{then}"
+
+
 def _describe_method(config: ConfigDict, data: RunData) -> str:
     warmup, attacks = config.warmup, config.method != "natural"
     kind = training_attack(config.attack.name)
@@ -69,12 +83,14 @@ def _describe_method(config: ConfigDict, data: RunData) -> str:
     duration = f"{warmup.epochs:g} epochs ({round(warmup.epochs * data.steps_per_epoch):,} steps)"
     duration += _beyond(config, warmup.epochs)
     growing = f"ε growing for {warmup.eps_epochs:g} epochs{_beyond(config, warmup.eps_epochs)}"
+    growing += f" after {warmup.eps_delay:g} at 0" if warmup.eps_delay else ""
     phrases = {
         config.method: True,
         f"the objective {config.objective}": config.objective,
         attack: attacks,
         f"{techniques} for {duration}": attacks and techniques and warmup.epochs,
         growing: warmup.eps_epochs,
+        f"losing at most {config.max_drop:g} points on the held-out images": has_budget(config),
         f"AWP with γ = {config.awp.gamma:g}": config.awp.gamma,
         f"label smoothing {config.label_smoothing:g}": config.label_smoothing,
         f"a moving average of decay {config.ema_decay:g}": config.ema_decay,

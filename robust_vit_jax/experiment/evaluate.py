@@ -112,8 +112,12 @@ def evaluate_selected_model(
         )
     warnings = [*selected.warnings, *tested.warnings, *selected.provenance.warnings]
     training = training_curves(selected, curves)
+    before = None
+    if config.eval.before and selected.checkpoint and isinstance(model, Classifier):
+        before = selected.checkpoint.read_initial_model(model)
     with module_errors(), one_call():
-        report = evaluate_into(workdir, evaluator, model, examples, origins, warnings, training)
+        arguments = evaluator, model, examples, origins, warnings, training
+        report = evaluate_into(workdir, *arguments, before=before)
     warn(report["warnings"])
     return report
 

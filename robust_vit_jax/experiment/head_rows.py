@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import find_classes
+from robust_vit_jax.errors import UserError
 from robust_vit_jax.models.family import Untold
 
 
@@ -27,3 +28,22 @@ def head_rows(
         sizes = f"it has {len(names):,} classes{own}, and the images have {count:,}"
         return Untold(f"{question} ({sizes})", file)
     return rows
+
+
+def whole_head(
+    dataset: Dataset, order: str, names: Sequence[str], named: bool
+) -> Sequence[int | None] | Untold:
+    """Returns the rows of a head that has just the dataset's classes, or none for a backbone's."""
+    rows, count = head_rows(dataset, order, True, names, named), len(dataset.class_names)
+    if isinstance(rows, Untold) or (None not in rows and len(names) == count):
+        return rows
+    # ImageNet's head, or the one logit of a run without labels, is not the user's own.
+    if len(names) == 1 or (len(names) >= 1000 and 2 * list(rows).count(None) > count):
+        return [None] * count
+    if len(names) == count:
+        return head_rows(dataset, order, False, names, named)
+    raise UserError(
+        f"The model has {len(names):,} classes and the images have {count:,}, so the result could "
+        "not replace it. Give images of just its classes, or set model.new_head=true to use it as "
+        "a backbone for these."
+    )

@@ -35,7 +35,8 @@ def check_finite(state: TrainState, final: bool, known_skips: int) -> int:
 
 def warn_of_failure(curves: Curves, config: ConfigDict, data: RunData, known: set[str]) -> set[str]:
     """Returns the kinds of failure that the metrics show, and warns of those not yet `known`."""
-    found = failures(curves, config, data.steps_per_epoch, data.chance)
+    chance = 100 / len(data.dataset.class_names) if config.data.balanced else data.chance
+    found = failures(curves, config, data.steps_per_epoch, chance)
     warn(warning for kind, warning in found.items() if kind not in known)
     return set(found)
 
@@ -49,7 +50,7 @@ def failures(
     """
     attacks, warmup = config.method != "natural", config.warmup
     ard_and_prm = warmup.epochs if attacks and (warmup.ard or warmup.prm) else 0
-    first = round(max(ard_and_prm, warmup.eps_epochs) * steps_per_epoch)
+    first = round(max(ard_and_prm, warmup.eps_delay + warmup.eps_epochs) * steps_per_epoch)
     logged, held_out = (
         [value for step, value in curves.get(field, {}).items() if step >= first]
         for field in ("accuracy", HOLDOUT_ROBUST)

@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 
+from robust_vit_jax.config.derived import has_budget
 from robust_vit_jax.data.loader import UnreadableLog
 from robust_vit_jax.errors import UserError
+from robust_vit_jax.experiment.budget import within_budget
 from robust_vit_jax.experiment.build_data import build_batches
 from robust_vit_jax.experiment.build_evaluator import measure_holdout
 from robust_vit_jax.experiment.build_step import compile_training
@@ -98,12 +100,15 @@ def fit(run: Run, start: Start, code: UserCode, on_metrics: OnMetrics | None) ->
             progress.advance(1, config.batch_size, epoch + _latest(metrics.curves))
 
             paused_at = time.monotonic()
+            budget = None
+            if ends_run and has_budget(config):
+                state, budget = within_budget(config, data, state)
             if saves:
                 if not signal:  # A preemption leaves no time for this.
                     checkpoints.read_back()
-                checkpoints.save(state, final=ends_run)
+                checkpoints.save(state, final=ends_run, budget=budget)
                 signals.stop_if(signal)
-            if ends_epoch and len(data.holdout):
+            if ends_epoch and data.scores_epochs:
                 score(step)
             if ends_epoch:
                 warned = warn_of_failure(metrics.curves, config, data, warned)

@@ -7,12 +7,14 @@ import jax
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.checks import check_divides, check_new_run, check_trainable
+from robust_vit_jax.config.derived import has_budget
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.build_data import RunData, open_data
 from robust_vit_jax.experiment.build_model import initial_model, settle_config
 from robust_vit_jax.experiment.build_source import open_source
 from robust_vit_jax.experiment.build_step import chosen_precision
+from robust_vit_jax.experiment.sizing import choose_epoch_length, choose_image_size, step_seconds
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.models.classifier import Classifier, describe_model
 from robust_vit_jax.models.provenance import Provenance
@@ -28,6 +30,7 @@ class Start:
     """The data and the model that training starts with. `resumed` is None in a new run.
 
     `content` is the fingerprint of the training images' pixels, once those have been read.
+    `step_seconds` is the expected time of a step, if the hardware was timed.
     """
 
     data: RunData
@@ -36,6 +39,7 @@ class Start:
     resumed: Restored | None
     user_code: dict[str, Any]
     content: str | None = None
+    step_seconds: float | None = None
 
     @property
     def step(self) -> int:
@@ -44,7 +48,7 @@ class Start:
     @property
     def unscored(self) -> bool:
         """Whether the run stopped between saving an epoch and scoring it on held-out images."""
-        if not (self.resumed and len(self.data.holdout)):
+        if not (self.resumed and self.data.scores_epochs):
             return False
         return self.step % self.data.steps_per_epoch == 0 and self.resumed.checkpoint.score is None
 
@@ -54,20 +58,28 @@ def find_start(run: Run, user_code: UserCode = NO_USER_CODE, arrays: Arrays | No
     config = run.config
     check_divides(config, jax.device_count())
     source = open_source(run, training=True, arrays=arrays)
+    sized, seconds = bool(config.minutes) and not run.saved, None
     if resumed := run.resume(user_code.module):
         model, provenance = resumed.model, resumed.provenance
     else:
         if not run.saved:
             check_new_run(config)
+        if sized:
+            choose_image_size(config, len(source.dataset.train))
         model, provenance = together(lambda: initial_model(config, source.dataset, user_code))
         settle_config(config, model)
         user_code.check_frozen(config, model)
+        if sized:
+            seconds = step_seconds(config, model.network)
+            choose_epoch_length(config, seconds)
     data = open_data(run, source, model)
     if not data.steps_per_epoch:
         raise UserError(
             f"There are {len(data.train)} images to train on, and {len(data.holdout)} held out: "
             f"fewer than one batch of {config.batch_size}. Lower batch_size, or use more images."
         )
+    if has_budget(config) and not len(data.holdout):
+        raise UserError("There are too few images to hold any out for max_drop. Add more.")
     if resumed:
         _check_can_resume(run, data, resumed.checkpoint)
     check_trainable(config, model.network, data.steps_per_epoch)
@@ -75,7 +87,7 @@ def find_start(run: Run, user_code: UserCode = NO_USER_CODE, arrays: Arrays | No
     last = resumed.checkpoint if resumed else None
     code = user_code.identify(model, last, Threat(**config.threat))
     content = resumed.checkpoint.metadata["content_fingerprint"] if resumed else None
-    return Start(data, model, provenance, resumed, code, content)
+    return Start(data, model, provenance, resumed, code, content, seconds)
 
 
 def other_images(run: Run) -> UserError:

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.derived import uses_labels
 from robust_vit_jax.config.own_code import TRAINING_KEYS, evaluation_keys
 from robust_vit_jax.config.resolve import Config, resolve
 from robust_vit_jax.data.dataset import ARRAYS
@@ -18,6 +19,7 @@ from robust_vit_jax.experiment.evaluate import evaluate_selected_model
 from robust_vit_jax.experiment.image_checks import check_unchanged, record_training_images
 from robust_vit_jax.experiment.loop import fit
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom, explain_training_oom
+from robust_vit_jax.experiment.probe import with_probe
 from robust_vit_jax.experiment.start import find_start
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.runs.metrics import OnMetrics
@@ -62,7 +64,8 @@ def train(
             `step`. Only the first process calls it, and an error in it is only a warning.
 
     Returns:
-        The report, as a dictionary with the contents of `report.json`.
+        The report, as a dictionary with the contents of `report.json`. It is empty after
+        `method=fare`, which needs no labels and is not evaluated.
 
     Example:
         >>> import robust_vit_jax as rv
@@ -79,7 +82,7 @@ def train(
     user_code = UserCode(module, variables, objective, attack)
     keys = user_code.config_keys(config) | ({"data.name": ARRAYS, "data.dir": ""} if arrays else {})
     checked = resolve(config, keys, training=True)
-    return cast(dict[str, Any], train_run(checked, workdir, arrays, user_code, on_metrics))
+    return cast(dict[str, Any], train_run(checked, workdir, arrays, user_code, on_metrics) or {})
 
 
 def train_run(
@@ -88,12 +91,14 @@ def train_run(
     arrays: Arrays | None = None,
     user_code: UserCode = NO_USER_CODE,
     on_metrics: OnMetrics | None = None,
-) -> Report:
+) -> Report | None:
     """Does the work of `train`, with a config that has been resolved for training."""
     user_code = user_code.with_files(config, [*TRAINING_KEYS, *evaluation_keys(config)])
     user_code.check_given(config)
     with open_run(config, workdir, "train") as run, explain_training_oom(config):
         data = _train_to_the_end(run, arrays, user_code, on_metrics)
+        if not uses_labels(config):
+            return None
         with explain_evaluation_oom(config):
             return evaluate_selected_model(run, data, user_code)
 
@@ -113,5 +118,7 @@ def _train_to_the_end(
     log.info("%s", describe_run(run, start, origin))
     start = record_training_images(run, start)
     run.save_config()
+    if run.config.model.probe and not start.resumed:
+        start = with_probe(run.config, start)
     fit(run, start, user_code, on_metrics)
     return start.data

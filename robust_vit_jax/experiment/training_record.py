@@ -21,6 +21,10 @@ def training_facts(selected: SelectedModel, curves: Curves, log_every: int) -> T
     )
     if stored["training_images"]:
         facts["images"] = stored["training_images"]
+    if selected.trained and selected.trained.model.probe:
+        facts["probe"] = True
+    if stored["budget"]:
+        facts["budget"] = stored["budget"]
     logged = curves.get("accuracy", {}).items()
     usable = {step: x for step, x in logged if step <= checkpoint.step and math.isfinite(x)}
     # A run that was extended has also logged the step at which it first ended.

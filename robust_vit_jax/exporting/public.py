@@ -41,6 +41,7 @@ _REPORT_FIELDS = (
     ),
     *("training", "tested_training_images"),
 )
+_HUB_CONFIGS = hub.CONFIG, hub.OPEN_CLIP_CONFIG
 _BY_ATTACK = ("accuracy", "intervals", "attacks", "passes", "target_success")
 
 
@@ -69,9 +70,8 @@ def public_weights(source: str) -> str | None:
     """
     if os.path.lexists(source) or not (name := hub_name(source)):
         return None
-    return (
-        name if isinstance(huggingface_hub.try_to_load_from_cache(name, hub.CONFIG), str) else None
-    )
+    cached = (huggingface_hub.try_to_load_from_cache(name, file) for file in _HUB_CONFIGS)
+    return name if any(isinstance(path, str) for path in cached) else None
 
 
 def public_dataset(name: str) -> str | None:

@@ -17,7 +17,7 @@ from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic
 from robust_vit_jax.models.catalog import network_fields, network_from_fields
 from robust_vit_jax.models.custom import Custom
 from robust_vit_jax.models.naming import digest
-from robust_vit_jax.models.network import Network, initialize, unstacked
+from robust_vit_jax.models.network import STACKED, Network, initialize, is_kernel, unstacked
 from robust_vit_jax.models.parts import without_frozen_gradients
 from robust_vit_jax.models.preprocessing import HALVES, Preprocessing
 
@@ -177,6 +177,19 @@ def variables(model: Classifier) -> dict[str, Any]:
 
 def parameter_count(model: Classifier) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(model.params))
+
+
+def kernel_size(model: Classifier) -> float:
+    """Returns the median over the layers of their kernels' root mean square.
+
+    It differs tenfold between pretraining recipes, and so does the step that suits AdamW.
+    """
+    leaves = jax.tree.leaves_with_path(jax.device_get(model.params))
+    sizes: list[float] = []
+    for path, kernel in (pair for pair in leaves if is_kernel(pair[0])):
+        layers = len(kernel) if STACKED.fullmatch(path[0].key) else 1
+        sizes += np.sqrt(np.mean(kernel.reshape(layers, -1) ** 2, axis=1)).tolist()
+    return float(np.median(sizes))
 
 
 def describe_preprocessing(model: Classifier) -> str:

@@ -35,6 +35,7 @@ def upgrade(stored: Mapping[str, Any], step: int, name: str) -> dict[str, Any]:
         "precisions": ["not recorded"],
         "training_images": None,
         "user_code": {},
+        "budget": None,
         "steps_per_epoch": step / max(stored["epoch"], 1),  # This is exact at the end of an epoch.
         **stored,
         "config": config,

@@ -18,6 +18,7 @@ from etils import epath
 
 from robust_vit_jax.config.keys import CHECKPOINT_CHOICES
 from robust_vit_jax.errors import UserError, first_line, is_transient, unknown
+from robust_vit_jax.evaluation.report import Budget
 from robust_vit_jax.models.classifier import (
     Classifier,
     model_from_description,
@@ -34,7 +35,7 @@ from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.hosts import is_leader, on_leader, together
 from robust_vit_jax.storage.buckets import in_bucket
 from robust_vit_jax.storage.files import wait_for_file, write_atomically
-from robust_vit_jax.training.state import TrainState, to_items
+from robust_vit_jax.training.state import INITIAL, TrainState, to_items
 
 _SCORE_FILE = "score"  # The score has a file, since a checkpoint is saved before it is scored.
 
@@ -67,6 +68,18 @@ class Checkpoint:
         shapes = variable_shapes(model.network)
         weights = {item: self.read(item, like) for item, like in shapes.items() if like}
         return model.replace(**weights)
+
+    def read_initial_model(self, like: Classifier) -> Classifier:
+        """Reads the model that training started from, given the trained one."""
+        if INITIAL + "params" not in self.metadata["checksums"]:
+            raise UserError(
+                "The run has not kept the model that it started from. Set eval.before=false."
+            )
+        try:
+            items = {k: self.read(INITIAL + k, tree) for k, tree in variables(like).items() if tree}
+        except _Damaged as error:
+            raise UserError(f"{error} Restore it, or set eval.before=false.") from error
+        return like.replace(**items)
 
     def read_training_items(self, model: Classifier) -> dict[str, Any]:
         """Reads the items that only training needs, such as the optimiser's moments.
@@ -265,7 +278,7 @@ class CheckpointWriter:
                 self._folder, preservation_policy=self._policy, cleanup_tmp_directories=True
             )
 
-    def save(self, state: TrainState, *, final: bool = False) -> None:
+    def save(self, state: TrainState, *, final: bool = False, budget: Budget | None = None) -> None:
         """Starts a save, and returns once the arrays have been copied from the devices.
 
         After a skipped step it saves only the `final` state, because weights that give NaN must not
@@ -282,6 +295,7 @@ class CheckpointWriter:
             "epoch": step // self._metadata["steps_per_epoch"],
             "score": None,  # `add_score` stores it later.
             "skipped_steps": int(state.skipped),
+            "budget": budget,
             "checksums": {item: int(checksum(tree)) for item, tree in items.items()},
         }
         with self._explain_errors():

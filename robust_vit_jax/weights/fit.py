@@ -38,12 +38,14 @@ _PATCH_KERNEL = "patch_embed.proj.weight"
 class Changes:
     """The tensors that were resized (`adapted`) or initialised afresh (`new`), by reason.
 
-    `account` has the lines for the log, which cover every tensor.
+    `account` has the lines for the log, which cover every tensor. `rows` has, for each class, the
+    row of the old head that it got, or None.
     """
 
     adapted: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     new: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     account: list[str] = dataclasses.field(default_factory=list)
+    rows: Sequence[int | None] = ()
 
 
 def fit_weights(

@@ -1,5 +1,6 @@
 """Makes a classifier from pretrained weights, of the network that was asked for or of their own."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ class Request(NamedTuple):
             the image. Under `auto`, patches that do not divide the image are then asked for.
         resize_given: whether the caller decides how images are resized. If not, a preprocessing
             that cannot be done is a question for `data.resize`.
+        needs_head: if not, weights that have no head get one of a single logit.
     """
 
     name: str
@@ -65,6 +67,7 @@ class Request(NamedTuple):
     ask_image_size: bool = False
     small_patch_size: int = 0
     resize_given: bool = True
+    needs_head: bool = True
 
 
 class _Known(NamedTuple):
@@ -77,13 +80,12 @@ class _Known(NamedTuple):
 
 
 class _Fitted(NamedTuple):
-    """A network with its weights. `rows` has, for each class, the old head's row or None."""
+    """A network with its weights."""
 
     name: str
     network: Network
     variables: dict[str, Any]
     changes: Changes
-    rows: _Rows
 
 
 def pretrained_model(
@@ -94,14 +96,14 @@ def pretrained_model(
     # The fit comes first, so that nobody answers questions about weights that cannot be loaded.
     try:
         known = _examine(weights)
-        name, network, variables, changes, rows = _fit(request, weights, known, asked, key)
+        name, network, variables, changes = _fit(request, weights, known, asked, key)
     except UserError as error:
         # Another of the file's networks may fit, unless these are only parts of a foreign one.
         has_rivals = isinstance(weights.undecided, Rivals) and family_with(weights.tensors)
         if weights.undecided and (has_rivals or not isinstance(error, Unsupported)):
             raise questions(weights.source, {"pretrained": weights.undecided}) from error
         raise
-    inputs, copied = known.inputs, [row for row in rows if row is not None]
+    inputs, copied = known.inputs, [row for row in changes.rows if row is not None]
     normalization = _normalization(request, weights, inputs, bool(copied), asked)
     obstacle = _obstacle(known, network)
     if obstacle and not request.resize_given:
@@ -124,7 +126,7 @@ def pretrained_model(
             model = model.replace(**{field: per_channel(field, values, network.channels)})
     model = model.replace(preprocessing=_preprocessing(weights, inputs, network))
     has_names = len(inputs.class_names) == known.fields.get("num_classes")
-    if keeps_names := has_names and len(copied) == len(rows):
+    if keeps_names := has_names and len(copied) == len(changes.rows):
         model = model.replace(class_names=tuple(inputs.class_names[row] for row in copied))
     departures = *inputs.provenance.departures, *_departures(model, known, changes, obstacle)
     named = inputs.provenance.names_classes and keeps_names
@@ -156,6 +158,8 @@ def _fit(
 ) -> _Fitted:
     """Fits the weights to the requested network, and adds to `asked` what that leaves open."""
     found, given = known.fields, _with_patch_size(request, known, asked)
+    if not (request.needs_head or "num_classes" in found):
+        given = {"num_classes": 1, **given}
     name, network, untold = matching_network(request.name, given, weights, found)
     asked |= {field: q for field, q in (known.untold | untold).items() if field not in given}
     if request.ask_image_size and not (known.trained_size or "image_size" in given):
@@ -170,7 +174,7 @@ def _fit(
             f"{weights.source} has no classification head that can be kept. Train first to get a "
             "new head, or in Python give num_classes."
         )
-    return _Fitted(name, network, *fitted, rows)
+    return _Fitted(name, network, fitted[0], dataclasses.replace(fitted[1], rows=rows))
 
 
 def _with_patch_size(request: Request, known: _Known, asked: dict[str, Untold]) -> Sizes:

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import multinomial, norm
 
-from robust_vit_jax.comparison import differences
-from robust_vit_jax.evaluation.intervals import difference_interval
+from robust_vit_jax.evaluation.intervals import difference_interval, median_ratio
 
 
 def interval_of(wins, losses, count):
@@ -51,8 +50,8 @@ def test_with_several_seeds_it_covers_the_difference_of_the_methods(seeds, sprea
 def test_the_ratio_of_medians_is_paired_and_is_left_out_where_it_says_nothing():
     radii = np.random.default_rng(0).lognormal(size=60)
     radii[:10] = 0
-    assert differences.median_ratio(3 * radii, radii) == pytest.approx((3, 3, 3))
-    _, low, high = differences.median_ratio(3 * radii[::-1], radii)
+    assert median_ratio(3 * radii, radii) == pytest.approx((3, 3, 3))
+    _, low, high = median_ratio(3 * radii[::-1], radii)
     assert low < 2.5 < 3.5 < high
-    assert differences.median_ratio(radii[:15], radii[:15]) is None
-    assert differences.median_ratio(np.where(radii > 1.2, np.inf, radii), radii) is None
+    assert median_ratio(radii[:15], radii[:15]) is None
+    assert median_ratio(np.where(radii > 1.2, np.inf, radii), radii) is None

@@ -130,6 +130,44 @@ def test_two_steps_and_their_average_match(tmp_path, method, smoothing, gamma):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), found, expected)
 
 
+def test_fare_has_the_same_loss_and_gradients_and_leaves_the_head(tmp_path):
+    theirs, frozen = oracles.timm_vit(), oracles.timm_vit()
+    with torch.no_grad():  # Training has moved the model away from the frozen one.
+        for parameter in theirs.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+    keys = {"threat__eps": EPS, "attack__step_size": ALPHA, "optimizer__clip_norm": 0}
+    config = short_config(method="fare", optimizer__weight_decay=DECAY, **keys)
+    settings = build_step_settings(config, steps_per_epoch=5, mesh=make_mesh()).replace(chunks=2)
+    start = oracles.imported(theirs, tmp_path)
+    state = initial_state(start, settings)._replace(initial=oracles.imported(frozen, tmp_path))
+    images, labels = random_batch(6)
+    draws = fixed_draws("fare", np.random.default_rng(3), images.shape)
+    draws = draws._replace(skips=None, masks=None)
+    state, metrics = jax.jit(update)(state, images, labels, settings, draws)
+
+    def features(model, x):
+        return model.forward_head(model.forward_features(x), pre_logits=True)
+
+    x = oracles.nchw(images)
+    clean, delta = features(frozen, x).detach(), oracles.nchw(draws.start).clamp(-x, 1 - x)
+
+    def fare(delta):
+        return F.mse_loss(features(theirs, x + delta), clean, reduction="none").sum(1).mean()
+
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad(fare(delta.requires_grad_()), delta)
+        delta = (delta.detach() + ALPHA * gradient.sign()).clamp(-EPS, EPS).clamp(-x, 1 - x)
+    (loss := fare(delta)).backward()
+    torch.optim.SGD(theirs.parameters(), lr=0.1, weight_decay=DECAY).step()
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert "accuracy" not in metrics
+    expected = oracles.imported(theirs, tmp_path)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), state.model, expected)
+    np.testing.assert_array_equal(
+        state.model.params["head"]["kernel"], start.params["head"]["kernel"]
+    )
+
+
 def test_two_steps_of_apgd_under_ard_and_prm_match(tmp_path):
     theirs, (images, labels) = oracles.timm_vit(), random_batch(16)
     draws = fixed_draws("at", np.random.default_rng(4), images.shape)

@@ -1,0 +1,80 @@
+"""Fits a new run to `minutes` on the hardware at hand, by timing the network there."""
+
+import math
+import time
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from robust_vit_jax.config.derived import configured_network
+from robust_vit_jax.experiment.build_step import for_training
+from robust_vit_jax.models.classifier import Classifier, make_classifier
+from robust_vit_jax.models.network import Network, variable_shapes
+from robust_vit_jax.models.tuning import verified
+from robust_vit_jax.runtime.chunks import chunk_count
+from robust_vit_jax.runtime.devices import batch_sharding, local_mesh, replicated
+from robust_vit_jax.runtime.hosts import gather
+
+_SIZE_STEP, _SMALLEST_SIZE = 28, 56  # These suit patches of 14 pixels.
+_FEWEST_STEPS = 250  # A model needs about as many to become robust.
+_WANTED_STEPS = 500  # Beyond this, resolution is worth more than steps are.
+_UPDATE = 1.9  # The gradient of the weights and the update take as long as this many attack steps.
+
+
+def choose_image_size(config: ConfigDict, images: int) -> None:
+    """Lowers a derived `data.image_size` until there is time for enough steps on those images."""
+    network = None if config.model.module else configured_network(config)
+    if network is None or "data.image_size" not in config.derived:
+        return
+    steps = max(_WANTED_STEPS, config.epochs * (images // config.batch_size))
+    sizes = range(config.data.image_size, _SMALLEST_SIZE - 1, -_SIZE_STEP)
+    networks = [network.clone(image_size=size) for size in sizes if _suits(network, size)]
+    if networks:
+        middle = networks[len(networks) // 2]
+        most_tokens = middle.tokens * 60 * config.minutes / (steps * step_seconds(config, middle))
+        fitting = (each for each in networks if each.tokens <= most_tokens)
+        config.data.image_size = next(fitting, networks[-1]).image_size
+
+
+def _suits(network: Network, size: int) -> bool:
+    return not (network.enlarged_size or size % getattr(network, "patch_size", 1))
+
+
+def choose_epoch_length(config: ConfigDict, seconds: float) -> None:
+    """Lowers a derived `min_epoch_steps` to what there is time for, at those seconds a step."""
+    if "min_epoch_steps" in config.derived:
+        steps = max(60 * config.minutes / seconds, _FEWEST_STEPS)
+        # Round numbers make it likely that the same command gives the same run.
+        length = max(10, 10 * math.floor(steps / config.epochs / 10))
+        config.min_epoch_steps = min(config.min_epoch_steps, length)
+
+
+def step_seconds(config: ConfigDict, network: Network) -> float:
+    """Estimates a training step's time from that of one attack step, which compiles far sooner."""
+    attack_steps = 0 if config.method == "natural" else config.attack.steps
+    updates = 1 + (config.method in ("trades", "mart")) + bool(config.awp.gamma)
+    return (attack_steps + _UPDATE * updates) * max(gather(_attack_seconds(config, network)))
+
+
+def _attack_seconds(config: ConfigDict, network: Network) -> float:
+    mesh = local_mesh()
+    share = config.batch_size // jax.process_count()
+    chunks = config.accumulation * chunk_count(mesh, share // config.accumulation, network.tokens)
+    weights = jax.tree.map(lambda x: jnp.full(x.shape, 0.01), variable_shapes(network))
+    model = for_training(make_classifier("", network, weights, None, None), config, mesh)
+    model = model.replace(network=verified(model.network, share // chunks // mesh.size))
+    images = jnp.zeros((share // chunks, *model.input_shape))
+    arguments = jax.device_put((images, model), (batch_sharding(mesh), replicated(mesh)))
+
+    @jax.jit
+    @jax.grad
+    def gradient(images: jax.Array, model: Classifier) -> jax.Array:
+        return model(images).sum()
+
+    def once() -> float:
+        started = time.perf_counter()
+        gradient(*arguments).block_until_ready()
+        return time.perf_counter() - started
+
+    return chunks * min(once() for _ in range(6))
