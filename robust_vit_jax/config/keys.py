@@ -265,7 +265,7 @@ KEYS = {
         "Fraction of the training images held out to choose the best checkpoint. A validation "
         "split beside a test split takes their place. 0 holds none, and trains on that split too."),
     "data.balanced": Key(False, boolean, FIXED,
-        "Samples every class equally often, so that rare classes count as much as common ones."),
+        "Trains with balanced softmax, so that rare classes count as much as common ones."),
     "data.split_seed": Key(0, integer(), FIXED,
         "Seed of the data splits and subsets, so that they stay the same when seed changes."),
     "data.split_by": Key(Derived(rules.split_by), one_of("split", _SPLITS), FIXED,

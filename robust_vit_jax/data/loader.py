@@ -90,7 +90,6 @@ def training_batches(
     place: Callable[[Batch], Batch] = lambda batch: batch,
     unreadable: UnreadableLog | None = None,
     extra: Extra | None = None,
-    classes: Sequence[np.ndarray] = (),
 ) -> Batches:
     """Yields the batches of `steps`, from an endless stream that is reshuffled on each pass.
 
@@ -101,13 +100,12 @@ def training_batches(
         place: puts a batch on the devices, ahead of its step.
         unreadable: records the images that were replaced.
         extra: extra images, which fill the last rows of each batch from a separate stream.
-        classes: the positions of each class's images, to sample the classes equally often.
     """
     unreadable = unreadable or UnreadableLog(len(split), len(extra.split) if extra else 0)
     host_rows = list(range(batch_size) if rows is None else rows)
     extra_rows = extra.rows if extra else 0
     dataset_rows = batch_size - extra_rows
-    examples = extra_examples = _stream(split, augmentation, seed, classes=classes)
+    examples = extra_examples = _stream(split, augmentation, seed)
     if extra:
         extra_examples = _stream(extra.split, augmentation, seed ^ _EXTRA_SEED, len(split))
 
@@ -145,13 +143,7 @@ def training_batches(
             yield ready
 
 
-def _stream(
-    split: Split,
-    augmentation: Augmentation,
-    seed: int,
-    first: int = 0,
-    classes: Sequence[np.ndarray] = (),
-) -> Any:
+def _stream(split: Split, augmentation: Augmentation, seed: int, first: int = 0) -> Any:
     """Returns an endless stream of augmented examples, as (pixels, label, failures).
 
     An unreadable image is replaced by a random one. `failures` lists the error of each such image,
@@ -171,16 +163,9 @@ def _stream(
                     raise
                 position = int(random.integers(len(split)))
 
-    def shuffled(items: Any, seed: int) -> Any:
-        return grain.MapDataset.source(items).seed(seed).shuffle().repeat()
-
     # Grain derives seeds from each operation's position, so reordering them changes the batches.
-    if not classes:
-        return shuffled(range(len(split)), seed).random_map(augment)
-    # Each pass over the classes takes the next image of each.
-    members = [shuffled(positions, seed + 1 + k) for k, positions in enumerate(classes)]
-    turns = shuffled(range(len(members)), seed)
-    return turns.map_with_index(lambda i, k: members[k][i // len(members)]).random_map(augment)
+    stream = grain.MapDataset.source(range(len(split))).seed(seed).shuffle().repeat()
+    return stream.random_map(augment)
 
 
 def evaluation_batches(

@@ -165,16 +165,26 @@ def data_workers(config: ConfigDict, data: RunData, model: Classifier) -> int:
     return count_workers(config.data.workers, medium, batch_bytes)
 
 
-def class_members(data: RunData) -> list[np.ndarray]:
-    """Returns the positions of the training images, by class. Unknown labels have to be read."""
-    train = data.train
-    if train.labels is not None:
-        positions, labels = np.arange(len(train)), train.labels[train.indices]
-    else:
-        found = on_leader(lambda: survey(train, "the labels", data.in_bucket))
-        positions, labels = np.searchsorted(train.indices, found.indices), found.labels
-    order = np.argsort(labels, kind="stable")
-    return np.split(positions[order], np.flatnonzero(np.diff(labels[order])) + 1)
+def labels_of(split: Split, in_bucket: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the indices of a split's images and their labels, which are read if need be."""
+    if split.labels is not None:
+        return split.indices, split.labels[split.indices]
+    found = on_leader(lambda: survey(split, "the labels", in_bucket))
+    return found.indices, found.labels
+
+
+def class_prior(config: ConfigDict, data: RunData, model: Classifier) -> np.ndarray:
+    """Returns how many images of each of the model's classes a batch holds, on average."""
+    order = np.array(model_labels(config, data, model))
+
+    def shares(split: Split) -> np.ndarray:
+        counts = np.bincount(order[labels_of(split, data.in_bucket)[1]], minlength=len(order))
+        return counts / len(split)
+
+    extra = data.extra.rows * shares(data.extra.split) if data.extra else 0
+    rows = config.batch_size - (data.extra.rows if data.extra else 0)
+    # A class without images counts as one image, or its logit would get no gradient.
+    return np.asarray(np.maximum(rows * shares(data.train) + extra, rows / len(data.train)))
 
 
 def model_labels(config: ConfigDict, data: RunData, model: Classifier) -> list[int]:
@@ -202,7 +212,6 @@ def build_batches(
         place=lambda batch: from_local_rows(mesh, (batch[0], labels[batch[1]])),
         unreadable=unreadable,
         extra=data.extra,
-        classes=class_members(data) if config.data.balanced else (),
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -33,7 +34,13 @@ from robust_vit_jax.training import optimizer as optimizers
 from robust_vit_jax.training.attacks import TrainingAttack, training_attack
 from robust_vit_jax.training.awp import WeightPerturbation
 from robust_vit_jax.training.mixing import Mixing
-from robust_vit_jax.training.objectives import OBJECTIVES, Objective, UserLoss, with_user_loss
+from robust_vit_jax.training.objectives import (
+    OBJECTIVES,
+    Objective,
+    UserLoss,
+    with_prior,
+    with_user_loss,
+)
 from robust_vit_jax.training.sharding import compile_steps, state_shardings
 from robust_vit_jax.training.state import TrainState, from_items
 from robust_vit_jax.training.step import StepSettings, initial_state
@@ -47,9 +54,15 @@ def compile_training(
     steps: range,
     mesh: Mesh,
     code: UserCode,
+    prior: np.ndarray | None = None,
 ) -> tuple[TrainState, Callable[..., tuple[TrainState, Any]]]:
-    """Returns the state on the devices, and the compiled step for the rest of the run."""
+    """Returns the state on the devices, and the compiled step for the rest of the run.
+
+    `prior` is how common each class is, if training is to make up for that.
+    """
     settings = build_step_settings(config, steps.stop // config.epochs, mesh, code, model.network)
+    if prior is not None:
+        settings = settings.replace(objective=with_prior(settings.objective, prior))
     model = with_verified_attention(for_training(model, config, mesh), config, mesh)
     if resumed:
         skipped = resumed.checkpoint.metadata["skipped_steps"]

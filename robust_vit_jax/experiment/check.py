@@ -13,7 +13,7 @@ from robust_vit_jax.data.loader import training_batches
 from robust_vit_jax.data.survey import Survey, shared_images
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.figures import draw_batch
-from robust_vit_jax.experiment.build_data import RunData, build_augmentation, class_members
+from robust_vit_jax.experiment.build_data import RunData, build_augmentation
 from robust_vit_jax.experiment.describe import describe_run
 from robust_vit_jax.experiment.image_checks import check_images
 from robust_vit_jax.experiment.out_of_memory import explain_training_oom
@@ -97,7 +97,6 @@ def _save_batch_figure(
         seed=config.seed,
         steps=range(1),
         extra=data.extra,
-        classes=class_members(data) if config.data.balanced else (),
     )
     workdir.local.mkdir(parents=True, exist_ok=True)
     names = [data.dataset.class_names[label] for label in labels]

@@ -32,7 +32,7 @@ def describe_run(run: Run, start: Start, origin: str) -> str:
         patches = f", {network.grid}×{network.grid} patches of {network.patch_size} pixels"
     more = f", {len(extra.split):,} extra" if extra else ""
     classes = f"{model.num_classes} classes" if uses_labels(config) else "without labels"
-    classes += ", sampled equally often" if config.data.balanced else ""
+    classes += " that count equally" if config.data.balanced else ""
     lines = {
         "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
         "Head": "a linear probe on the frozen features" if config.model.probe else "",

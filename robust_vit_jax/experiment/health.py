@@ -35,8 +35,7 @@ def check_finite(state: TrainState, final: bool, known_skips: int) -> int:
 
 def warn_of_failure(curves: Curves, config: ConfigDict, data: RunData, known: set[str]) -> set[str]:
     """Returns the kinds of failure that the metrics show, and warns of those not yet `known`."""
-    chance = 100 / len(data.dataset.class_names) if config.data.balanced else data.chance
-    found = failures(curves, config, data.steps_per_epoch, chance)
+    found = failures(curves, config, data.steps_per_epoch, data.chance)
     warn(warning for kind, warning in found.items() if kind not in known)
     return set(found)
 

@@ -12,7 +12,7 @@ from robust_vit_jax.config.derived import has_budget
 from robust_vit_jax.data.loader import UnreadableLog
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.experiment.budget import within_budget
-from robust_vit_jax.experiment.build_data import build_batches
+from robust_vit_jax.experiment.build_data import build_batches, class_prior
 from robust_vit_jax.experiment.build_evaluator import measure_holdout
 from robust_vit_jax.experiment.build_step import compile_training
 from robust_vit_jax.experiment.health import check_finite, warn_of_failure
@@ -43,7 +43,10 @@ def fit(run: Run, start: Start, code: UserCode, on_metrics: OnMetrics | None) ->
     config, data, mesh = run.config, start.data, make_mesh()
     steps = range(start.step, config.epochs * data.steps_per_epoch)
     metadata = checkpoint_metadata(config, start)
-    state, train_step = compile_training(config, start.model, start.resumed, steps, mesh, code)
+    prior = class_prior(config, data, start.model) if config.data.balanced else None
+    state, train_step = compile_training(
+        config, start.model, start.resumed, steps, mesh, code, prior
+    )
     unreadable = UnreadableLog(len(data.train), len(data.extra.split) if data.extra else 0)
     seconds_between_saves = 60 * config.checkpoint_minutes or math.inf
     in_any_process = ClusterMax(mesh, _STEPS_AHEAD)

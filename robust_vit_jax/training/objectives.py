@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from robust_vit_jax.attacks.inputs import Model
@@ -42,7 +43,8 @@ class Objective:
         attack_target: maps (model, x, y) to the distribution t. The attack maximises CE(q', t).
         mixes: whether mixup and CutMix apply.
         labelled: whether it uses labels. If not, the model's features take the place of its logits,
-            y holds the initial model's features of x, and the attack maximises the distance to y.
+            and y holds the initial model's features of x.
+        attack_loss: maps the outputs and t to what the attack maximises, in place of CE(q', t).
     """
 
     loss: Loss
@@ -50,6 +52,7 @@ class Objective:
     attack_target: Callable[[Model, jax.Array, jax.Array], jax.Array]
     mixes: bool
     labelled: bool = True
+    attack_loss: Callable[[jax.Array, jax.Array], jax.Array] = cross_entropy
 
     def outputs_of(self, model: Classifier) -> Classifier:
         """Returns the model whose outputs the attack and the loss read."""
@@ -61,12 +64,30 @@ def with_user_loss(objective: Objective, loss: UserLoss) -> Objective:
     return dataclasses.replace(objective, loss=lambda *arguments: loss(*arguments[:-1]))
 
 
+def with_prior(objective: Objective, prior: np.ndarray) -> Objective:
+    """Returns the objective that adds the log of each class's frequency to the logits.
+
+    The model then need not learn those frequencies, and predicts as if all classes were equally
+    common. This is balanced softmax (Ren et al., 2020, arXiv 2007.10740).
+    """
+    offsets = np.log(prior / prior.max()).astype(np.float32)
+
+    def adjusting(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda model, *rest: function(lambda x: model(x) + offsets, *rest)
+
+    return dataclasses.replace(
+        objective,
+        loss=adjusting(objective.loss),
+        attack_target=adjusting(objective.attack_target),
+        attack_loss=lambda logits, target: objective.attack_loss(logits + offsets, target),
+    )
+
+
 def attack_gradient(
     objective: Objective, model: Classifier, skip: jax.Array | None, x: jax.Array, target: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the loss that the attack maximises, for each example, and its gradient in x."""
-    loss = cross_entropy if objective.labelled else _squared_distance
-    losses, pull_back = jax.vjp(lambda x: loss(model(x, skip), target), x)
+    losses, pull_back = jax.vjp(lambda x: objective.attack_loss(model(x, skip), target), x)
     return losses, pull_back(jnp.ones_like(losses))[0]
 
 
@@ -165,6 +186,13 @@ OBJECTIVES = {
     "at": Objective(_plain_loss, Threat.sample, _label, mixes=True),
     "trades": Objective(_trades_loss, _near_zero, _clean_prediction, mixes=False),
     "mart": Objective(_mart_loss, _near_zero, _label, mixes=False),
-    "fare": Objective(_fare_loss, Threat.sample, _label, mixes=False, labelled=False),
+    "fare": Objective(
+        _fare_loss,
+        Threat.sample,
+        _label,
+        mixes=False,
+        labelled=False,
+        attack_loss=_squared_distance,
+    ),
     "natural": Objective(_plain_loss, None, _label, mixes=True),
 }

@@ -1,5 +1,8 @@
 """The parts of the hardening recipe, each by itself."""
 
+import dataclasses
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,15 +11,18 @@ import pytest
 import robust_vit_jax as rv
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.data.dataset import Split
-from robust_vit_jax.data.loader import training_batches
+from robust_vit_jax.data.extra import Extra
 from robust_vit_jax.data.splitting import with_every_class
-from robust_vit_jax.data.transforms import Augmentation
 from robust_vit_jax.experiment import sizing
+from robust_vit_jax.experiment.build_data import RunData, class_prior
 from robust_vit_jax.experiment.build_model import settle_config
 from robust_vit_jax.experiment.build_step import build_step_settings
 from robust_vit_jax.models.features import backbone, with_classes, with_head
 from robust_vit_jax.runtime.devices import make_mesh
+from robust_vit_jax.threat import Threat
+from robust_vit_jax.training.objectives import with_prior
 from robust_vit_jax.training.probe import fit_probe
+from robust_vit_jax.training.step import initial_state, train_step
 from tests.support import FAMILIES, random_batch, short_config, slow_except, tiny_model
 
 LABELS = np.repeat([0, 1, 2], [1, 3, 20])
@@ -30,16 +36,36 @@ def test_the_radius_waits_and_then_grows():
     np.testing.assert_allclose(radii, [0, 0, 0.025, 0.05, 0.075, 0.1, 0.1], rtol=1e-6)
 
 
-def test_balanced_batches_take_turns_among_the_classes_and_within_each():
-    def drawn(steps):
-        classes = [np.flatnonzero(label == LABELS) for label in range(3)]
-        options = {"batch_size": 10, "seed": 0, "steps": steps, "classes": classes}
-        batches = training_batches(SPLIT, Augmentation(2), **options)
-        return np.concatenate([pixels[:, 0, 0, 0] for pixels, _ in batches])
+def test_the_prior_follows_the_models_order_and_counts_extra_images():
+    model = tiny_model(num_classes=4).replace(class_names=tuple("dcab"))
+    extra = Extra(SPLIT.only(np.arange(2)), "", rows=8)
+    dataset = types.SimpleNamespace(class_names=tuple("abcd"), medium="memory")
+    data = RunData(dataset, SPLIT, SPLIT, extra, 1, None, False)
+    config = short_config(batch_size=32, model__own_classes=True)
+    np.testing.assert_allclose(class_prior(config, data, model), [1, 20, 1 + 4, 3 + 4])
 
-    images = drawn(range(18))
-    assert np.bincount(images).tolist() == [60, 20, 20, 20, *[3] * 20]
-    np.testing.assert_array_equal(drawn(range(7, 18)), images[70:])
+
+@pytest.mark.parametrize("method", slow_except(["trades"], ["at", "trades", "mart"]))
+def test_balanced_softmax_trains_as_a_model_with_the_log_prior_in_its_bias_would(method):
+    keys = {"warmup__epochs": 0, "optimizer__weight_decay": 0}
+    settings = build_step_settings(short_config(method=method, **keys), 5, make_mesh())
+    # Next to x, the KL divergence is so flat that rounding would decide its gradient's signs.
+    settings = settings.replace(
+        objective=dataclasses.replace(settings.objective, start=Threat.sample)
+    )
+    model, prior, (images, labels) = tiny_model(), np.array([1, 40, 3, 9, 2]), random_batch(8)
+
+    def shifted(model):
+        head = model.params["head"]
+        return with_head(model, head["kernel"], head["bias"] + np.log(prior))
+
+    def trained(model, settings):
+        state = initial_state(model, settings)
+        return jax.jit(train_step)(state, np.uint8(255 * images), labels, settings)[0].model
+
+    found = trained(model, settings.replace(objective=with_prior(settings.objective, prior)))
+    expected = trained(shifted(model), settings)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), shifted(found), expected)
 
 
 def test_the_only_image_of_a_class_is_not_held_out():
