@@ -30,6 +30,7 @@ SIZE = 4032, 3024
 SAVED = {"jpg": {"quality": 92}, "heic": {"quality": 48, "enc_params": {"preset": "ultrafast"}}}
 TINY = {"model.name": "vit", "model.pretrained": "", "model.patch_size": 28, "model.width": 16}
 TINY |= {"model.depth": 1, "model.heads": 1, "data.resize": "crop"}
+TINY |= {"data.image_size": 56, "min_epoch_steps": 50}
 
 
 def write_photos(source: Path, root: Path, count: int, suffix: str) -> None:

@@ -113,11 +113,18 @@ def test_a_backbone_is_probed_hardened_compared_and_exported(capsys):
 
 @pytest.mark.slow
 def test_a_users_model_keeps_its_classes_and_the_budget(mine, monkeypatch):
-    command = f"images --from mine --max-drop 10 {QUICK} --config.optimizer.lr=0.01 --eps 0.4"
+    command = f"images --from mine --max-drop 10 {QUICK} --config.optimizer.lr=1e-5"
     with monkeypatch.context() as patch:  # It stops in its second epoch, and goes on from there.
         patch.setattr(loop, "within_budget", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         assert harden(command) == 130
     shutil.rmtree("mine")
+
+    def after_ruinous_training(config, data, state):
+        head = state.model.params["head"]  # With 1 / 3 of this change, the logits are all 0.
+        ruined = with_head(state.model, -2 * head["kernel"], -2 * head["bias"])
+        return budget.within_budget(config, data, state._replace(model=ruined))
+
+    monkeypatch.setattr(loop, "within_budget", after_ruinous_training)
     assert harden(command) == 0
 
     found, result, (initial, items) = report(), rv.load("run"), stored()
@@ -126,7 +133,7 @@ def test_a_users_model_keeps_its_classes_and_the_budget(mine, monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, initial.params, mine.params)
     assert found["before"]["accuracy"]["natural"] == pytest.approx(accuracy(mine)) == 100
     assert (chosen["met"], chosen["images"], chosen["before"]) == (True, 8, 100)
-    assert chosen["after"] == 100 > accuracy(mine.replace(params=items["live_params"]))
+    assert (chosen["share"], chosen["after"], accuracy(result)) == (0.3, 100, 100)
 
     def mixed(old, new):
         return old + chosen["share"] * (new - old)

@@ -189,6 +189,8 @@ def test_folders_under_other_names_are_matched_or_asked_about(root, names, order
 
 
 def test_a_name_that_is_not_text_reaches_every_page(root):
+    # Classes that all fare alike get no table, so one image is put in the wrong folder.
+    (root / "images/test/cat/0.png").rename(root / "images/test" / CLASSES[2] / "cat.png")
     report = evaluate_run(
         config(root / "images", eval__attacks="pgd5", threat__eps=0.9), root / "run"
     )
