@@ -18,8 +18,8 @@ from robust_vit_jax.runtime.hosts import gather
 
 _SIZE_STEP, _SMALLEST_SIZE = 28, 56  # These suit patches of 14 pixels.
 _FEWEST_STEPS = 250  # A model needs about as many to become robust.
-_WANTED_STEPS = 500  # Beyond this, resolution is worth more than steps are.
-_UPDATE = 1.9  # The gradient of the weights and the update take as long as this many attack steps.
+_WANTED_STEPS = 300  # Beyond this, resolution is worth more than steps are.
+_UPDATE = 2.6  # The gradient of the weights and the update take as long as this many attack steps.
 
 
 def choose_image_size(config: ConfigDict, images: int) -> None:

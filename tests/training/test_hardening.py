@@ -119,7 +119,7 @@ def test_the_learning_rate_follows_the_size_of_the_weights_unless_it_is_set():
     ("keys", "images", "seconds_a_token", "size", "steps"),
     [
         ({}, 400, 1e-4, 224, 200),
-        ({}, 400, 0.014, 140, 100),
+        ({}, 400, 0.021, 140, 60),
         ({}, 400, 1, 56, 50),
         ({}, 32_000, 0.0035, 84, 200),
         ({"data__image_size": 224, "min_epoch_steps": 77}, 400, 1, 224, 77),
