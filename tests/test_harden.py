@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import robust_vit_jax as rv
-from robust_vit_jax.experiment import budget, loop
+from robust_vit_jax.experiment import budget, loop, sizing
 from robust_vit_jax.main import main
 from robust_vit_jax.models.features import backbone, with_head
 from robust_vit_jax.runs.checkpoints import restore
@@ -38,7 +38,9 @@ def write_images(folder, counts, seed):
 def read_images(folder, names):
     files = sorted(Path(folder).glob("*/*.png"))
     images = np.stack([Image.open(file) for file in files]) / np.float32(255)
-    return images, np.array([names.index(file.parent.name) for file in files])
+    return images, np.array(
+        [[name.lower() for name in names].index(file.parent.name) for file in files]
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +55,7 @@ def project(tmp_path, monkeypatch):
 @pytest.fixture
 def mine():
     """A user's classifier, whose classes are not in the order of the folders."""
-    names, model = ("red", "blue", "green"), tiny_model()
+    names, model = ("Red", "Blue", "Green"), tiny_model()
     images, labels = read_images("images/train", names)
     features = np.c_[backbone(model)(images), np.ones(len(images))]
     head = np.linalg.lstsq(features, 4 * np.eye(3)[labels], rcond=1e-2)[0].astype(np.float32)
@@ -64,6 +66,10 @@ def mine():
 
 def harden(command):
     return main(["harden", *shlex.split(command)])
+
+
+def interrupt(*_):
+    raise KeyboardInterrupt
 
 
 def report():
@@ -114,9 +120,10 @@ def test_a_backbone_is_probed_hardened_compared_and_exported(capsys):
 @pytest.mark.slow
 def test_a_users_model_keeps_its_classes_and_the_budget(mine, monkeypatch):
     command = f"images --from mine --max-drop 10 {QUICK} --config.optimizer.lr=1e-5"
-    with monkeypatch.context() as patch:  # It stops in its second epoch, and goes on from there.
-        patch.setattr(loop, "within_budget", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+    with monkeypatch.context() as patch:  # It stops while it chooses, and has lost one step.
+        patch.setattr(loop, "within_budget", interrupt)
         assert harden(command) == 130
+    assert Path("run/checkpoints/11").is_dir()
     shutil.rmtree("mine")
 
     def after_ruinous_training(config, data, state):
@@ -172,6 +179,47 @@ def test_fare_hardens_a_backbone_on_loose_images_for_a_second_run(mine, capsys):
 
     assert harden(f"images --from first {QUICK}") == 0
     assert report()["before"]["accuracy"]["natural"] == pytest.approx(accuracy(hardened))
+
+
+@pytest.mark.slow
+def test_a_grey_timm_resnet_comes_back_into_timm(capsys):
+    timm, torch = pytest.importorskip("timm"), pytest.importorskip("torch")
+    theirs = timm.create_model("resnet18", num_classes=3, in_chans=1)
+    theirs.pretrained_cfg |= {"input_size": (1, 8, 8), "crop_pct": 1, "mean": (0.4,), "std": (0.2,)}
+    labels = {"label_names": ["red", "blue", "green"]}
+    timm.models._hub.save_for_hf(theirs, "theirs", model_config=labels, safe_serialization=True)
+    assert harden(f"images/train --from theirs --max-drop 20 {QUICK}") == 0
+    assert capsys.readouterr().err.count("If the original model was trained on that folder") == 2
+    first = report()
+    assert main(["--workdir=run", "--mode=eval"]) == 0
+    assert report()["accuracy"] == first["accuracy"]
+
+    back = timm.create_model("local-dir:run/export", pretrained=True).eval()
+    stated = back.pretrained_cfg
+    assert (stated["label_names"], list(stated["input_size"])) == (labels["label_names"], [1, 8, 8])
+    images = np.random.default_rng(0).random((4, 8, 8, 1), np.float32)
+    logits = back((torch.tensor(images).permute(0, 3, 1, 2) - 0.4) / 0.2).detach()
+    np.testing.assert_allclose(logits, rv.load("run")(images), rtol=1e-3, atol=1e-4)
+    assert not torch.equal(back.bn1.running_mean, theirs.bn1.running_mean)
+
+
+def test_only_a_backbone_is_given_smaller_images(monkeypatch, capsys):
+    monkeypatch.setattr(sizing, "_attack_seconds", lambda *_: 100.0)
+    monkeypatch.setattr("robust_vit_jax.experiment.train.record_training_images", interrupt)
+    for classes, size in (1, 56), (3, 112):
+        model = tiny_model(image_size=112, patch_size=14, num_classes=classes)
+        rv.export(model.replace(class_names=tuple(COLOURS)[:classes]), f"model{classes}")
+        assert harden(f"images --from model{classes}") == 130
+        assert f"resize to {size}×{size}" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_backbone_that_fare_hardened_classifies_nothing(capsys):
+    assert harden(f"images --from backbone {QUICK} --config.method=fare") == 0
+    assert "A backbone with" in Path("run/export/README.md").read_text()
+    for flags in ["--mode=eval"], ["--mode=predict", "--images=images"]:
+        assert main(["--workdir=run", *flags]) == 2
+        assert "hardened a backbone, which has no classes" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,11 @@ def run_harden(flags: argparse.Namespace) -> str:
         workdir = choose_workdir(flags, {k: v for k, v in flags.overrides.items() if _trains(k)})
         tune_for_cpu(config.batch_size // config.accumulation, configured_network(config))
         start_jax("none", None, None)
-        from robust_vit_jax.experiment.export import export
+        from robust_vit_jax.experiment.export import export_run
         from robust_vit_jax.experiment.train import train_run
 
         report = train_run(config, workdir)
-        export(workdir)
+        export_run(config, workdir, None, onnx=False)
     exported, run = os.path.join(workdir, EXPORT), shlex.quote(workdir)
     if report is None:
         return f"\nBackbone: {exported}\nTo go on: robust-vit harden IMAGES --from {run}"

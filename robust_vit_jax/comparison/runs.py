@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from ml_collections import ConfigDict
 
 from robust_vit_jax.comparison.images import Images, read_images
+from robust_vit_jax.config.derived import has_budget, uses_labels
 from robust_vit_jax.errors import UserError, first_line
 from robust_vit_jax.evaluation.image_rows import IMAGES
 from robust_vit_jax.evaluation.journal import JOURNAL
@@ -85,7 +86,7 @@ class Run:
         """The kind of checkpoint that the saved config evaluates."""
         if self.config.eval.checkpoint != "auto":
             return str(self.config.eval.checkpoint)
-        return "best" if self.config.data.holdout else "last"
+        return "best" if self.config.data.holdout and not has_budget(self.config) else "last"
 
 
 def read_run(path: str, name: str = "") -> Run:
@@ -111,6 +112,9 @@ def read_run(path: str, name: str = "") -> Run:
         if report and not (trains and _is_outdated(report, run.config, curves)):
             images = _images(workdir, report, run.notes)
             return dataclasses.replace(run, final_report=report, images=images)
+    if config and not uses_labels(config):
+        run.notes.append(f"{workdir} was trained without labels, so its row shows no results.")
+        return run
     reason = "has a report from before the end of training" if report else "has no report"
     command = ["robust-vit", f"--workdir={workdir}", *([] if trains else ["--mode=eval"])]
     run.notes.append(

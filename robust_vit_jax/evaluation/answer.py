@@ -100,8 +100,8 @@ def _budget(report: Report) -> Iterator[str]:
     median = _median(report)
     if budget["share"] < 1 and median and median < report["threat"]["eps"]:
         yield (
-            f"That allowed only {budget['share']:.0%} of the hardening. Most of the correct images "
-            f"hold only up to {format_levels(median, 'level')}, so rely on it for no more."
+            f"That allowed only {budget['share']:.0%} of the hardening. Half of the correct images "
+            f"hold up to {format_levels(median, 'level')}, so rely on it for no more than that."
         )
 
 
@@ -170,7 +170,8 @@ def cautions(report: Report) -> Iterator[str]:
         yield (
             "The earlier model did far better on the held-out images than on the test images, so "
             "it was probably trained on them, and the limit on the loss was too strict. For more "
-            "robustness, raise that limit, or add a validation split of images that are new to it."
+            "robustness, raise that limit, or add a validation split beside the test split, of "
+            "images that are new to it."
         )
     if count := report.get("tested_training_images"):
         yield f"The model had seen {count:,} of the test images before, which flatters it."
@@ -202,7 +203,8 @@ def cautions(report: Report) -> Iterator[str]:
 
 
 def _knew_the_held_out_images(report: Report, budget: Budget) -> bool:
-    if "before" not in report or budget["before"] < 97:
+    probe = (training := report.get("training")) and training.get("probe")
+    if probe or "before" not in report or budget["before"] < 97:
         return False
     return budget["before"] > report["before"]["accuracy"]["natural"] + 5
 

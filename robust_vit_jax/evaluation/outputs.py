@@ -101,6 +101,7 @@ def evaluate_into(
             earlier, _ = run(plain, before, local and local / _BEFORE)
             its_own = summarize(plain, earlier, examples.class_names)
             report["before"] = summarize_before(its_own, earlier, results)
+            report["warnings"] += [f"In the earlier model: {text}" for text in its_own["warnings"]]
         report["warnings"] += warnings
         if isinstance(model, TorchModel) and model.has_16_bit_weights:
             report["warnings"].append(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -18,6 +18,8 @@ from robust_vit_jax.config.derived import (
 from robust_vit_jax.config.resolve import flatten
 from robust_vit_jax.data.dataset import USER_DATASETS, Dataset, Split
 from robust_vit_jax.data.extra import Extra
+from robust_vit_jax.data.grey import in_channels, in_grey
+from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.data.loader import Batches, UnreadableLog, count_workers, training_batches
 from robust_vit_jax.data.photos import ModelInput, keeping_photos
 from robust_vit_jax.data.splitting import hold_out_by_content, with_every_class
@@ -99,7 +101,8 @@ def build_data(config: ConfigDict, **options: Any) -> RunData:
 def split_source(config: ConfigDict, source: Source, model: Classifier | None = None) -> RunData:
     """Splits the images. Given the model to train, one decoding of a photo serves every use."""
     dataset, extra, listed = source.dataset, source.extra, source.listed
-    if model is not None:
+    channels = model.input_shape[2] if model else dataset.channels
+    if model is not None and channels == dataset.channels:
         side = build_augmentation(config, model).source_side
         dataset = with_kept_photos(dataset, model, side)
         if extra and extra.file and dataset.channels == 3:
@@ -113,6 +116,9 @@ def split_source(config: ConfigDict, source: Source, model: Classifier | None = 
         return test.limit(config.eval.limit, config.data.split_seed)
 
     train, holdout = hold_out(dataset, config, source.training)
+    if channels != dataset.channels:  # This comes last, since the split must not depend on a model.
+        dataset, train, holdout = in_channels(dataset, channels), in_grey(train), in_grey(holdout)
+        extra = extra and dataclasses.replace(extra, split=in_grey(extra.split))
     steps, scores = steps_per_epoch(config, len(train)), len(holdout) > 0 and not has_budget(config)
     return RunData(dataset, train, holdout, extra, steps, test_subset, scores)
 
@@ -192,7 +198,7 @@ def model_labels(config: ConfigDict, data: RunData, model: Classifier) -> list[i
     names = data.dataset.class_names
     if not (config.model.own_classes and uses_labels(config)) or names == model.class_names:
         return list(range(len(names)))
-    return [model.class_names.index(name) for name in names]
+    return cast(list[int], find_classes(data.dataset, model.class_names, True, ""))
 
 
 def build_batches(
@@ -213,6 +219,14 @@ def build_batches(
         unreadable=unreadable,
         extra=data.extra,
     )
+
+
+def expected_split(config: ConfigDict, dataset: Dataset) -> tuple[int, int]:
+    """Returns about how many images a run would train on and test, without reading any."""
+    if not len(dataset.test):
+        test, train = dataset.train.divide(round(len(dataset.train) / 5), config.data.split_seed)
+        dataset = dataclasses.replace(dataset, train=train, test=test)
+    return len(hold_out(dataset, config, by_content=False)[0]), len(dataset.test)
 
 
 def hold_out(dataset: Dataset, config: ConfigDict, by_content: bool) -> tuple[Split, Split]:

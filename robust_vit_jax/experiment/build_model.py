@@ -29,7 +29,7 @@ from robust_vit_jax.models.catalog import AUTO, make_network
 from robust_vit_jax.models.classifier import (
     Classifier,
     initial_variables,
-    kernel_size,
+    kernel_scale,
     make_classifier,
 )
 from robust_vit_jax.models.custom import CUSTOM, custom_network, custom_variables
@@ -190,9 +190,11 @@ def configured_model(
         )
     rows, labelled = None, uses_labels(config) or not training
     if dataset:
-        sizes = {"channels": dataset.channels}
+        # A folder's images are read in colour, and made grey for a model that has to stay grey.
+        own = training and config.model.own_classes
+        sizes = {} if own and dataset.channels == 3 else {"channels": dataset.channels}
         sizes |= {"num_classes": len(dataset.class_names)} if training and labelled else {}
-        if training and config.model.own_classes:
+        if own:
             rows = functools.partial(whole_head, dataset, order)
         else:
             rows = functools.partial(head_rows, dataset, order, training)
@@ -229,9 +231,12 @@ def settle_config(config: ConfigDict, model: Classifier) -> None:
         config.model.patch_size = model.network.patch_size
     if config.model.name == AUTO and "warmup.ard" in config.derived:
         config.warmup.ard = model.num_blocks > 0
-    if config.optimizer.relative_lr and "optimizer.lr" in config.derived:
-        config.optimizer.lr = float(f"{config.optimizer.relative_lr * kernel_size(model):.2g}")
     check_config(config)
+
+
+def settle_learning_rate(config: ConfigDict, model: Classifier) -> None:
+    if config.optimizer.relative_lr and "optimizer.lr" in config.derived:
+        config.optimizer.lr = float(f"{config.optimizer.relative_lr * kernel_scale(model):.2g}")
 
 
 def initial_model(
@@ -257,11 +262,17 @@ def initial_model(
         mean, std = config.data.mean or None, config.data.std or None
         model = _with_preprocessing(make_classifier(CUSTOM, network, weights, mean, std), config)
         provenance = Provenance()
-    model = model.replace(class_names=dataset.class_names)
     kept = bool(rows) and None not in rows
+    if not (kept and config.model.own_classes and provenance.names_classes) or config.data.classes:
+        model = model.replace(class_names=dataset.class_names)
     if kept and "model.probe" in config.derived:
         config.model.probe = False
-    if kept and config.model.own_classes and not config.model.probe:
+    if kept and config.model.own_classes:
+        if config.model.probe:
+            raise UserError(
+                "model.own_classes keeps the model's head, and model.probe would replace it. Leave "
+                "out model.probe, or set model.new_head=true."
+            )
         model = with_classes(model, np.argsort(np.array(rows)))
     if keeps_initial_model(config) and not (kept or config.model.probe or user_code.variables):
         raise UserError(

@@ -12,6 +12,7 @@ from robust_vit_jax.attacks.inputs import Model, examined
 from robust_vit_jax.attacks.programs import one_call
 from robust_vit_jax.attacks.repair import PROBES
 from robust_vit_jax.config.own_code import evaluation_keys, is_own_attack
+from robust_vit_jax.data.grey import in_channels
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
@@ -29,8 +30,8 @@ from robust_vit_jax.experiment.build_examples import build_examples
 from robust_vit_jax.experiment.build_source import open_source
 from robust_vit_jax.experiment.open_model import open_model, open_program
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom
-from robust_vit_jax.experiment.outside_model import OutsideModel, in_channels
-from robust_vit_jax.experiment.overlap import choose_test_set
+from robust_vit_jax.experiment.outside_model import OutsideModel
+from robust_vit_jax.experiment.overlap import choose_test_set, drawn_test_warnings
 from robust_vit_jax.experiment.select_model import SelectedModel
 from robust_vit_jax.experiment.training_record import training_curves, training_facts
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
@@ -111,6 +112,7 @@ def evaluate_selected_model(
             origins["data"]["preprocessing"],
         )
     warnings = [*selected.warnings, *tested.warnings, *selected.provenance.warnings]
+    warnings += drawn_test_warnings(selected.trained, data) if selected.trained else []
     training = training_curves(selected, curves)
     before = None
     if config.eval.before and selected.checkpoint and isinstance(model, Classifier):

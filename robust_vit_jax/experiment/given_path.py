@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.attacks.inputs import Model, Problem
 from robust_vit_jax.config.resolve import flatten, resolve
+from robust_vit_jax.data.grey import in_channels
 from robust_vit_jax.errors import UserError, unknown
 from robust_vit_jax.evaluation.given import Given, Opened
 from robust_vit_jax.evaluation.overlap import ALLOW_IN_PYTHON
@@ -21,7 +22,7 @@ from robust_vit_jax.experiment.build_data import (
 )
 from robust_vit_jax.experiment.build_examples import build_examples
 from robust_vit_jax.experiment.build_source import read_source
-from robust_vit_jax.experiment.outside_model import as_external, fit_outside_model, in_channels
+from robust_vit_jax.experiment.outside_model import as_external, fit_outside_model
 from robust_vit_jax.experiment.overlap import Tested, by_record
 from robust_vit_jax.models.catalog import AUTO
 from robust_vit_jax.models.classifier import Classifier

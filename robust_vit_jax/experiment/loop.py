@@ -88,6 +88,7 @@ def fit(run: Run, start: Start, code: UserCode, on_metrics: OnMetrics | None) ->
             signal, due = in_any_process(signals.received(), overdue)
             ends_epoch, ends_run = step % data.steps_per_epoch == 0, step == steps.stop
             logs, saves = ends_run or step % config.log_every == 0, signal or due or ends_epoch
+            saves = saves or (has_budget(config) and step == steps.stop - 1)  # Its search may stop.
             if logs or saves:
                 skipped = check_finite(state, ends_run, skipped)
 

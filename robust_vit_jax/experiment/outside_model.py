@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.attacks.inputs import Model, as_victim, examined
 from robust_vit_jax.attacks.pytorch import TorchModel
-from robust_vit_jax.data.dataset import Dataset, Example, Split
+from robust_vit_jax.data.dataset import Dataset, Split
 from robust_vit_jax.data.labels import ORDERS, read_class_names
 from robust_vit_jax.data.loader import read_in_groups
 from robust_vit_jax.errors import UserError
@@ -19,7 +19,7 @@ from robust_vit_jax.experiment.head_rows import head_rows
 from robust_vit_jax.external.model import External
 from robust_vit_jax.models.classifier import Classifier, model_digest, parameter_count
 from robust_vit_jax.models.family import Untold
-from robust_vit_jax.models.preprocessing import HALVES, RAW, Normalization, Preprocessing, to_pillow
+from robust_vit_jax.models.preprocessing import HALVES, RAW, Normalization, Preprocessing
 from robust_vit_jax.models.provenance import Provenance, provenance_of
 from robust_vit_jax.text import printable
 from robust_vit_jax.weights.inputs import Inputs
@@ -125,19 +125,6 @@ def as_external(model: Model, name: str) -> External:
 
 def numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
-
-
-def in_channels(dataset: Dataset, channels: int) -> Dataset:
-    """Returns the dataset with grey test images, if the model takes those."""
-
-    def read(index: int) -> Example:
-        pixels, label = dataset.test.read(index)
-        return np.atleast_3d(np.asarray(to_pillow(pixels).convert("L"))), label
-
-    if channels != 1 or dataset.channels == 1:
-        return dataset
-    test = dataclasses.replace(dataset.test, read=read)
-    return dataclasses.replace(dataset, test=test, file=None)
 
 
 def _normalization(

@@ -8,6 +8,7 @@ import dataclasses
 import numpy as np
 from ml_collections import ConfigDict
 
+from robust_vit_jax.config.derived import uses_labels
 from robust_vit_jax.data.dataset import USER_DATASETS, Split
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.overlap import is_a_handful, overlap_warning
@@ -24,6 +25,7 @@ from robust_vit_jax.experiment.surveys import (
 from robust_vit_jax.experiment.takes_images import TakesImages
 from robust_vit_jax.models.provenance import TRAINING_IMAGES, Provenance
 from robust_vit_jax.runs.run import Run
+from robust_vit_jax.runs.workdir import is_workdir
 from robust_vit_jax.runtime.console import log
 
 _ALLOW = "eval.allow_training_images=true"
@@ -34,6 +36,11 @@ _RECORD_REBUILT = (
 _NO_RECORD = (
     f"The run has no {TRAINING_IMAGES}, and its training images are not all at hand as they were, "
     "so it may have been trained on any of these test images."
+)
+_MAY_BE_KNOWN = (
+    "The test images were drawn from the same folder as the training images. If the original model "
+    "was trained on that folder, all figures are too high: move the images into train/, and put "
+    "some that it has never seen in test/."
 )
 
 
@@ -68,6 +75,14 @@ def choose_test_set(run: Run, selected: SelectedModel, data: RunData) -> Tested:
     tested = by_record(config, data, selected.model, record, trim, trained)
     found = tested.overlap or len(tested.data.dataset.test) < len(data.dataset.test)
     return tested if certain or found else Tested(data, None, (_RECORD_REBUILT,))
+
+
+def drawn_test_warnings(trained: ConfigDict, data: RunData) -> list[str]:
+    """Warns if the test set was drawn from images that a user's own model may have learned."""
+    model = trained.model
+    own = model.own_classes and uses_labels(trained) and not model.probe
+    unknown = own and data.dataset.sampled_test and not is_workdir(model.pretrained)
+    return [_MAY_BE_KNOWN] if unknown else []
 
 
 def by_record(

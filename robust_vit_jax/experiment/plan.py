@@ -24,12 +24,13 @@ from robust_vit_jax.config.derived import (
     further_threats,
     held_out_count,
     steps_per_epoch,
+    uses_labels,
 )
 from robust_vit_jax.config.own_code import TRAINING_KEYS, attack_entries
 from robust_vit_jax.config.resolve import flatten, parse, resolve
 from robust_vit_jax.data.sources import load_dataset
 from robust_vit_jax.evaluation.attack_names import stages_of
-from robust_vit_jax.experiment.build_data import hold_out
+from robust_vit_jax.experiment.build_data import expected_split
 from robust_vit_jax.experiment.build_model import configured_model, settle_config
 from robust_vit_jax.experiment.build_source import configured_reading
 from robust_vit_jax.experiment.build_step import build_step_settings, for_training
@@ -103,12 +104,9 @@ def _workload(config: ConfigDict) -> Workload:
     data = config.data
     whole = _PUBLISHED.get(data.name, _ASSUMED)
     if data.name == "digits" or (data.name == "folder" and Path(data.dir).expanduser().exists()):
-        found = load_dataset(data.name, data.dir, data.split_seed, configured_reading(config))
-        if not len(found.test):  # The run's own draw would read every image.
-            test, train = found.train.divide(round(len(found.train) / 5), data.split_seed)
-            found = dataclasses.replace(found, train=train, test=test)
-        count = len(hold_out(found, config, by_content=False)[0])
-        whole = Workload(count, len(found.test), len(found.class_names), found.channels)
+        reading = configured_reading(config)._replace(labelled=uses_labels(config))
+        found = load_dataset(data.name, data.dir, data.split_seed, reading)
+        whole = Workload(*expected_split(config, found), len(found.class_names), found.channels)
     else:
         available = min(whole.train, data.train_limit or whole.train)
         whole = whole._replace(train=available - held_out_count(config, available))

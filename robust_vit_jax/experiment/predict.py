@@ -20,7 +20,7 @@ from robust_vit_jax.data.listing import scan
 from robust_vit_jax.data.loader import read_in_groups
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.evaluation.details import describe_checkpoint
-from robust_vit_jax.experiment.select_model import select_model
+from robust_vit_jax.experiment.select_model import check_has_head, select_model
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runs.run import open_run
 from robust_vit_jax.runtime.console import log, show, warn
@@ -34,6 +34,7 @@ def predict_run(config: ConfigDict, workdir: str, images: str) -> None:
     with explain_out_of_memory("predict", "Lower eval.batch_size."):
         with open_run(config, workdir, "predict") as run:
             selected = select_model(run)
+        check_has_head(selected.model, selected.trained)
         log.info("Checkpoint: %s.", describe_checkpoint(selected.origin))
         warn(selected.warnings)
         size = min(evaluation_batch_size(config), len(files))

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import configured_colours
+from robust_vit_jax.config.derived import configured_colours, uses_labels
 from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.labels import find_classes
 from robust_vit_jax.errors import UserError
@@ -58,6 +58,8 @@ def select_model(
         model = restored.model.replace(preprocessing=preprocessing)
         # The order that training was given is that of the weights that it started from.
         order = "" if config.data.classes == trained.data.classes else config.data.classes
+        if dataset:
+            check_has_head(model, trained)
         labels = _labels(run, model, dataset, True, order)
         facts = checkpoint, origin, warnings, trained, done < planned, labels
         return SelectedModel(model, restored.provenance, *facts)
@@ -82,6 +84,14 @@ def select_model(
     ]
     labels = _labels(run, model, dataset, provenance.names_classes, config.data.classes)
     return SelectedModel(model, provenance, None, {"kind": "pretrained"}, warnings, labels=labels)
+
+
+def check_has_head(model: Classifier, trained: ConfigDict | None) -> None:
+    if trained and not uses_labels(trained) and model.num_classes == 1:
+        raise UserError(
+            "This run hardened a backbone, which has no classes. To train a classifier from it, "
+            "give its work directory to robust-vit harden IMAGES --from."
+        )
 
 
 def _labels(

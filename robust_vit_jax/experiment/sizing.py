@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.experiment.build_step import for_training
 from robust_vit_jax.models.classifier import Classifier, make_classifier
 from robust_vit_jax.models.network import Network, variable_shapes
@@ -16,29 +15,25 @@ from robust_vit_jax.runtime.chunks import chunk_count
 from robust_vit_jax.runtime.devices import batch_sharding, local_mesh, replicated
 from robust_vit_jax.runtime.hosts import gather
 
-_SIZE_STEP, _SMALLEST_SIZE = 28, 56  # These suit patches of 14 pixels.
+_SMALLEST_SIZE, _LARGEST_SIZE = 56, 224
 _FEWEST_STEPS = 250  # A model needs about as many to become robust.
 _WANTED_STEPS = 300  # Beyond this, resolution is worth more than steps are.
 _UPDATE = 2.6  # The gradient of the weights and the update take as long as this many attack steps.
 
 
-def choose_image_size(config: ConfigDict, images: int) -> None:
-    """Lowers a derived `data.image_size` until there is time for enough steps on those images."""
-    network = None if config.model.module else configured_network(config)
-    if network is None or "data.image_size" not in config.derived:
-        return
+def affordable_size(config: ConfigDict, network: Network, images: int) -> int:
+    """Returns the largest size, up to the network's, that leaves time for enough steps."""
+    # A Swin's windows fit few sizes, and an enlarged input costs the same at any.
+    if network.enlarged_size or hasattr(network, "window_size"):
+        return network.image_size
+    largest, stride = min(network.image_size, _LARGEST_SIZE), 2 * getattr(network, "patch_size", 16)
+    sizes = range(largest // stride * stride, _SMALLEST_SIZE - 1, -stride)
+    if not (networks := [network.clone(image_size=size) for size in sizes]):
+        return network.image_size
     steps = max(_WANTED_STEPS, config.epochs * (images // config.batch_size))
-    sizes = range(config.data.image_size, _SMALLEST_SIZE - 1, -_SIZE_STEP)
-    networks = [network.clone(image_size=size) for size in sizes if _suits(network, size)]
-    if networks:
-        middle = networks[len(networks) // 2]
-        most_tokens = middle.tokens * 60 * config.minutes / (steps * step_seconds(config, middle))
-        fitting = (each for each in networks if each.tokens <= most_tokens)
-        config.data.image_size = next(fitting, networks[-1]).image_size
-
-
-def _suits(network: Network, size: int) -> bool:
-    return not (network.enlarged_size or size % getattr(network, "patch_size", 1))
+    middle = networks[len(networks) // 2]
+    most_tokens = middle.tokens * 60 * config.minutes / (steps * step_seconds(config, middle))
+    return next((each for each in networks if each.tokens <= most_tokens), networks[-1]).image_size
 
 
 def choose_epoch_length(config: ConfigDict, seconds: float) -> None:

@@ -1,20 +1,22 @@
 """Finds where training starts: from a new model, or from the run's last checkpoint."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
 from robust_vit_jax.config.checks import check_divides, check_new_run, check_trainable
-from robust_vit_jax.config.derived import has_budget
+from robust_vit_jax.config.derived import configured_network, has_budget
+from robust_vit_jax.data.dataset import Dataset
 from robust_vit_jax.data.in_memory import Arrays
 from robust_vit_jax.errors import UserError
-from robust_vit_jax.experiment.build_data import RunData, open_data
-from robust_vit_jax.experiment.build_model import initial_model, settle_config
+from robust_vit_jax.experiment.build_data import RunData, expected_split, open_data
+from robust_vit_jax.experiment.build_model import initial_model, settle_config, settle_learning_rate
 from robust_vit_jax.experiment.build_source import open_source
 from robust_vit_jax.experiment.build_step import chosen_precision
-from robust_vit_jax.experiment.sizing import choose_epoch_length, choose_image_size, step_seconds
+from robust_vit_jax.experiment.sizing import affordable_size, choose_epoch_length, step_seconds
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.models.classifier import Classifier, describe_model
 from robust_vit_jax.models.provenance import Provenance
@@ -64,9 +66,8 @@ def find_start(run: Run, user_code: UserCode = NO_USER_CODE, arrays: Arrays | No
     else:
         if not run.saved:
             check_new_run(config)
-        if sized:
-            choose_image_size(config, len(source.dataset.train))
-        model, provenance = together(lambda: initial_model(config, source.dataset, user_code))
+        model, provenance = _new_model(config, source.dataset, user_code, sized)
+        settle_learning_rate(config, model)
         settle_config(config, model)
         user_code.check_frozen(config, model)
         if sized:
@@ -88,6 +89,26 @@ def find_start(run: Run, user_code: UserCode = NO_USER_CODE, arrays: Arrays | No
     code = user_code.identify(model, last, Threat(**config.threat))
     content = resumed.checkpoint.metadata["content_fingerprint"] if resumed else None
     return Start(data, model, provenance, resumed, code, content, seconds)
+
+
+def _new_model(
+    config: ConfigDict, dataset: Dataset, user_code: UserCode, sized: bool
+) -> tuple[Classifier, Provenance]:
+    """Returns the initial model. If it is to be `sized`, its input suits the time that there is."""
+    build = functools.partial(together, lambda: initial_model(config, dataset, user_code))
+    if not sized or config.model.module or "data.image_size" not in config.derived:
+        return build()
+    images = expected_split(config, dataset)[0]
+    if network := configured_network(config):
+        config.data.image_size = affordable_size(config, network, images)
+        return build()
+    # Only the weights show their architecture, and whether they are a backbone, which may shrink.
+    model, provenance = build()
+    own = model.network.image_size
+    if config.model.probe and (size := affordable_size(config, model.network, images)) != own:
+        config.data.image_size = size
+        return build()
+    return model, provenance
 
 
 def other_images(run: Run) -> UserError:

@@ -19,12 +19,13 @@ from robust_vit_jax.experiment.evaluate import evaluate_selected_model
 from robust_vit_jax.experiment.image_checks import check_unchanged, record_training_images
 from robust_vit_jax.experiment.loop import fit
 from robust_vit_jax.experiment.out_of_memory import explain_evaluation_oom, explain_training_oom
+from robust_vit_jax.experiment.overlap import drawn_test_warnings
 from robust_vit_jax.experiment.probe import with_probe
 from robust_vit_jax.experiment.start import find_start
 from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.runs.metrics import OnMetrics
 from robust_vit_jax.runs.run import Run, open_run
-from robust_vit_jax.runtime.console import log
+from robust_vit_jax.runtime.console import log, warn
 
 
 def train(
@@ -116,6 +117,7 @@ def _train_to_the_end(
     run.check_no_evaluation_is_unfinished()
     origin = "scratch" if user_code.variables is None else "those variables"
     log.info("%s", describe_run(run, start, origin))
+    warn(drawn_test_warnings(run.config, start.data))
     start = record_training_images(run, start)
     run.save_config()
     if run.config.model.probe and not start.resumed:

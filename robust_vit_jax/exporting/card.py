@@ -84,10 +84,12 @@ class History:
 def model_card(model: Classifier, provenance: Provenance, history: History | None) -> str:
     """Returns the model card as Markdown. `history` is None if the training is not on record."""
     size, _, channels = model.input_shape
+    classes = model.num_classes
+    kind = f"An image classifier with {classes:,} classes and" if classes > 1 else "A backbone with"
     parts = [
         _HEADER.format(library="pytorch" if _timm_lacks(model) else "timm"),
         f"# {model.name}",
-        f"An image classifier with {model.num_classes:,} classes and {parameter_count(model):,} "
+        f"{kind} {parameter_count(model):,} "
         f"parameters, exported by robust_vit_jax. Its preprocessing is a "
         f"{describe_preprocessing(model)}. `config.json` has the class names and the "
         "normalisation.",

@@ -179,7 +179,7 @@ def parameter_count(model: Classifier) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(model.params))
 
 
-def kernel_size(model: Classifier) -> float:
+def kernel_scale(model: Classifier) -> float:
     """Returns the median over the layers of their kernels' root mean square.
 
     It differs tenfold between pretraining recipes, and so does the step that suits AdamW.

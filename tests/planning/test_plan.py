@@ -22,6 +22,7 @@ from robust_vit_jax.planning.gpus import GPUS
 from robust_vit_jax.runtime.devices import batch_sharding, replicated
 from robust_vit_jax.threat import Threat
 from tests.programs import AS_A_USER
+from tests.support import write_classes
 
 INSTALLED = compiler.compiler_folder()  # Before the tests are given a cache of their own.
 QUICKSTART = "--config=configs/quickstart.py"
@@ -146,6 +147,16 @@ def test_the_command_needs_no_data_or_weights_and_leaves_a_run_possible(tmp_path
     words = capsys.readouterr().out
     assert all(part in words for part in ("2 × A100", "It fits.", "from FLOPs", "from bytes"))
     assert [path.name for path in tmp_path.iterdir()] == ["plan"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+def test_the_recipe_for_photos_is_planned_even_without_labels(tmp_path, capsys):
+    write_classes(tmp_path, {"loose": 50})
+    flags = ["--mode=plan", "--target=l4", "--config.model.depth=1", "--config.method=fare"]
+    flags += [f"--workdir={tmp_path / 'run'}", f"--config.data.dir={tmp_path / 'loose'}"]
+    assert main(["--config=configs/photos.py:cpu", *flags]) == 0
+    assert "It fits." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

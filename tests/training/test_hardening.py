@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 import robust_vit_jax as rv
+from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.data.dataset import Split
 from robust_vit_jax.data.extra import Extra
 from robust_vit_jax.data.splitting import with_every_class
 from robust_vit_jax.experiment import sizing
 from robust_vit_jax.experiment.build_data import RunData, class_prior
-from robust_vit_jax.experiment.build_model import settle_config
+from robust_vit_jax.experiment.build_model import settle_learning_rate
 from robust_vit_jax.experiment.build_step import build_step_settings
 from robust_vit_jax.models.features import backbone, with_classes, with_head
 from robust_vit_jax.runtime.devices import make_mesh
@@ -111,7 +112,7 @@ def test_the_learning_rate_follows_the_size_of_the_weights_unless_it_is_set():
     model = tiny_model()
     for size, keys, rate in (0.02, {}, 1e-4), (0.2, {}, 1e-3), (0.2, {"optimizer__lr": 3e-5}, 3e-5):
         config = photos(model__name="auto", **keys)
-        settle_config(config, jax.tree.map(lambda x, size=size: size * np.sign(x), model))
+        settle_learning_rate(config, jax.tree.map(lambda x, size=size: size * np.sign(x), model))
         assert config.optimizer.lr == rate
 
 
@@ -122,7 +123,8 @@ def test_the_learning_rate_follows_the_size_of_the_weights_unless_it_is_set():
         ({}, 400, 0.021, 140, 60),
         ({}, 400, 1, 56, 50),
         ({}, 32_000, 0.0035, 84, 200),
-        ({"data__image_size": 224, "min_epoch_steps": 77}, 400, 1, 224, 77),
+        ({"model__name": "vit_small", "model__patch_size": 16}, 400, 0.021, 160, 60),
+        ({"model__name": "swin_tiny", "min_epoch_steps": 77}, 400, 1, 224, 77),
     ],
 )
 def test_slower_hardware_gets_smaller_images_and_then_fewer_steps(
@@ -130,9 +132,10 @@ def test_slower_hardware_gets_smaller_images_and_then_fewer_steps(
 ):
     monkeypatch.setattr(sizing, "step_seconds", lambda _, network: seconds_a_token * network.tokens)
     config = photos(minutes=12, **keys)
-    sizing.choose_image_size(config, images)
-    sizing.choose_epoch_length(config, seconds_a_token * (1 + (config.data.image_size // 14) ** 2))
-    assert (config.data.image_size, config.min_epoch_steps) == (size, steps)
+    network = configured_network(config)
+    assert sizing.affordable_size(config, network, images) == size
+    sizing.choose_epoch_length(config, seconds_a_token * network.clone(image_size=size).tokens)
+    assert config.min_epoch_steps == steps
 
 
 @pytest.mark.parametrize(
