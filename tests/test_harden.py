@@ -95,7 +95,7 @@ def test_a_backbone_is_probed_hardened_compared_and_exported(capsys):
     command = f"images --from backbone {SHORT} --minutes 1 --workdir run --require natural>=100.0"
     assert harden(f"{command} --config.optimizer.lr=0.03 --eps 0.4") == 3
     output, found = capsys.readouterr(), report()
-    assert "about 1 minute of training" in output.err
+    assert "about 1 minute of training, and roughly 1 to evaluate" in output.err
     assert "the class '<b>lone' has only one image" in output.err
 
     before, after, (probe, _) = found["before"], rv.load("run/export"), stored()

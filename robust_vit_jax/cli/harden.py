@@ -19,7 +19,7 @@ from robust_vit_jax.evaluation.answer import plain_answer
 from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH
 from robust_vit_jax.evaluation.report import REPORT_HTML
 from robust_vit_jax.models.catalog import AUTO
-from robust_vit_jax.runs.workdir import EXPORT
+from robust_vit_jax.runs.workdir import EXPORT, open_workdir
 
 _MINUTES = 12
 
@@ -38,7 +38,9 @@ def run_harden(flags: argparse.Namespace) -> str:
         from robust_vit_jax.experiment.train import train_run
 
         report = train_run(config, workdir)
-        export_run(config, workdir, None, onnx=False)
+        with open_workdir(workdir) as folder:
+            settled = folder.saved_config() or config
+        export_run(resolve(settled), workdir, None, onnx=False)
     exported, run = os.path.join(workdir, EXPORT), shlex.quote(workdir)
     if report is None:
         return f"\nBackbone: {exported}\nTo go on: robust-vit harden IMAGES --from {run}"

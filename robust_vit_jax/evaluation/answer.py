@@ -45,6 +45,12 @@ def plain_answer(report: Report) -> str:
 
 def headline(report: Report) -> str:
     finding = _finding(report)
+    gain = report["before"]["changes"].get("median_radius") if "before" in report else None
+    if finding is Finding.NOT_ROBUST and gain and gain["interval"][0] > 1:
+        return (
+            f"The model now withstands changes {gain['value']:.1f} times as large as before, but "
+            "it is not robust at the size that was tested."
+        )
     return _HEADLINES[finding] if finding else "This report is too old to have a verdict."
 
 

@@ -7,6 +7,7 @@ from ml_collections import ConfigDict
 
 from robust_vit_jax.config.derived import has_budget, rising_epochs, uses_labels
 from robust_vit_jax.config.own_code import FROM_PYTHON, is_own_attack
+from robust_vit_jax.evaluation.attack_names import RADIUS_SEARCH
 from robust_vit_jax.experiment.build_data import (
     RunData,
     build_augmentation,
@@ -14,6 +15,7 @@ from robust_vit_jax.experiment.build_data import (
     describe_reading,
 )
 from robust_vit_jax.experiment.build_step import chosen_layout, chosen_precision
+from robust_vit_jax.experiment.sizing import search_seconds
 from robust_vit_jax.experiment.start import Start
 from robust_vit_jax.models.classifier import Classifier, describe_preprocessing, parameter_count
 from robust_vit_jax.models.network import Transformer
@@ -32,12 +34,13 @@ def describe_run(run: Run, start: Start, origin: str) -> str:
         patches = f", {network.grid}×{network.grid} patches of {network.patch_size} pixels"
     more = f", {len(extra.split):,} extra" if extra else ""
     classes = f"{model.num_classes} classes" if uses_labels(config) else "without labels"
+    later = "" if uses_labels(config) else " a later run on"
     classes += " that count equally" if config.data.balanced else ""
     lines = {
         "Model": f"{name}, {parameter_count(model):,} parameters{patches}, from {origin}",
         "Head": "a linear probe on the frozen features" if config.model.probe else "",
         "Data": f"{config.data.name}, {classes}: {len(data.train):,} to train on{more}, "
-        f"{len(data.holdout):,} held out, {len(data.test):,} to test",
+        f"{len(data.holdout):,} held out, {len(data.test):,} to test{later}",
         "": describe_reading(config, data.dataset),
         "Images": describe_preprocessing(model),
         "Augment": build_augmentation(config, model).describe(),
@@ -67,6 +70,9 @@ def _describe_time(config: ConfigDict, start: Start) -> str:
         return ""
     minutes = math.ceil(start.step_seconds * config.epochs * start.data.steps_per_epoch / 60)
     then = ", and then the evaluation" if uses_labels(config) else ""
+    if then and config.eval.attacks == RADIUS_SEARCH:
+        more = math.ceil(search_seconds(config, start.step_seconds, len(start.data.test)) / 60)
+        then = f", and roughly {more} to evaluate"
     return f"about {counted(minutes, 'minute')} of training{then}"
 
 

@@ -15,10 +15,11 @@ from robust_vit_jax.runtime.chunks import chunk_count
 from robust_vit_jax.runtime.devices import batch_sharding, local_mesh, replicated
 from robust_vit_jax.runtime.hosts import gather
 
-_SMALLEST_SIZE, _LARGEST_SIZE = 56, 224
+_SIZES = 224, 168, 112, 84, 56  # They are far apart, so that noise in the timing seldom decides.
 _FEWEST_STEPS = 250  # A model needs about as many to become robust.
 _WANTED_STEPS = 300  # Beyond this, resolution is worth more than steps are.
 _UPDATE = 2.6  # The gradient of the weights and the update take as long as this many attack steps.
+_SEARCH = 150  # So does the radius search of a hardened model and of its start, for each image.
 
 
 def affordable_size(config: ConfigDict, network: Network, images: int) -> int:
@@ -26,10 +27,10 @@ def affordable_size(config: ConfigDict, network: Network, images: int) -> int:
     # A Swin's windows fit few sizes, and an enlarged input costs the same at any.
     if network.enlarged_size or hasattr(network, "window_size"):
         return network.image_size
-    largest, stride = min(network.image_size, _LARGEST_SIZE), 2 * getattr(network, "patch_size", 16)
-    sizes = range(largest // stride * stride, _SMALLEST_SIZE - 1, -stride)
-    if not (networks := [network.clone(image_size=size) for size in sizes]):
-        return network.image_size
+    patch, own = getattr(network, "patch_size", 16), network.image_size
+    sizes = [math.ceil(size / patch) * patch for size in _SIZES]
+    if not (networks := [network.clone(image_size=size) for size in sizes if size <= own]):
+        return own
     steps = max(_WANTED_STEPS, config.epochs * (images // config.batch_size))
     middle = networks[len(networks) // 2]
     most_tokens = middle.tokens * 60 * config.minutes / (steps * step_seconds(config, middle))
@@ -47,9 +48,18 @@ def choose_epoch_length(config: ConfigDict, seconds: float) -> None:
 
 def step_seconds(config: ConfigDict, network: Network) -> float:
     """Estimates a training step's time from that of one attack step, which compiles far sooner."""
+    return _step_cost(config) * max(gather(_attack_seconds(config, network)))
+
+
+def search_seconds(config: ConfigDict, seconds: float, images: int) -> float:
+    """Estimates the time of the radius search on that many images, at those seconds a step."""
+    return _SEARCH * images * seconds / (_step_cost(config) * config.batch_size)
+
+
+def _step_cost(config: ConfigDict) -> float:
     attack_steps = 0 if config.method == "natural" else config.attack.steps
     updates = 1 + (config.method in ("trades", "mart")) + bool(config.awp.gamma)
-    return (attack_steps + _UPDATE * updates) * max(gather(_attack_seconds(config, network)))
+    return float(attack_steps + _UPDATE * updates)
 
 
 def _attack_seconds(config: ConfigDict, network: Network) -> float:

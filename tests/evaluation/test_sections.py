@@ -94,6 +94,16 @@ def test_the_answer_explains_a_high_figure_that_only_a_large_class_holds_up():
     assert re.search(r"not robust.*\(90\.0%\).*equally\sthat\sis\s33\.3%.*33\.3%", text, re.S)
 
 
+@pytest.mark.parametrize(
+    ("low", "start"), [(4.2, "now withstands changes 4.6 times"), (0.9, "is not")]
+)
+def test_a_clear_gain_leads_the_answer_if_the_model_breaks_at_the_tested_size(low, start):
+    report = searched([2 * LEVEL] * 200, np.arange(200) % 4)
+    changes = {"median_radius": {"value": 4.6, "interval": [low, 9]}}
+    text = plain_answer(report | {"before": report | {"changes": changes}})
+    assert text.startswith(f"The model {start}")
+
+
 CAUTIONS = {
     "wrong labels": searched([0] * 150 + [0.1] * 50, np.arange(200) % 4),
     "masked gradient": robust(flags=["square"]),

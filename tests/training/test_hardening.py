@@ -120,10 +120,10 @@ def test_the_learning_rate_follows_the_size_of_the_weights_unless_it_is_set():
     ("keys", "images", "seconds_a_token", "size", "steps"),
     [
         ({}, 400, 1e-4, 224, 200),
-        ({}, 400, 0.021, 140, 60),
+        ({}, 400, 0.021, 112, 100),
         ({}, 400, 1, 56, 50),
         ({}, 32_000, 0.0035, 84, 200),
-        ({"model__name": "vit_small", "model__patch_size": 16}, 400, 0.021, 160, 60),
+        ({"model__name": "vit_small", "model__patch_size": 16}, 400, 0.017, 176, 60),
         ({"model__name": "swin_tiny", "min_epoch_steps": 77}, 400, 1, 224, 77),
     ],
 )
