@@ -126,6 +126,7 @@ def test_a_key_that_follows_others_takes_no_code_from_a_stored_config(copy):
 def test_the_held_out_score_follows_no_key_of_the_evaluation(monkeypatch):
     config = short_config(eval__attacks="code.py:mine", eval__threats="l2:0.5")
     monkeypatch.setattr(build_evaluator, "build_examples", lambda *arguments: None)
+    monkeypatch.setattr(build_evaluator, "model_labels", lambda *arguments: None)
     data = type("Data", (), {"holdout": None})
     evaluator = evaluator_of(
         monkeypatch, build_evaluator, lambda: build_evaluator.measure_holdout(config, data, None, 0)

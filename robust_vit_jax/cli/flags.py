@@ -40,7 +40,7 @@ def _parser() -> FlagParser:
         "       %(prog)s audit MODEL IMAGES\n"
         "       %(prog)s harden IMAGES [--from MODEL]",
         "Adversarial training and robustness evaluation for Vision Transformers.\n"
-        "To test or harden a model of your own, see %(prog)s audit --help and harden --help.",
+        "For a model of your own, see %(prog)s audit --help and harden --help.",
         "\n".join(["modes:", *(f"  {mode:<8} {meaning}" for mode, meaning in _MODES.items())]),
     )
     flag = parser.add_argument

@@ -22,7 +22,7 @@ _SHOWN_BY_TENSORS = (
 # These act only in training, or at other image sizes.
 _WITHOUT_EFFECT = (
     r"\w*drop\w*_rate|weight_init|fix_init|zero_init_last|locality_strength|bn_momentum|device|"
-    "dtype|(dynamic|strict)_img_size|dynamic_img_pad|head_init_scale"
+    "dtype|(dynamic|strict)_img_size|dynamic_img_pad|head_init_scale|attn_backend"
 )
 # These mark the names of architectures that have the tensors of a family, but another function.
 _VARIANT = (
