@@ -10,7 +10,12 @@ import safetensors.numpy
 
 from robust_vit_jax.errors import UserError
 from robust_vit_jax.exporting.card import History, model_card
-from robust_vit_jax.exporting.onnx_file import ONNX_FILE, has_exporters_notes, write_onnx
+from robust_vit_jax.exporting.onnx_file import (
+    ONNX_FILE,
+    ONNX_WEIGHTS,
+    has_exporters_notes,
+    write_onnx,
+)
 from robust_vit_jax.models.catalog import FAMILIES
 from robust_vit_jax.models.classifier import Classifier, variables
 from robust_vit_jax.models.family import Tensors
@@ -26,7 +31,7 @@ from robust_vit_jax.weights.read import EXPORT_SECTION, export_section, is_expor
 _WRAPPER = "robust_model.py"
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 # The config marks the folder as an export, so it is first. Without the last, nothing loads.
-_FILES = (_CONFIG, "README.md", _WRAPPER, TRAINING_IMAGES, ONNX_FILE, _WEIGHTS)
+_FILES = (_CONFIG, "README.md", _WRAPPER, TRAINING_IMAGES, ONNX_WEIGHTS, ONNX_FILE, _WEIGHTS)
 
 
 def write_export(
@@ -56,10 +61,11 @@ def write_export(
         "README.md": model_card(model, provenance, history),
         _WRAPPER: resources.files(__package__).joinpath(_WRAPPER).read_text("utf-8"),
     }
-    obsolete = [TRAINING_IMAGES]
+    obsolete = [TRAINING_IMAGES, ONNX_WEIGHTS, ONNX_FILE]
     if ONNX_FILE in earlier and not onnx:
         same = _CONFIG in earlier and (folder / _CONFIG).read_bytes() == texts[_CONFIG].encode()
-        obsolete += [] if same and not has_exporters_notes(folder / ONNX_FILE) else [ONNX_FILE]
+        if same and not has_exporters_notes(folder / ONNX_FILE):
+            obsolete = [TRAINING_IMAGES]
     endings, prefix = {name: f"/{name}" for name in _FILES}, f"{os.path.abspath(folder)}.earlier/"
     with replacing_files(folder, endings, prefix, main=_WEIGHTS, obsolete=obsolete) as new:
         # safetensors' save_file would leave the file readable only by its owner.

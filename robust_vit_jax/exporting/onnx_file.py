@@ -17,6 +17,8 @@ from robust_vit_jax.runtime.console import log
 from robust_vit_jax.weights.read import EXPORT_SECTION
 
 ONNX_FILE = "model.onnx"
+ONNX_WEIGHTS = f"{ONNX_FILE}.data"  # One file holds 2 GB at most, so PyTorch puts more in this.
+_OPSET = 20  # PyTorch's default rises with its version, and a user's runtime may not.
 _LIBRARIES = ("torch", "timm", "onnx", "onnxscript", "onnxruntime")
 _TOLERANCE = 1e-3  # This is a share of the largest logit. Rounding explains far less.
 
@@ -50,6 +52,7 @@ def write_onnx(model: Classifier, section: dict[str, Any], folder: Path) -> None
                 input_names=["images"],
                 output_names=["logits"],
                 dynamic_shapes=({0: batch},),
+                opset_version=_OPSET,
                 dynamo=True,
                 verbose=False,
             )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from robust_vit_jax.models.arithmetic import Arithmetic, matmul
-from robust_vit_jax.models.fused_attention import pad_to_even
+from robust_vit_jax.models.fused_attention import pad_tokens
 from robust_vit_jax.models.layers import Dense
 
 
@@ -55,9 +55,9 @@ class Attention(nn.Module):
         can_fuse = self.fusable and count == tokens.shape[1]
         fused = self.arithmetic.fused_attention if can_fuse else None
         if fused:
-            queries = pad_to_even(queries)
+            queries = pad_tokens(queries)
             # The barrier makes XLA sum the three input gradients within their matmuls.
-            tokens = jax.lax.optimization_barrier(pad_to_even(tokens))
+            tokens = jax.lax.optimization_barrier(pad_tokens(tokens))
 
         def project(name: str, x: jax.Array, init: nn.initializers.Initializer) -> jax.Array:
             x = Dense(width, self.arithmetic, init, self.qkv_bias, name=name)(x)

@@ -16,6 +16,7 @@ from robust_vit_jax.models.network import Network, variable_shapes
 
 # This limits each array's relative L2 error. Rounding to bfloat16 explains less than 0.01.
 TOLERANCE = 0.03
+_LOW_SCORE = -120.0
 _RESULTS = ("output", "gradient of q", "gradient of k", "gradient of v", "gradient of the bias")
 
 
@@ -32,13 +33,15 @@ def fused_attention_problem(network: Network, attend: Attend, batch_size: int) -
     """Returns why `attend` is unsafe for that network and batch size, or None if it is safe."""
     for call in _calls(network, batch_size):
         try:
-            errors = jax.device_get(_errors(attend, call))
+            errors, finite = jax.device_get((_errors(attend, call), _stays_finite(attend, call)))
         except Exception as error:  # The errors of JAX, XLA and cuDNN share no base class.
             return f"it fails for inputs of {call.shape} ({first_line(error)[:200]})"
         for name, found in zip(_RESULTS, errors, strict=False):
             if not found < TOLERANCE:
                 size = f"is off by {found:.0%}" if np.isfinite(found) else "is not finite"
                 return f"its {name} {size} for inputs of {call.shape}"
+        if not finite:
+            return f"its gradient is not finite at very low scores, for inputs of {call.shape}"
     return None
 
 
@@ -55,6 +58,22 @@ def _calls(network: Network, batch_size: int) -> list[_Call]:
     images = jax.ShapeDtypeStruct((batch_size, side, side, network.channels), jnp.float32)
     jax.eval_shape(traced.apply, variable_shapes(network.clone(arithmetic=Arithmetic())), images)
     return list(calls)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _stays_finite(attend: Attend, call: _Call) -> jax.Array:
+    """Checks the gradients where every score is so low that exp(−score) overflows float32.
+
+    A trained network can have such scores, and random inputs never do.
+    """
+    q = jnp.ones(call.shape, jnp.bfloat16)
+    k = q * (_LOW_SCORE / (call.scale * call.shape[-1]))
+    bias = jnp.zeros(call.bias_shape) if call.bias_shape else None
+    _, pull_back = jax.vjp(
+        lambda *qkv: attend(*qkv, bias, scale=call.scale, length=call.length)[:, : call.length],
+        *(q, k, q),
+    )
+    return jnp.isfinite(jnp.stack(pull_back(q[:, : call.length]))).all()
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

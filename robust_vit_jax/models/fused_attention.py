@@ -15,12 +15,16 @@ _NO_WEIGHT = -30_000.0  # The softmax gives this score a weight of zero.
 Attend = Callable[..., jax.Array]
 
 
-def pad_to_even(x: jax.Array) -> jax.Array:
-    """Pads x[batch, tokens, ...] to an even number of tokens.
+def pad_tokens(x: jax.Array) -> jax.Array:
+    """Pads x[batch, tokens, ...] to a number of tokens that cuDNN's attention can differentiate.
 
-    JAX refuses to differentiate cuDNN's attention over an odd number.
+    JAX refuses an odd number. With 64 modulo 128, cuDNN before 9.26 gives a NaN gradient on Hopper
+    wherever all of a query's scores are below about −89.
     """
-    return jnp.pad(x, [(0, 0), (0, x.shape[1] % 2)] + [(0, 0)] * (x.ndim - 2))
+    padding = x.shape[1] % 2
+    if (x.shape[1] + padding) % 128 == 64:
+        padding += 2
+    return jnp.pad(x, [(0, 0), (0, padding)] + [(0, 0)] * (x.ndim - 2))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from robust_vit_jax.models.ard import call_with_ard
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.attention import Attention
 from robust_vit_jax.models.conv_stem import ConvStem, halvings
-from robust_vit_jax.models.fused_attention import pad_to_even
+from robust_vit_jax.models.fused_attention import pad_tokens
 from robust_vit_jax.models.layers import Dense, LayerNorm, Mlp, head, layer_scale, small_normal
 from robust_vit_jax.models.network import Transformer, optional
 
@@ -127,7 +127,7 @@ class ViT(Transformer):
         early_skip, last_skip = (None, None) if skip is None else (skip[:-1], skip[-1])
         if self.depth > 1:
             # Padding once here saves each block's attention from padding a copy.
-            x = pad_to_even(x) if self.arithmetic.fused_attention else x
+            x = pad_tokens(x) if self.arithmetic.fused_attention else x
             x = self.through_blocks("blocks", Block, fields, self.depth - 1, x, early_skip)
         outputs = 1 + self.distilled if self.pooling == "token" else None
         x, _ = Block(*fields, outputs, name="last_block")(x[:, : self.tokens], last_skip)

@@ -158,3 +158,19 @@ def test_our_export_states_everything_and_has_the_models_gradient(tmp_path):
     assert relative_error(opened(images), model(images)) < 1e-5
     gradient = input_gradient(Partial(lambda x, _: opened(x)), images, labels)
     assert relative_error(gradient, input_gradient(model, images, labels)) < 1e-4
+
+
+@pytest.mark.slow
+def test_an_export_too_large_for_one_file_keeps_its_weights_beside_it(tmp_path, monkeypatch):
+    model, (images, _) = tiny_model(depth=1), random_batch()
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.onnx._internal.exporter._onnx_program._LARGE_MODEL_THRESHOLD", 0)
+        folder = rv.export(model, tmp_path / "export", format="onnx")
+    rv.export(model, folder)  # The ONNX files still describe the model, so they stay.
+    assert (folder / "model.onnx.data").stat().st_size
+    external = open_external(str(folder / "model.onnx"))
+    opened = external.build(external.inputs.normalization)
+    assert relative_error(opened(images), model(images)) < 1e-5
+    assert {each.version for each in onnx.load(folder / "model.onnx").opset_import} == {20}
+    rv.export(tiny_model(depth=2), folder)
+    assert not list(folder.glob("*.onnx*"))

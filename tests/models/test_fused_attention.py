@@ -85,6 +85,39 @@ def gives_nan_to_k(q, k, v, bias, **keys):
     return XLA(q, k + jnp.sqrt(0 * k), v, bias, **keys)
 
 
+def overflows(q, k, v, bias, *, scale, length):
+    """cuDNN's fault: a tile's unused keys have the score 0, and their weight multiplies zeros."""
+
+    @jax.custom_vjp
+    def faulty(q, k):
+        return q
+
+    def backward(saved, cotangent):
+        scores = scale * jnp.einsum("bqhd,bkhd->bqhk", *saved).astype(jnp.float32)
+        weight = jnp.exp(-jax.nn.logsumexp(scores, axis=-1, keepdims=True))
+        return cotangent + (weight * 0).astype(cotangent.dtype), None
+
+    faulty.defvjp(lambda q, k: (q, (q, k)), backward)
+    return XLA(faulty(q, k), k, v, bias, scale=scale, length=length)
+
+
+def test_a_window_of_64_tokens_is_padded_past_the_length_at_which_cudnn_fails():
+    calls = set()
+
+    def spy(q, k, v, bias, *, scale, length):
+        calls.add((length, k.shape[1]))
+        return XLA(q, k, v, bias, scale=scale, length=length)
+
+    network = tiny_model("swin").network.clone(image_size=32, window_size=8)
+    images = np.random.default_rng(0).random((2, *[network.image_size] * 2, network.channels))
+    weights = network.init(jax.random.key(0), images)
+    fused = network.clone(arithmetic=Arithmetic(fused_attention=spy))
+    np.testing.assert_allclose(
+        jax.jit(fused.apply)(weights, images), jax.jit(network.apply)(weights, images), atol=1e-5
+    )
+    assert {keys for length, keys in calls if length == 64} == {66}
+
+
 @pytest.mark.parametrize("kind", ["vit", "swin_padded"])
 def test_the_guard_passes_a_right_attention(kind):
     assert fused_attention_problem(tiny_model(kind).network, XLA, 3) is None
@@ -95,6 +128,7 @@ def test_the_guard_passes_a_right_attention(kind):
     [
         ("vit", attends_to_padding, "its output is off by"),
         ("vit", gives_nan_to_k, "its gradient of k is not finite"),
+        ("vit", overflows, "not finite at very low scores"),
         ("swin", ignores_the_bias, "its output is off by"),
         ("swin", loses_the_bias_gradient, "its gradient of the bias is off by 100%"),
     ],
