@@ -7,6 +7,8 @@ BIN := .venv/bin
 pytest = PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest --numprocesses=2 --dist=worksteal
 PYTEST := $(call pytest,$(BIN))
 UV := .venv-uv/bin/uv
+INSTALL_COMPILER := -c "import subprocess; from robust_vit_jax.planning import compiler; \
+	compiler.has_compiler() or subprocess.run([*compiler.install_command(), '-q'], check=True)"
 
 .PHONY: quickstart test test-all lint docs notebook benchmark accelerator gpu-compiler
 .PHONY: test-slow test-oldest test-newest wheels
@@ -24,8 +26,7 @@ test-slow: .venv/.installed-dev
 
 # For --mode=plan and its tests. It goes into the user's cache.
 gpu-compiler: .venv/.installed
-	$(BIN)/python -c "import subprocess; from robust_vit_jax.planning import compiler; \
-		compiler.has_compiler() or subprocess.run([*compiler.install_command(), '-q'], check=True)"
+	$(BIN)/python $(INSTALL_COMPILER)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -54,7 +55,9 @@ test-oldest: $(UV)
 # One short use of each mode and of the audit, on the newest JAX, which Python 3.11 cannot install.
 test-newest: .venv-newest/.installed
 	.venv-newest/bin/python -c "import jax; print('JAX', jax.__version__)"
+	.venv-newest/bin/python $(INSTALL_COMPILER)
 	.venv-newest/bin/python -m pytest tests/test_modes.py \
+		tests/planning/test_plan.py::test_a_vit_is_planned_with_fused_attention \
 		tests/test_audit.py::test_an_audit_finds_each_images_radius_and_fails_a_job_on_a_figure
 
 # Fails if a supported system would have to compile a dependency. promise is pure Python.

@@ -40,6 +40,11 @@ from robust_vit_jax.models.network import variable_shapes
 from robust_vit_jax.planning.compiler import call_with_compiler, compile_only_mesh
 from robust_vit_jax.planning.counts import Traffic, count_traffic
 from robust_vit_jax.planning.gpus import Gpu
+from robust_vit_jax.planning.stand_in import (
+    STAND_IN_OPTIONS,
+    compiles_cudnn_attention,
+    with_stand_in,
+)
 from robust_vit_jax.runs.workdir import STEP_PROGRAM, open_workdir
 from robust_vit_jax.runtime.console import log
 from robust_vit_jax.runtime.devices import compiler_options, replicated
@@ -136,12 +141,20 @@ def step_cost(
     # Any number of steps per epoch will do, since it changes only a few constants.
     settings = build_step_settings(config, 100, mesh, code, model.network)
     settings = settings if in_warmup else settings.after_warmup()
-    state = jax.eval_shape(initial_state, for_training(model, config, mesh), settings)
-    traced = trace_step(mesh, state, jax.eval_shape(lambda: settings))
-    step = traced.lower().compile(compiler_options(mesh))
+
+    def trace(model: Classifier) -> jax.stages.Traced:
+        state = jax.eval_shape(initial_state, model, settings)
+        return trace_step(mesh, state, jax.eval_shape(lambda: settings))
+
+    model = for_training(model, config, mesh)
+    traced, options = trace(model), compiler_options(mesh)
+    flops = count_flops(traced) / mesh.size
+    if model.network.arithmetic.fused_attention and not compiles_cudnn_attention(mesh):
+        traced = trace(model.replace(network=with_stand_in(model.network)))
+        options |= STAND_IN_OPTIONS
+    step = traced.lower().compile(options)
     analysis: Any = step.memory_analysis()
-    program, flops = str(step.as_text()), count_flops(traced) / mesh.size
-    resident = analysis.argument_size_in_bytes
+    program, resident = str(step.as_text()), analysis.argument_size_in_bytes
     return StepCost(needed_bytes(step), resident, flops, count_traffic(program), program)
 
 

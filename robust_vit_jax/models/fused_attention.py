@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -52,8 +52,6 @@ class FusedAttention:
         scale: float,
         length: int,
     ) -> jax.Array:
-        kernel = functools.partial(jax.nn.dot_product_attention, implementation=self.implementation)
-
         def attend(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array | None) -> jax.Array:
             padding, lengths = k.shape[1] - length, None
             if bias is not None:
@@ -62,7 +60,7 @@ class FusedAttention:
             elif padding:
                 lengths = jnp.full(len(k), length, jnp.int32)
                 k, v = (_without_gradient_from(length, x) for x in (k, v))
-            return kernel(q, k, v, bias, scale=scale, key_value_seq_lengths=lengths)
+            return self.kernel(q, k, v, bias, lengths, scale=scale)
 
         if self.mesh is None or self.mesh.size == 1 or len(q) % self.mesh.size:
             return attend(q, k, v, bias)
@@ -73,6 +71,13 @@ class FusedAttention:
             attend, mesh=self.mesh, in_specs=inputs, out_specs=split, check_vma=False
         )
         return per_device(q, k, v, bias)
+
+    def kernel(self, *arrays: Any, scale: float) -> jax.Array:
+        """Takes one device's q, k, v and bias, and the number of real keys for each image."""
+        *inputs, lengths = arrays
+        return jax.nn.dot_product_attention(
+            *inputs, scale=scale, key_value_seq_lengths=lengths, implementation=self.implementation
+        )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -13,6 +13,7 @@ from robust_vit_jax.attacks.goal import Jobs
 from robust_vit_jax.attacks.protocol import Context, Victim
 from robust_vit_jax.attacks.stages import ensemble
 from robust_vit_jax.config.resolve import resolve
+from robust_vit_jax.experiment import plan
 from robust_vit_jax.experiment.plan import abstract_model, plan_run, step_cost
 from robust_vit_jax.main import main
 from robust_vit_jax.models.classifier import with_rounded_kernels
@@ -76,6 +77,39 @@ def test_eight_devices_gather_nothing(model):
     assert "fmha" in program
     assert "all-reduce" in program
     assert "all-gather" not in program
+
+
+def with_and_without_cudnn(keys):
+    real = on_h100(keys, devices=2)
+    plan.compiles_cudnn_attention = lambda mesh: False  # This process ends after the call.
+    return real, on_h100(keys, devices=2)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+@pytest.mark.parametrize(
+    "model",
+    [{"name": "vit_base", "depth": 2, "patch_size": 16}, {"name": "swin_tiny", "stages": (2,)}],
+)
+def test_the_stand_in_for_cudnn_has_its_counts(model):
+    keys = {"model": model, "data.image_size": 224, "method": "natural", "precision": "bfloat16"}
+    real, stand_in = compiler.call_with_compiler(with_and_without_cudnn, keys)
+    assert "fmha" in real.program
+    assert "fmha" not in stand_in.program
+    assert stand_in.flops == real.flops
+    assert stand_in.traffic.bytes == pytest.approx(real.traffic.bytes, rel=0.03)
+    assert stand_in.memory == pytest.approx(real.memory, rel=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("gpu_compiler")
+def test_a_vit_is_planned_with_fused_attention(tmp_path, capsys):
+    """`make test-newest` runs this too."""
+    flags = ["--mode=plan", "--target=h100", "--devices=2", "--config.model.depth=2"]
+    assert main([QUICKSTART, f"--workdir={tmp_path}", *flags]) == 0
+    assert "It fits." in capsys.readouterr().out
+    (program,) = (tmp_path / "plan").iterdir()
+    assert re.search("fmhaSoftmaxBackward|stand_in_attention_backward", program.read_text())
 
 
 def programs_on_h100s(models):
