@@ -25,10 +25,10 @@ COLUMNS = (
 
 def cells(config: ConfigDict, gpu: Gpu, devices: int) -> list[str]:
     plan = make_plan(config, gpu, devices)
-    step, run = plan.step, [plan.steps * seconds for seconds in plan.step_seconds]
+    step, run = plan.step, [plan.steps * seconds for seconds in plan.step.seconds(gpu)]
     sizes = step.memory / GIB, plan.evaluation.memory / GIB
     counts = step.flops / 1e12, step.traffic.bytes / 1e9, step.traffic.kernels
-    return [*map(figure, sizes + counts), *map(duration, [*run, plan.evaluation_seconds])]
+    return [*map(figure, sizes + counts), *map(duration, [*run, plan.evaluation_seconds[0]])]
 
 
 def main() -> None:

@@ -76,7 +76,7 @@ def _in_float32(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.float64 else x, tree)
 
 
-def _iterate(attack: Attack, context: Context, slots: Slots, key: jax.Array) -> Slots:
+def iterate(attack: Attack, context: Context, slots: Slots, key: jax.Array) -> Slots:
     """Runs one iteration. A slot whose run has ended keeps its iteration and its finding."""
     running, victim = slots.running(attack), context.victim
     if victim.external:
@@ -112,7 +112,7 @@ def advance(
     """
 
     def body(count: jax.Array, slots: Slots) -> Slots:
-        return _iterate(attack, context, slots, _victim_key(context, key, count))
+        return iterate(attack, context, slots, _victim_key(context, key, count))
 
     slots = slots._replace(finding=slots.finding._replace(broken=slots.finding.broken & ~resume))
     with jax.default_matmul_precision(PRECISION):
@@ -127,7 +127,7 @@ def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax
 
     def body(carry: tuple[jax.Array, Slots]) -> tuple[jax.Array, Slots]:
         count, slots = carry
-        return count + 1, _iterate(attack, context, slots, _victim_key(context, key, count))
+        return count + 1, iterate(attack, context, slots, _victim_key(context, key, count))
 
     with jax.default_matmul_precision(PRECISION):
         first = (jnp.int32(0), fresh_slots(attack, context))

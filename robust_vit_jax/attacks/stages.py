@@ -55,6 +55,11 @@ class Stage:
         return isinstance(self.attack, MinimumNorm)
 
     @property
+    def has_fixed_length(self) -> bool:
+        """Whether every image that resists takes all of its runs and iterations."""
+        return isinstance(self.attack, Pgd | Apgd | Fab | Square) and not self.only_if_misled
+
+    @property
     def averages(self) -> bool:
         """Whether it averages the gradient over samples, as a randomised model needs."""
         return isinstance(self.attack, Apgd) and self.attack.draws > 1

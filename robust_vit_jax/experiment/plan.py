@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
-from robust_vit_jax.attacks.goal import Jobs
-from robust_vit_jax.attacks.protocol import Attack, Context, Victim
+from robust_vit_jax.attacks.protocol import Victim
+from robust_vit_jax.attacks.stages import component
 from robust_vit_jax.config.checks import check_divides, check_trainable
 from robust_vit_jax.config.derived import (
     configured_network,
@@ -38,51 +37,41 @@ from robust_vit_jax.experiment.user_code import NO_USER_CODE, UserCode
 from robust_vit_jax.models.classifier import Classifier, parameter_count
 from robust_vit_jax.models.network import variable_shapes
 from robust_vit_jax.planning.compiler import call_with_compiler, compile_only_mesh
-from robust_vit_jax.planning.counts import Traffic, count_traffic
 from robust_vit_jax.planning.gpus import Gpu
-from robust_vit_jax.planning.stand_in import (
-    STAND_IN_OPTIONS,
-    compiles_cudnn_attention,
-    with_stand_in,
-)
-from robust_vit_jax.runs.workdir import STEP_PROGRAM, open_workdir
+from robust_vit_jax.planning.iterations import Iterations
+from robust_vit_jax.planning.program import ProgramCost, program_cost
+from robust_vit_jax.runs.workdir import PLAN, open_workdir
 from robust_vit_jax.runtime.console import log
-from robust_vit_jax.runtime.devices import compiler_options, replicated
-from robust_vit_jax.runtime.flops import count_flops
-from robust_vit_jax.runtime.memory import GIB, needed_bytes
+from robust_vit_jax.runtime.devices import replicated
+from robust_vit_jax.runtime.memory import GIB
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training.sharding import trace_step
 from robust_vit_jax.training.step import initial_state
 
 _MEMORY_FRACTION = 0.75  # This is the default of XLA_PYTHON_CLIENT_MEM_FRACTION.
 _MAX_MEMORY_FRACTION = 0.95
+_SHOWN = ("apgd_ce", "square")
 
 
-@dataclasses.dataclass(frozen=True)
-class StepCost:
-    """The cost of a training step on each device, and its compiled program as text.
+class StageCost(NamedTuple):
+    """One iteration of a stage, and their number for an image that resists, if that is fixed."""
 
-    `memory` is in bytes, of which `resident` stay allocated between steps.
-    """
-
-    memory: int
-    resident: int
-    flops: float
-    traffic: Traffic
-    program: str
+    name: str
+    iteration: ProgramCost
+    iterations: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationCost:
-    """The cost of an evaluation.
+    """The cost of an evaluation. Each device needs `memory` bytes to attack `images` at a time.
 
-    Each device needs `memory` bytes to attack `images` at a time. `flops` is the cost of one image
-    that withstands every attack.
+    `programs` has the text of an iteration of APGD and of Square, whichever attacks are chosen.
     """
 
     memory: int
     images: int
-    flops: float
+    stages: list[StageCost]
+    programs: dict[str, str]
 
 
 class Workload(NamedTuple):
@@ -136,7 +125,7 @@ def step_cost(
     code: UserCode = NO_USER_CODE,
     *,
     in_warmup: bool = False,
-) -> StepCost:
+) -> ProgramCost:
     """Compiles the training step, by default that after the warm-up, and returns its cost."""
     # Any number of steps per epoch will do, since it changes only a few constants.
     settings = build_step_settings(config, 100, mesh, code, model.network)
@@ -146,16 +135,7 @@ def step_cost(
         state = jax.eval_shape(initial_state, model, settings)
         return trace_step(mesh, state, jax.eval_shape(lambda: settings))
 
-    model = for_training(model, config, mesh)
-    traced, options = trace(model), compiler_options(mesh)
-    flops = count_flops(traced) / mesh.size
-    if model.network.arithmetic.fused_attention and not compiles_cudnn_attention(mesh):
-        traced = trace(model.replace(network=with_stand_in(model.network)))
-        options |= STAND_IN_OPTIONS
-    step = traced.lower().compile(options)
-    analysis: Any = step.memory_analysis()
-    program, resident = str(step.as_text()), analysis.argument_size_in_bytes
-    return StepCost(needed_bytes(step), resident, flops, count_traffic(program), program)
+    return program_cost(trace, for_training(model, config, mesh), mesh)
 
 
 def _evaluation_cost(
@@ -168,33 +148,22 @@ def _evaluation_cost(
     per_image = bytes_per_image(placed, model.input_shape, mesh)
     wanted = -(-evaluation_batch_size(config) // mesh.size)
     images = images_that_fit(wanted, per_image, int(limit - reserved - weights))
-    flops: float = sum(
-        stage.runs(model.num_classes)
-        * stage.attack.iterations
-        * _iteration_flops(stage.attack, model, threat)
-        for threat in (Threat(**config.threat), *further_threats(config))
-        for name in _built_in_attacks(config)
-        for stage in stages_of(name, threat.norm, float(threat.eps) / 4, randomized=False)
-    )
-    return EvaluationCost(reserved + weights + images * per_image, images, flops)
+    iterations = Iterations(model, mesh, images * mesh.size, config.eval.precision)
+    main, stages = Threat(**config.threat), []
+    for threat in (main, *further_threats(config)):
+        for name in _built_in_attacks(config):
+            for stage in stages_of(name, threat.norm, float(threat.eps) / 4, randomized=False):
+                count = stage.runs(model.num_classes) * stage.attack.iterations
+                title = stage.name if threat is main else f"{stage.name}, {threat.norm}"
+                cost = iterations.cost(stage, threat)
+                stages.append(StageCost(title, cost, count if stage.has_fixed_length else None))
+    programs = {n: iterations.cost(component(n, main.norm), main).program for n in _SHOWN}
+    return EvaluationCost(reserved + weights + images * per_image, images, stages, programs)
 
 
 def _built_in_attacks(config: ConfigDict) -> list[str]:
     """Returns the evaluation's attacks whose cost is known."""
     return [entry for entry in attack_entries(config.eval.attacks) if isinstance(entry, str)]
-
-
-def _iteration_flops(attack: Attack, model: Classifier, threat: Threat) -> float:
-    """Counts the FLOPs of one iteration of the attack on one image."""
-
-    def iteration(model: Classifier, image: jax.Array, number: jax.Array) -> Any:
-        key = jax.random.key(0)
-        context = Context(Victim(model), threat, Jobs(image, number, number, number, number), key)
-        return attack.step(context, attack.start(context), number, key)
-
-    image = jax.ShapeDtypeStruct((1, *model.input_shape), jnp.float32)
-    number = jax.ShapeDtypeStruct((1,), jnp.int32)
-    return count_flops(jax.jit(iteration).trace(model, image, number))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +175,7 @@ class Plan:
     mesh: Mesh
     data: Workload
     model: Classifier
-    step: StepCost
+    step: ProgramCost
     evaluation: EvaluationCost
 
     @property
@@ -218,21 +187,17 @@ class Plan:
     def steps(self) -> int:
         return int(self.config.epochs * steps_per_epoch(self.config, self.data.train))
 
-    def peak(self, precision: str) -> float:
-        """Returns the GPU's peak FLOPs per second at that precision."""
-        return self.gpu.bfloat16_peak if precision == "bfloat16" else self.gpu.float32_peak
-
     @property
-    def step_seconds(self) -> tuple[float, float]:
-        """The time of a step as bounded by its FLOPs, and as bounded by its memory traffic."""
-        peak = self.peak(self.config.precision)
-        return self.step.flops / peak, self.step.traffic.bytes / self.gpu.bandwidth
+    def evaluation_seconds(self) -> tuple[float, float]:
+        """The time of the stages of fixed length, as bounded by FLOPs and by memory traffic.
 
-    @property
-    def evaluation_seconds(self) -> float:
-        """The time to evaluate, if half the images withstand all attacks and the rest are free."""
-        peak = self.peak(self.config.eval.precision)
-        return self.data.test / 2 * self.evaluation.flops / peak / self.mesh.size
+        It assumes that half the images withstand all attacks, and that the rest are free.
+        """
+        batches = self.data.test / 2 / (self.evaluation.images * self.mesh.size)
+        total = np.zeros(2)
+        for _, iteration, count in self.evaluation.stages:
+            total += batches * (count or 0) * np.array(iteration.seconds(self.gpu))
+        return total[0], total[1]
 
 
 def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
@@ -256,7 +221,7 @@ def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
 def plan_run(
     base: ConfigDict, overrides: Mapping[str, Any], workdir: str, gpu: Gpu, devices: int
 ) -> str:
-    """Returns a description of the plan. It writes only the step's program to the directory."""
+    """Returns a description of the plan. It writes only compiled programs to the directory."""
     given = {**flatten(base), **overrides}
     if given.get("data.name") == "folder" and not given.get("data.dir"):
         overrides = {**overrides, "data.dir": "a folder that is yet to come"}
@@ -264,15 +229,16 @@ def plan_run(
     NO_USER_CODE.with_files(config, TRAINING_KEYS).check_given(config)
     check_divides(config, devices)
     with open_workdir(workdir) as folder:
-        description, program = call_with_compiler(_plan_in_words, config, gpu, devices)
-        folder.write(STEP_PROGRAM, program)
-    return f"{description}\n\nThe step after the warm-up: {folder}/{STEP_PROGRAM}"
+        description, programs = call_with_compiler(_plan_in_words, config, gpu, devices)
+        for name, program in programs.items():
+            folder.write(f"{PLAN}/{name}.hlo", program)
+    return f"{description}\n\nThe compiled step, and one iteration of two attacks: {folder}/{PLAN}"
 
 
-def _plan_in_words(config: ConfigDict, gpu: Gpu, devices: int) -> tuple[str, str]:
-    """Returns the plan's description and the step's program, from the compiler's process."""
+def _plan_in_words(config: ConfigDict, gpu: Gpu, devices: int) -> tuple[str, dict[str, str]]:
+    """Returns the plan's description and its programs, from the compiler's process."""
     plan = make_plan(config, gpu, devices)
-    return _describe(plan), plan.step.program
+    return _describe(plan), {"train_step": plan.step.program, **plan.evaluation.programs}
 
 
 def figure(number: float) -> str:
@@ -291,7 +257,7 @@ def duration(seconds: float) -> str:
 
 def _describe(plan: Plan) -> str:
     config, gpu, data, step = plan.config, plan.gpu, plan.data, plan.step
-    by_flops, by_bytes = plan.step_seconds
+    by_flops, by_bytes = step.seconds(gpu)
     images = f"{data.train:,} images to train on, {data.test:,} to test, {data.classes:,} classes"
     if data.assumed:
         images += ", all assumed: the data is not at hand"
@@ -310,9 +276,7 @@ def _describe(plan: Plan) -> str:
         f"FLOPs, and {duration(by_bytes)} from bytes",
         "The run": f"{plan.steps:,} steps: at least {duration(plan.steps * by_flops)} from FLOPs, "
         f"and {duration(plan.steps * by_bytes)} from bytes",
-        "Its report": f"at least {duration(plan.evaluation_seconds)} from FLOPs in "
-        f"{config.eval.precision}, if half of the test images withstand\n"
-        f"{','.join(_built_in_attacks(config)) or 'no attack'}",
+        "Attacks": _describe_stages(plan),
     }
     table = "\n".join(
         f"{name:<11} " + text.replace("\n", "\n" + " " * 12) for name, text in lines.items()
@@ -322,6 +286,23 @@ def _describe(plan: Plan) -> str:
         "leave out compiling,\ninput, held-out images and the exchange between devices. Bytes "
         "ignore the caches, which help a\nsmall batch, and memory ignores cuDNN's scratch space."
     )
+
+
+def _describe_stages(plan: Plan) -> str:
+    stages = plan.evaluation.stages
+    if not stages:
+        return "none whose cost is known"
+    lines = [f"one iteration, with eval.precision={plan.config.eval.precision}, takes at least"]
+    for name, iteration, count in stages:
+        by_flops, by_bytes = map(duration, iteration.seconds(plan.gpu))
+        times = f"{count:,} times" if count else "as often as an image needs"
+        size = figure(iteration.traffic.bytes / 1e9)
+        lines.append(f"{name}: {by_flops} from FLOPs, and {by_bytes} from {size} GB, {times}")
+    if any(stage.iterations for stage in stages):
+        by_flops, by_bytes = map(duration, plan.evaluation_seconds)
+        lines.append("If half of the test images withstand them, those of fixed length take")
+        lines.append(f"at least {by_flops} from FLOPs, and {by_bytes} from bytes")
+    return "\n".join(lines)
 
 
 def _describe_fit(plan: Plan) -> str:

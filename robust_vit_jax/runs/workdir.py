@@ -27,7 +27,7 @@ from robust_vit_jax.storage.replacing import set_aside
 from robust_vit_jax.weights.hub import WEIGHT_FILES
 
 CONFIG, METRICS, EVENTS = "config.json", "metrics.jsonl", "events.out.tfevents"
-EXPORT, BATCH_FIGURE, STEP_PROGRAM = "export", "figures/batch.png", "plan/train_step.hlo"
+EXPORT, BATCH_FIGURE, PLAN = "export", "figures/batch.png", "plan"
 _CHECKPOINTS, _DAMAGED, _LOCK = "checkpoints", "damaged_checkpoints", ".lock"
 _KEYS_OF_ANY_CONFIG = {"method", "model", "threat"}
 # From a bucket, a reader fetches only `_FOR_READERS`, and a run all but `_NOT_FETCHED`.
