@@ -50,7 +50,7 @@ def program_cost(
     weights = (lambda _: 1, _bfloat16_products, lambda equation: not _bfloat16_products(equation))
     flops, fast, slow = (count_flops(traced, weight) / mesh.size for weight in weights)
     if model.network.arithmetic.fused_attention and not compiles_cudnn_attention(mesh):
-        traced = trace(model.replace(network=with_stand_in(model.network)))
+        traced = trace(model.replace(network=with_stand_in(model.network, mesh)))
         options |= STAND_IN_OPTIONS
     compiled = traced.lower().compile(options)
     analysis: Any = compiled.memory_analysis()

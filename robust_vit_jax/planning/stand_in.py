@@ -4,6 +4,7 @@ It is an opaque kernel that reads and writes the same arrays, so the counts of t
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from robust_vit_jax.runtime.devices import replicated
 STAND_IN_OPTIONS = {"xla_gpu_mock_custom_calls": True}
 
 
+@functools.cache
 def compiles_cudnn_attention(mesh: Mesh) -> bool:
     x = jax.ShapeDtypeStruct((mesh.size, 2, 1, 8), jnp.bfloat16, sharding=replicated(mesh))
     attend = FusedAttention("cudnn", mesh.abstract_mesh)
@@ -28,11 +30,9 @@ def compiles_cudnn_attention(mesh: Mesh) -> bool:
     return True
 
 
-def with_stand_in(network: Network) -> Network:
-    """Returns the network with the stand-in in place of any fused attention. It cannot be run."""
-    if not isinstance(fused := network.arithmetic.fused_attention, FusedAttention):
-        return network
-    stand_in = _StandIn(fused.implementation, fused.mesh)
+def with_stand_in(network: Network, mesh: Mesh) -> Network:
+    """Returns the network with the stand-in in place of its fused attention. It cannot be run."""
+    stand_in = _StandIn("cudnn", mesh.abstract_mesh)
     return network.clone(
         arithmetic=dataclasses.replace(network.arithmetic, fused_attention=stand_in)
     )
