@@ -122,16 +122,24 @@ def test_a_run_keeps_what_was_derived_and_not_what_was_given(tmp_path):
         opened(epochs=90)
 
 
-def test_a_run_from_before_the_photos_recipe_was_tuned_resumes_with_its_own(tmp_path):
-    then = {"data.random_crop": "padded", "data.min_crop_area": 0.08, "data.image_size": 56}
-    then |= {"min_epoch_steps": 50, "data.color_jitter": 0, "data.randaugment_ops": 0}
-    then |= {"data.balanced": False, "model.probe": False, "eval.before": False}
-    then |= {"warmup.eps_delay": 0, "optimizer.relative_lr": 0}
-    stored = resolve(rv.load_config("configs/photos.py"), then).to_dict()
+PHOTOS_THEN = {"data.random_crop": "padded", "data.min_crop_area": 0.08, "data.image_size": 56}
+PHOTOS_THEN |= {"min_epoch_steps": 50, "data.color_jitter": 0, "data.randaugment_ops": 0}
+PHOTOS_THEN |= {"data.balanced": False, "model.probe": False, "eval.before": False}
+PHOTOS_THEN |= {"warmup.eps_delay": 0, "optimizer.relative_lr": 0}
+CIFAR_THEN = {"model.enlarged_size": 56, "model.probe": False}
+CIFAR_THEN |= {"warmup.eps_epochs": 0.5, "warmup.eps_delay": 0}
+
+
+@pytest.mark.parametrize(
+    ("name", "then"),
+    [("configs/photos.py", PHOTOS_THEN), ("configs/cifar_dinov2.py:cpu", CIFAR_THEN)],
+)
+def test_a_run_from_before_its_recipe_was_tuned_resumes_with_its_own(name, then, tmp_path):
+    stored = resolve(rv.load_config(name), then).to_dict()
     del stored["derived"]
     (tmp_path / "config.json").write_text(json.dumps(stored))
     (tmp_path / "metrics.jsonl").write_text("{}\n")
-    config = resolve(rv.load_config("configs/photos.py"))
+    config = resolve(rv.load_config(name))
     assert all(flatten(config)[key] != value for key, value in then.items())
     with open_run(config, tmp_path, "train") as run:
         assert {key: flatten(run.config)[key] for key in then} == then

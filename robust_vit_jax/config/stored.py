@@ -24,7 +24,7 @@ _BEFORE_THE_KEY_EXISTED = {
         *("eval.allow_training_images", "model.name", "warmup.ard"),
         *("data.random_crop", "data.min_crop_area", "data.color_jitter", "data.randaugment_ops"),
         *("min_epoch_steps", "data.balanced", "model.probe", "warmup.eps_delay", "eval.before"),
-        "optimizer.relative_lr",
+        *("optimizer.relative_lr", "model.enlarged_size"),
     ),
     "label_smoothing": 0.0,
     "ema_decay": 0.0,
