@@ -17,13 +17,16 @@ from robust_vit_jax.models.network import Network, variable_shapes
 # This limits each array's relative L2 error. Rounding to bfloat16 explains less than 0.01.
 TOLERANCE = 0.03
 _LOW_SCORE = -120.0
-_RESULTS = ("output", "gradient of q", "gradient of k", "gradient of v", "gradient of the bias")
+_OF_INPUTS = ("gradient of q", "gradient of k", "gradient of v")
+# An attack, which wants no gradient of the bias, gets the others from another kernel.
+_RESULTS = ("output", *_OF_INPUTS, "gradient of the bias", *_OF_INPUTS)
 
 
 class _Call(NamedTuple):
     """The static arguments of one call to a fused attention. q, k and v all have `shape`."""
 
     shape: tuple[int, ...]
+    dtype: Any
     bias_shape: tuple[int, ...] | None
     scale: float
     length: int
@@ -50,7 +53,7 @@ def _calls(network: Network, batch_size: int) -> list[_Call]:
     calls: dict[_Call, None] = {}
 
     def spy(q: jax.Array, k: Any, v: Any, bias: Any, *, scale: float, length: int) -> jax.Array:
-        calls[_Call(q.shape, None if bias is None else bias.shape, scale, length)] = None
+        calls[_Call(q.shape, q.dtype, getattr(bias, "shape", None), scale, length)] = None
         return q
 
     traced = network.clone(arithmetic=dataclasses.replace(network.arithmetic, fused_attention=spy))
@@ -66,7 +69,7 @@ def _stays_finite(attend: Attend, call: _Call) -> jax.Array:
 
     A trained network can have such scores, and random inputs never do.
     """
-    q = jnp.ones(call.shape, jnp.bfloat16)
+    q = jnp.ones(call.shape, call.dtype)
     k = q * (_LOW_SCORE / (call.scale * call.shape[-1]))
     bias = jnp.zeros(call.bias_shape) if call.bias_shape else None
     _, pull_back = jax.vjp(
@@ -85,7 +88,7 @@ def _errors(attend: Attend, call: _Call) -> list[jax.Array]:
     keys = jax.random.split(jax.random.key(0), 6)
     # Only two images are compared, since a whole batch's plain scores might not fit in memory.
     real = np.array([0, call.shape[0] - 1]), slice(call.length)
-    q, k, v, cotangent = (jax.random.normal(key, call.shape, jnp.bfloat16) for key in keys[:4])
+    q, k, v, cotangent = (jax.random.normal(key, call.shape, call.dtype) for key in keys[:4])
     # The padding is made large, so that attending to it shows even beside many real tokens.
     v = v.at[:, call.length :].multiply(call.length)
     bias = None
@@ -103,7 +106,10 @@ def _errors(attend: Attend, call: _Call) -> list[jax.Array]:
 
     def results(function: Any) -> list[jax.Array]:
         output, pull_back = jax.vjp(function, q, k, v, bias)
-        found = output, pull_back(cotangent[real].astype(output.dtype))
+        wanted = cotangent[real].astype(output.dtype)
+        found = [output, pull_back(wanted)]
+        if bias is not None:
+            found.append(jax.vjp(lambda *qkv: function(*qkv, bias), q, k, v)[1](wanted))
         return [x.astype(jnp.float32).ravel() for x in jax.tree.leaves(found)]
 
     return [

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 
+from robust_vit_jax.models.biased_attention import biased_attention
+
 _NO_WEIGHT = -30_000.0  # The softmax gives this score a weight of zero.
 
 # Such a function takes (q, k, v, bias, *, scale, length), as `FusedAttention` does.
@@ -75,6 +77,8 @@ class FusedAttention:
     def kernel(self, *arrays: Any, scale: float) -> jax.Array:
         """Takes one device's q, k, v and bias, and the number of real keys for each image."""
         *inputs, lengths = arrays
+        if self.implementation == "cudnn" and inputs[3] is not None:
+            return biased_attention(scale, *inputs)
         return jax.nn.dot_product_attention(
             *inputs, scale=scale, key_value_seq_lengths=lengths, implementation=self.implementation
         )

@@ -81,6 +81,21 @@ def loses_the_bias_gradient(q, k, v, bias, **keys):
     return XLA(q, k, v, jax.lax.stop_gradient(bias), **keys)
 
 
+def fails_with_a_constant_bias(q, k, v, bias, **keys):
+    @jax.custom_vjp
+    def faulty(k, bias):
+        return k
+
+    def forward(k, bias):
+        return k.value, None if bias.perturbed else ()
+
+    def backward(wanted, cotangent):
+        return cotangent * (1 if wanted is None else 2), None
+
+    faulty.defvjp(forward, backward, symbolic_zeros=True)
+    return XLA(q, faulty(k, bias), v, bias, **keys)
+
+
 def gives_nan_to_k(q, k, v, bias, **keys):
     return XLA(q, k + jnp.sqrt(0 * k), v, bias, **keys)
 
@@ -131,6 +146,7 @@ def test_the_guard_passes_a_right_attention(kind):
         ("vit", overflows, "not finite at very low scores"),
         ("swin", ignores_the_bias, "its output is off by"),
         ("swin", loses_the_bias_gradient, "its gradient of the bias is off by 100%"),
+        ("swin", fails_with_a_constant_bias, "its gradient of k is off by 100%"),
     ],
 )
 def test_the_guard_finds_a_wrong_attention(kind, attend, fault):
