@@ -1,16 +1,18 @@
 """Runs AutoAttack on published robust networks, and checks it against their published accuracy.
 
     python benchmarks/published.py FOLDER [--networks wong_mnist runs/quickstart ...] [--images N]
-        [--columns standard reference bfloat16 adaptive] [--test-set NAME] [--out runs/published]
-        [--seed N]
+        [--columns standard reference float16 tensorfloat32 adaptive] [--test-set NAME]
+        [--out runs/published] [--seed N]
 
 FOLDER holds the networks; see published_networks.py. A network may also be a finished work
 directory, which is tested on its own images or on the --test-set in FOLDER. `standard` is compared
 with the published figure or proved bound, and every other column with `standard`, or `adaptive`
 alone with the reference. On a network with a proved bound, `adaptive` must also match the best
 published attack. The reference, pyautoattack, runs on those networks, and on a work directory's
-export with --test-set. The exit status is 1 if a check fails. The same command resumes, so use a
-new --out for new code, another seed or another test set.
+export with --test-set. The columns float16 and tensorfloat32 are `standard` under the two defaults
+of an accelerator, which emulation.py imitates. Each may leave one more image on a network, and none
+more in all. The exit status is 1 if a check fails. The same command resumes, so use a new
+--out for new code, another seed or another test set.
 """
 
 import argparse
@@ -23,12 +25,13 @@ from typing import Any
 
 import pyautoattack
 import torch
-from published_networks import NETWORKS
+from published_networks import NETWORKS, in_jax
 from subjects import Subject, load_subject
 
 import robust_vit_jax as rv
 
-COLUMNS = ("standard", "reference", "bfloat16", "adaptive")
+EMULATED = ("float16", "tensorfloat32")
+COLUMNS = ("standard", "reference", *EMULATED, "adaptive")
 _IMAGES_OF_A_RUN = 500
 
 
@@ -43,7 +46,9 @@ def measure(subject: Subject, column: str, workdir: Path, seed: int) -> dict[str
         found = {"accuracy": 100 * int((predicted == y).sum()) / len(y)}
     else:
         attack = "autoattack_adaptive" if column == "adaptive" else "autoattack"
-        precision = "bfloat16" if column == "bfloat16" else "float32"
+        precision = column if column in EMULATED else "float32"
+        if column in EMULATED and subject.published:
+            model = in_jax(module, column)
         report = rv.evaluate(
             model,
             images,
@@ -79,9 +84,11 @@ def failures(subject: Subject, results: dict[str, dict[str, Any]]) -> list[str]:
         found.append("standard is over 0.3 points from the published accuracy")
     if abs(accuracy.get("reference", standard) - standard) > one_image:
         found.append("standard is over one image from the reference")
-    for column in ("bfloat16", "adaptive"):
-        if accuracy.get(column, 0) - standard > max(0.2 + 1e-9, one_image):
-            found.append(f"{column} is weaker than standard, by over 0.2 points and one image")
+    for column in EMULATED:
+        if accuracy.get(column, 0) - standard > one_image:
+            found.append(f"{column} is weaker than standard, by over one image")
+    if accuracy.get("adaptive", 0) - standard > max(0.2 + 1e-9, one_image):
+        found.append("adaptive is weaker than standard, by over 0.2 points and one image")
     most = 3 if "mnist" in subject.name else 8
     if most * results.get("adaptive", {}).get("passes", 0) > results["standard"]["passes"]:
         found.append(f"adaptive takes over 1/{most} of standard's passes")
@@ -114,7 +121,7 @@ def main() -> int:
 
     header = ["Network", "Images", "Published", *COLUMNS, "Its passes", "Its time"]
     print(f"| {' | '.join(header)} |\n|---|" + "--:|" * (len(header) - 1), flush=True)
-    failed = []
+    failed, more_images = [], dict.fromkeys(EMULATED, 0)
     for name in flags.networks:
         if published := NETWORKS.get(name):
             count, has_reference = published.count, bool(published.proved)
@@ -124,7 +131,9 @@ def main() -> int:
         subject = load_subject(name, flags.folder, min(count, flags.images), flags.test_set)
         results = {}
         for column in flags.columns:
-            if column == "reference" and not has_reference:
+            if (column == "reference" and not has_reference) or (
+                column == "tensorfloat32" and not published
+            ):
                 continue
             saved = flags.out / f"{subject.name}_{len(subject.labels)}_{column}.json"
             if not saved.exists():
@@ -134,6 +143,11 @@ def main() -> int:
             results[column] = json.loads(saved.read_text())
         print(table_row(subject, results), flush=True)
         failed += [f"{subject.name}: {failure}." for failure in failures(subject, results)]
+        for column in EMULATED:
+            if {column, "standard"} <= set(results):
+                points = results[column]["accuracy"] - results["standard"]["accuracy"]
+                more_images[column] += round(points * len(subject.labels) / 100)
+    failed += [f"{column} leaves {n} more in all." for column, n in more_images.items() if n > 0]
     print("", *failed or ["Every check passed."], sep="\n")
     return 1 if failed else 0
 

@@ -4,6 +4,7 @@ The folder that holds them has `NAME.safetensors`, a PyTorch state dict, for eac
 `.npz` of uint8 NHWC `images` and `labels` for each test set. docs/performance.md gives the sources.
 """
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from emulation import emulated, in_force
 from safetensors.torch import load_file
 from torch import nn
+
+from robust_vit_jax.attacks.gradient_scaling import with_scaled_gradient
 
 
 class Published(NamedTuple):
@@ -70,15 +74,18 @@ def load_network(folder: Path, name: str) -> nn.Module:
     return module.eval().requires_grad_(False)
 
 
-def in_jax(module: nn.Module) -> Callable[[jax.Array], jax.Array]:
-    """Returns a network of `load_network` as a JAX function of NHWC images."""
+def in_jax(module: nn.Module, precision: str = "float32") -> Callable[[jax.Array], jax.Array]:
+    """Returns a network of `load_network` as a JAX function of NHWC images.
 
-    def network(weights: list[list[jax.Array]], x: jax.Array) -> jax.Array:
+    Under attack it emulates a GPU in that precision, and scales its gradient as ours do there.
+    """
+
+    def layers(now: str, weights: list[list[jax.Array]], x: jax.Array) -> jax.Array:
         for layer, tensors in zip(module, weights, strict=True):
             if isinstance(layer, nn.Conv2d):
-                x = _convolve(x, tensors[0]) + tensors[1]
+                x = emulated(_convolve, now, x, tensors[0]) + tensors[1]
             elif isinstance(layer, nn.Linear):
-                x = x.reshape(len(x), -1) @ tensors[0] + tensors[1]
+                x = emulated(jnp.matmul, now, x.reshape(len(x), -1), tensors[0]) + tensors[1]
             elif isinstance(layer, nn.ReLU):
                 x = jax.nn.relu(x)
             elif isinstance(layer, nn.MaxPool2d):
@@ -86,6 +93,10 @@ def in_jax(module: nn.Module) -> Callable[[jax.Array], jax.Array]:
             elif isinstance(layer, _NormalizeCifar):
                 x = (x - _CIFAR_MEAN_AND_STD[0]) / _CIFAR_MEAN_AND_STD[1]
         return x
+
+    def network(weights: list[list[jax.Array]], x: jax.Array) -> jax.Array:
+        model = jax.tree_util.Partial(functools.partial(layers, in_force(precision)), weights)
+        return with_scaled_gradient(model, x) if in_force(precision) == "float16" else model(x)
 
     weights, channels = [], 0
     for layer in module:

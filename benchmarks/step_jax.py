@@ -31,14 +31,14 @@ _run: dict[Any, Any] = {}
 def describe() -> tuple[str, str]:
     device = jax.devices()[0]
     facts = f"{device.device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}"
-    return device.platform, f"{facts} in {devices.fastest_precision()}"
+    return device.platform, f"{facts} in {devices.fastest_precision(devices.local_mesh())}"
 
 
 def abilities() -> tuple[str, int]:
     """The precision that training takes, and the bytes that JAX may use on an accelerator."""
-    return devices.fastest_precision(), (jax.devices()[0].memory_stats() or {}).get(
-        "bytes_limit", 0
-    )
+    return devices.fastest_precision(devices.local_mesh()), (
+        jax.devices()[0].memory_stats() or {}
+    ).get("bytes_limit", 0)
 
 
 def quickstart(keys: dict[str, Any], workdir: str) -> dict[str, Any]:

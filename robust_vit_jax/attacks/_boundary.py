@@ -110,7 +110,7 @@ def measure(context: Context, now: Round, key: jax.Array) -> tuple[Round, Readin
     true, gap = logit_of(logits, jobs.labels), jnp.where(now.probing, -margin, now.gap)
 
     # The verdict is another program's, which rounds differently.
-    clearance = jobs.handicap + 1e-5 * jnp.abs(true) + 5e-4 * jnp.abs(gap) + 1e-12
+    clearance = jobs.clearance + 1e-5 * jnp.abs(true) + 5e-4 * jnp.abs(gap) + 1e-12
     crossed = (context.goal.margin(logits, jobs) > clearance) & jnp.isfinite(logits).all(axis=1)
     excess, tangent = jnp.where(faulty, 0, margin - 2 * clearance), dot(gradient, now.delta)
     shortest = norm.move_onto_plane(jobs.images, gradient, jnp.minimum(excess - tangent, 0))

@@ -36,20 +36,23 @@ class Fab(struct.PyTreeNode):
         self, context: Context, memory: jax.Array, iteration: jax.Array, key: jax.Array
     ) -> tuple[jax.Array, Finding]:
         images, threat, delta = context.jobs.images, context.threat, memory
-        norm = threat.geometry
-        logits, gap, normal = self._boundary(context, images + delta, key)
+        norm, here = threat.geometry, context.jobs.perturbed(delta)
+        logits, gap, normal = self._boundary(context, here, key)
         gap_at_origin = gap - (normal * delta).reshape(len(gap), -1).sum(axis=1)
-        from_here = norm.move_onto_plane(images + delta, normal, gap)
+        from_here = norm.move_onto_plane(here, normal, gap)
         from_origin = norm.move_onto_plane(images, normal, gap_at_origin)
 
         near, far = (jnp.maximum(norm.length(move), 1e-8) for move in (from_here, from_origin))
         alpha = per_image(jnp.minimum(near / (near + far), 0.1), delta)
         moved = (1 - alpha) * (delta + 1.05 * from_here) + alpha * 1.05 * from_origin
         moved = jnp.clip(moved, -images, 1 - images)
-        adversarial = context.goal.reached(context.victim(images + moved, key), context.jobs)
+        there = context.victim(context.jobs.perturbed(moved), key)
+        adversarial = context.goal.reached(there, context.jobs)
 
         broken = adversarial & (norm.length(moved) <= threat.eps)
-        finding = Finding.of(where(broken, moved, jnp.zeros_like(moved)), broken, logits, normal)
+        # The end of a rounded run must show how near it came, so that float32 can repeat it.
+        failure = threat.project(moved, images) if context.victim.rounded else jnp.zeros_like(moved)
+        finding = Finding.of(where(broken, moved, failure), broken, logits, normal)
         # FAB strays outside the ε-ball, and a fault out there says nothing about this threat model.
         faulty = finding.not_finite | any_per_image(jnp.isinf(normal))
         finding = finding._replace(not_finite=faulty & (norm.length(delta) <= threat.eps))
@@ -70,8 +73,7 @@ class Fab(struct.PyTreeNode):
         def towards(others: jax.Array) -> tuple[jax.Array, jax.Array]:
             weights = jax.nn.one_hot(others, classes) - jax.nn.one_hot(labels, classes)
             (normal,) = pull_back(weights.astype(logits.dtype))
-            gap = logit_of(logits, others) - logit_of(logits, labels)
-            return gap - context.jobs.handicap, normal
+            return logit_of(logits, others) - logit_of(logits, labels), normal
 
         if self.targeted:
             return logits, *towards(targets)

@@ -55,5 +55,5 @@ def loss_and_gradient(
         losses = loss(logits, jobs)
         return losses.sum(), (losses, logits)
 
-    gradient, (losses, logits) = jax.grad(total, has_aux=True)(jobs.images + delta)
+    gradient, (losses, logits) = jax.grad(total, has_aux=True)(jobs.perturbed(delta))
     return losses, logits, gradient

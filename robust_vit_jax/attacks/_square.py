@@ -57,7 +57,7 @@ class Square(struct.PyTreeNode):
 
         candidate = threat.project(jax.vmap(propose)(memory.delta, memory.keys, iteration), images)
         candidate = where(iteration == 0, memory.delta, candidate)
-        logits = context.victim(images + candidate, key)
+        logits = context.victim(jobs.perturbed(candidate), key)
         broken, loss = context.goal.stops(logits, jobs), context.goal.margin(logits, jobs)
         accepted = broken | (loss > memory.margin)
         memory = where(accepted, Memory(candidate, loss, memory.keys), memory)

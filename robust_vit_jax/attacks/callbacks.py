@@ -15,7 +15,7 @@ _RAISED: list[BaseException] = []  # This holds the last error of a module in a 
 def call_torch(fill: Callable[..., None], results: Any, *arrays: jax.Array) -> Any:
     """Returns arrays like `results`, which `fill(results, *arrays)` writes as tensors.
 
-    It must neither change nor keep the tensors of `arrays`.
+    It must not change the tensors of `arrays`, nor read them after it has returned.
     """
     callback = functools.partial(_with_tensors, fill)
     if jax.default_backend() != "tpu":

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from robust_vit_jax.attacks.compiled import PRECISION
 from robust_vit_jax.attacks.programs import Program
 from robust_vit_jax.attacks.protocol import Victim
+from robust_vit_jax.runtime.accelerator import device_beside
 from robust_vit_jax.runtime.chunks import attack_batch_size
 from robust_vit_jax.runtime.devices import batch_sharding, compiler_options, local_mesh
 
@@ -20,12 +21,12 @@ _USABLE_FRACTION = 0.8  # Free memory is fragmented, so not all of it can be use
 def mesh_for(*victims: Victim) -> Mesh:
     """Returns all of this host's devices, or just one if a model runs outside JAX.
 
-    The last victim is the one that is attacked. If it takes NumPy arrays, its attacks stay on the
-    CPU, which leaves an accelerator to the model.
+    The last victim is the one that is attacked. If it runs outside JAX, its attacks stay on the
+    device on which it takes its images, so that none has to move between two passes.
     """
-    if victims[-1].opaque:
-        return local_mesh(1, "cpu")
-    return local_mesh(1 if any(victim.external for victim in victims) else None)
+    if victims[-1].external:
+        return local_mesh(device_beside(victims[-1].gpu))
+    return local_mesh(jax.local_devices()[0]) if victims[0].external else local_mesh()
 
 
 def wanted_size(victim: Victim, mesh: Mesh, limit: int, shape: tuple[int, ...]) -> int:

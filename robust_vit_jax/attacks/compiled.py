@@ -1,6 +1,5 @@
 """The compiled loops that run any attack, and the independent check of what it proposes."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +9,11 @@ import jax.numpy as jnp
 from robust_vit_jax.attacks.losses import rank_wrong_classes
 from robust_vit_jax.attacks.programs import Program
 from robust_vit_jax.attacks.protocol import Attack, Context, Finding, Victim, where
-from robust_vit_jax.attacks.rounding import in_bfloat16, in_split_bfloat16
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.threat.norm import pixel_axes
 
-# By default GPUs and TPUs round float32 operands, and a rounded gradient weakens the attack.
-PRECISION = "highest"
+PRECISION = "highest"  # By default, GPUs and TPUs round float32 operands.
 
 
 class Slots(NamedTuple):
@@ -81,11 +78,10 @@ def iterate(attack: Attack, context: Context, slots: Slots, key: jax.Array) -> S
     running, victim = slots.running(attack), context.victim
     if victim.external:
         context = context._replace(victim=victim.replace(rows=running))
-    step = functools.partial(attack.step, context, slots.memory, slots.iteration, key)
-    rounding = in_split_bfloat16 if victim.split else in_bfloat16
-    memory, finding = _in_float32(rounding(step) if victim.rounded else step())
-    if victim.rounded:  # The run goes on from here if its claim of success proves false.
-        memory = where(running, memory, slots.memory)
+    # A model in float16 rounds its own operands, and JAX has no such setting.
+    by_jax = victim.precision in ("tensorfloat32", "bfloat16")
+    with jax.default_matmul_precision(victim.precision if by_jax else PRECISION):
+        memory, finding = _in_float32(attack.step(context, slots.memory, slots.iteration, key))
     # Only the first gradient is a sign of gradient masking, since an attack may end on a plateau.
     zero = jnp.where(slots.iteration == 0, finding.zero_gradient, slots.finding.zero_gradient)
     new = (slots.iteration + 1, finding._replace(zero_gradient=zero))
@@ -102,22 +98,24 @@ def advance(
     context: Context,
     slots: Slots,
     restart: jax.Array,
-    resume: jax.Array,
+    any_restart: bool,
     burst: int,
     key: jax.Array,
 ) -> tuple[Slots, jax.Array]:
     """Runs all slots for `burst` iterations. Returns them, and which of them are still running.
 
-    Where `restart` is true a new run begins, and where `resume` is true a claim is withdrawn.
+    Where `restart` is true, a new run begins. The host says whether it is true anywhere.
     """
 
     def body(count: jax.Array, slots: Slots) -> Slots:
         return iterate(attack, context, slots, _victim_key(context, key, count))
 
-    slots = slots._replace(finding=slots.finding._replace(broken=slots.finding.broken & ~resume))
-    with jax.default_matmul_precision(PRECISION):
-        slots = where(restart, fresh_slots(attack, context), slots)
-        slots = jax.lax.fori_loop(0, burst, body, slots)
+    def restarted(slots: Slots) -> Any:
+        return where(restart, fresh_slots(attack, context), slots)
+
+    # On a CPU, the noise of a random start costs as much as several iterations' own work.
+    slots = jax.lax.cond(any_restart, restarted, lambda slots: slots, slots)
+    slots = jax.lax.fori_loop(0, burst, body, slots)
     return slots, slots.running(attack)
 
 
@@ -129,9 +127,8 @@ def run_to_the_end(attack: Attack, context: Context, wanted: jax.Array, key: jax
         count, slots = carry
         return count + 1, iterate(attack, context, slots, _victim_key(context, key, count))
 
-    with jax.default_matmul_precision(PRECISION):
-        first = (jnp.int32(0), fresh_slots(attack, context))
-        _, slots = jax.lax.while_loop(lambda c: (c[1].running(attack) & wanted).any(), body, first)
+    first = (jnp.int32(0), fresh_slots(attack, context))
+    _, slots = jax.lax.while_loop(lambda c: (c[1].running(attack) & wanted).any(), body, first)
     return slots.finding
 
 

@@ -20,8 +20,8 @@ class Jobs(NamedTuple):
         targets: each image's target class, or `NO_TARGET`.
         indices: each image's index in the whole test set.
         runs: how many runs, over all restarts and targets, each image has had before this one.
-        handicap: the margin by which an attack must pass the decision boundary to claim success. It
-            is 0 until a rounded model has misled the attack into a false claim.
+        clearance: how much further past the boundary the minimum-norm search must go, since its
+            last example proved to be none.
     """
 
     images: jax.Array
@@ -29,7 +29,12 @@ class Jobs(NamedTuple):
     targets: jax.Array
     indices: jax.Array
     runs: jax.Array
-    handicap: jax.Array | float = 0.0
+    clearance: jax.Array | float = 0.0
+
+    def perturbed(self, delta: jax.Array) -> jax.Array:
+        # The clip changes no pixel. Without it, XLA's sum over three channels takes a CPU ten
+        # times as long.
+        return jnp.clip(self.images + delta, 0, 1)
 
 
 class Goal(struct.PyTreeNode):
@@ -46,12 +51,9 @@ class Goal(struct.PyTreeNode):
     early_stop: bool = struct.field(pytree_node=False, default=True)
 
     def reached(self, logits: jax.Array, jobs: Jobs) -> jax.Array:
-        """Returns bool[batch]: whether the logits meet the goal, by more than the handicap."""
-        chosen = jobs.targets if self.aimed else jobs.labels
-        handicap = jax.nn.one_hot(chosen, logits.shape[-1]) * jnp.reshape(jobs.handicap, (-1, 1))
-        if self.aimed:
-            return (logits - handicap).argmax(axis=-1) == chosen
-        return (logits + handicap).argmax(axis=-1) != chosen
+        """Returns bool[batch]: whether the logits meet the goal."""
+        predictions = logits.argmax(axis=-1)
+        return predictions == jobs.targets if self.aimed else predictions != jobs.labels
 
     def stops(self, logits: jax.Array, jobs: Jobs) -> jax.Array:
         """Returns bool[batch]: whether a run that has come to these logits ends in success."""

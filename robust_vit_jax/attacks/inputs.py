@@ -35,6 +35,7 @@ Model = Callable[..., jax.Array]
 class Problem(NamedTuple):
     """The checked arguments of an attack. Its arrays of examples are NumPy's unless traced."""
 
+    model: Model
     victim: Victim
     threat: Threat
     images: Any
@@ -61,7 +62,7 @@ def as_problem(
     if targets is not None:
         targets = checked_targets(as_array(targets), labels, classes)
     threat = checked_threat(norm, eps, images[0].size)
-    return Problem(victim, threat, images, labels.astype(np.int32), key, targets, classes)
+    return Problem(model, victim, threat, images, labels.astype(np.int32), key, targets, classes)
 
 
 def as_victim(model: Model) -> Victim:
@@ -150,8 +151,10 @@ def examined(model: Model, images: Any) -> tuple[Victim, int]:
             f"The model returns shape {shape}. It must return logits of shape (batch, classes), or "
             "one for each image if there are two classes."
         )
-    if isinstance(model, TorchModel) and not is_traced(images):
-        model.prepare_for(images)
+    if isinstance(model, TorchModel):
+        victim = victim.replace(gpu=model.gpu)  # A function has shown its modules by now.
+        if not is_traced(images):
+            model.prepare_for(images)
     if shape[1:] in ((), (1,)):
         return victim.replace(one_probability=_is_probability(victim, images)), 2
     return victim, shape[1]

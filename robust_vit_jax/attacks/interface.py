@@ -237,6 +237,7 @@ def autoattack(
     version: str = "standard",
     batch_size: int = 64,
     targets: ArrayLike | None = None,
+    precision: str = "auto",
 ) -> jax.Array:
     """Attacks with AutoAttack (Croce and Hein, 2020), an ensemble of APGD, FAB and Square.
 
@@ -253,6 +254,7 @@ def autoattack(
         batch_size: the number of images to attack at a time; see `evaluate`. Under `jax.jit` all
             run as one batch, and a NaN from the model shows as NaN pixels.
         targets: int[batch], the classes that the model should predict; see `pgd`.
+        precision: that of the attacks' passes; see `evaluate`. Under `jax.jit` it is float32.
 
     Returns:
         The adversarial images. An image that resists, or is misclassified already, is unchanged.
@@ -271,7 +273,7 @@ def autoattack(
         raise unknown("version", version, VERSIONS)
     problem = as_problem(model, images, labels, key, eps, norm, targets)
     stages_for = functools.partial(ensemble, version, norm)
-    return run_in_pool(stages_for, problem, batch_size, restore=True)
+    return run_in_pool(stages_for, problem, batch_size, restore=True, precision=precision)
 
 
 def _checked_loss(loss: str) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 
 from robust_vit_jax.arrays import as_array
 from robust_vit_jax.attacks.own_signature import SIGNATURE, OwnAttack, call_own
-from robust_vit_jax.attacks.pool import Example, Pool
-from robust_vit_jax.attacks.verdicts import Verdict
+from robust_vit_jax.attacks.pool import Pool
+from robust_vit_jax.attacks.verdicts import Example, Verdict
 from robust_vit_jax.errors import UserError, first_line
 
 

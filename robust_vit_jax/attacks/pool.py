@@ -5,7 +5,6 @@ for; otherwise the host sees just the logits and a few flags.
 """
 
 import copy
-import dataclasses
 import functools
 import itertools
 import math
@@ -22,11 +21,12 @@ from robust_vit_jax.attacks._minimum_norm import MinimumNorm
 from robust_vit_jax.attacks.compiled import Judgement, Slots, advance, fresh_slots, judge
 from robust_vit_jax.attacks.goal import NO_TARGET, Goal, Jobs
 from robust_vit_jax.attacks.gradient_masking import are_probabilities
+from robust_vit_jax.attacks.job import Job
 from robust_vit_jax.attacks.losses import rank_wrong_classes
 from robust_vit_jax.attacks.programs import Program
 from robust_vit_jax.attacks.protocol import Attack, Context, Finding, Victim
 from robust_vit_jax.attacks.stages import TARGETS, Stage
-from robust_vit_jax.attacks.verdicts import Clean, Verdict
+from robust_vit_jax.attacks.verdicts import Clean, Example, Verdict
 from robust_vit_jax.runtime.devices import batch_sharding, compiler_options, platform_of, replicated
 from robust_vit_jax.runtime.flops import count_flops
 from robust_vit_jax.threat import Threat
@@ -35,43 +35,8 @@ from robust_vit_jax.threat import Threat
 # seconds, and an H100 for half a minute. Tensor cores do about eight times as many.
 _CPU_FLOPS, _ACCELERATOR_FLOPS, _TENSOR_CORE_GAIN = 2e11, 1.5e15, 8
 _FLOPS_PER_VALUE = 1000  # An attack's own work on each value takes as long as this many.
-_MOST_FALSE_CLAIMS = 8  # Each one costs a whole minimum-norm search.
+_BATCHES_IN_DOUBT = 2  # So many may wait for float32. An interruption loses their work.
 _rank_targets = jax.jit(rank_wrong_classes, static_argnums=2)
-
-
-class Example(NamedTuple):
-    """A test image to attack.
-
-    `place` is its index in the test set. `targets` are its wrong classes from the likeliest down
-    or, for an aimed attack, the chosen class alone.
-    """
-
-    place: int
-    image: np.ndarray
-    label: int
-    targets: np.ndarray
-
-    def is_broken_by(self, prediction: int, goal: Goal) -> bool:
-        return bool(prediction == self.targets[0] if goal.aimed else prediction != self.label)
-
-
-@dataclasses.dataclass
-class _Job:
-    """One image's progress through a stage: at least `iterations` into run number `run`.
-
-    `spent` counts the iterations of its finished runs, and `judged` the times it was classified.
-    `resumes` says that the run goes on after a false claim of success.
-    """
-
-    example: Example
-    run: int = 0
-    iterations: int = 0
-    spent: int = 0
-    judged: int = 0
-    handicap: float = 0.0
-    false_claims: int = 0
-    resumes: bool = False
-    zero_gradient: bool = False
 
 
 class _Programs(NamedTuple):
@@ -102,8 +67,7 @@ class Pool:
     """Classifies and attacks images, `size` at a time, which is a multiple of the device count.
 
     `victim` gives every verdict. The attacks are made on it too, or else on `attacked`, which is
-    its repaired surrogate or, if the pool `transfers`, another model. `rounded` is the model that
-    they are made on in bfloat16, if they should use tensor cores. Set `randomized` if a model
+    its repaired surrogate or, if the pool `transfers`, another model. Set `randomized` if a model
     gives other logits at each call.
     """
 
@@ -116,12 +80,10 @@ class Pool:
         size: int,
         goal: Goal = Goal(),
         attacked: Victim | None = None,
-        rounded: Victim | None = None,
         transfers: bool = False,
     ) -> None:
         self.victim, self.key = jax.device_put((victim, key), replicated(mesh))
         self.attacked: Victim = jax.device_put(attacked, replicated(mesh)) or self.victim
-        self.rounded: Victim | None = jax.device_put(rounded, replicated(mesh))
         self.threat, self.size, self.goal, self.mesh = threat, size, goal, mesh
         self.transfers, self.randomized = transfers, False
         self._key_count = itertools.count()
@@ -132,24 +94,24 @@ class Pool:
         other.threat = threat
         return other
 
-    def classify(self, batches: Iterable[tuple[np.ndarray, np.ndarray]]) -> Clean:
-        """Classifies the clean images, given in batches of at most `size`."""
-        cleans = []
-        for images, labels in batches:
-            count = len(labels)
-            rows = np.minimum(np.arange(self.size), count - 1)  # Padding repeats the last image.
-            x, y = self.put(images[rows].astype(np.float32)), labels[rows].astype(np.int32)
-            unchanged = x, jnp.zeros_like(x), np.arange(self.size) < count
-            judged = self.judge(self.victim, *unchanged)
-            # A transfer attacker cannot see which classes the victim favours, and saturated
-            # probabilities do not show it.
-            apart = self.transfers or self.attacked.repair
-            seen = self.judge(self.attacked, *unchanged) if apart else judged
-            columns = (y, judged.logits, judged.finite, _rank_targets(seen.logits, y, TARGETS))
-            y, logits, finite, targets = (np.array(column)[:count] for column in columns)
-            predictions, first = logits.argmax(axis=-1), logits[0].copy()
-            cleans.append(Clean(y, predictions, finite, targets, first, are_probabilities(logits)))
-        return Clean.joined(cleans)
+    def classify(self, images: np.ndarray, labels: np.ndarray, aims: np.ndarray | None) -> Clean:
+        """Classifies at most `size` clean images. `aims` are the user's targets, if any."""
+        count = len(labels)
+        rows = np.minimum(np.arange(self.size), count - 1)  # Padding repeats the last image.
+        x, y = self.put(images[rows].astype(np.float32)), labels[rows].astype(np.int32)
+        unchanged = x, jnp.zeros_like(x), np.arange(self.size) < count
+        judged = self.judge(self.victim, *unchanged)
+        # A transfer attacker cannot see which classes the victim favours, and saturated
+        # probabilities do not show it.
+        apart = self.transfers or self.attacked.repair
+        seen = self.judge(self.attacked, *unchanged) if apart else judged
+        columns = (y, judged.logits, judged.finite, _rank_targets(seen.logits, y, TARGETS))
+        y, logits, finite, targets = (np.array(column)[:count] for column in columns)
+        usable = np.nan_to_num(logits, posinf=0, neginf=0)
+        rivals = np.sort(usable)[:, -2] if aims is None else usable[np.arange(count), aims]
+        targets, leads = targets if aims is None else aims[:, None], usable.max(axis=1) - rivals
+        facts = logits[0].copy(), are_probabilities(logits)
+        return Clean(y, logits.argmax(axis=-1), finite, targets, leads, *facts)
 
     def attack(
         self,
@@ -157,18 +119,35 @@ class Pool:
         examples: Iterator[Example],
         classes: int,
         wants_image: Callable[[Verdict], bool],
+        attacked: Victim | None = None,
     ) -> Iterator[list[Verdict]]:
         """Attacks the examples. After each burst, yields the new verdicts, which are often none.
 
-        A verdict gets its image only if `wants_image` says so.
+        A verdict gets its image only if `wants_image` says so. `attacked` is the pool's own in the
+        precision of this stage. A run that its rounding may have decided is repeated in float32,
+        unless another run breaks the image.
         """
-        if (first := next(examples, None)) is None:
-            return
-        batch = _Batch(self, stage, classes, first.image.shape)
-        waiting = itertools.chain([first], examples)
-        while batch.fill(waiting):
-            batch.shrink()
-            yield batch.end_runs(batch.advance(), wants_image)
+
+        def work(victim: Victim, size: int, jobs: Iterator[Job]) -> Iterator[list[Verdict]]:
+            if (first := next(jobs, None)) is None:
+                return
+            batch = _Batch(self, stage, victim, classes, (size, *first.example.image.shape))
+            waiting, in_doubt = itertools.chain([first], jobs), list[Job]()
+            while batch.fill(waiting):
+                batch.shrink()
+                yield batch.end_runs(batch.advance(), wants_image, in_doubt)
+                if len(in_doubt) >= _BATCHES_IN_DOUBT * size:
+                    yield from settle(in_doubt)
+            yield from settle(in_doubt)
+
+        def settle(in_doubt: list[Job]) -> Iterator[list[Verdict]]:
+            size = min(len(in_doubt), self.size) if self.attacked.external else self.part(4)
+            yield from work(self.attacked, size, (job.in_float32() for job in in_doubt))
+            in_doubt.clear()
+
+        jobs = (Job(example, list(range(stage.runs(classes)))) for example in examples)
+        placed = jax.device_put(attacked, replicated(self.mesh))
+        return work(placed or self.attacked, self.size, jobs)
 
     def judge(
         self, victim: Victim, images: jax.Array, delta: jax.Array, rows: np.ndarray
@@ -187,12 +166,9 @@ class Pool:
         eps = float(self.threat.eps)
         return min(float(length), eps) if mistaken and not self.randomized else eps
 
-    def attacked_by(self, stage: Stage) -> Victim:
-        """Returns the model in the precision that the stage runs it in."""
-        if self.rounded and not stage.needs_fine_logits:
-            return self.rounded
-        split = self.rounded is not None and not self.attacked.external
-        return self.attacked.replace(rounded=split, split=split)
+    def part(self, denominator: int) -> int:
+        """Returns that part of the size, rounded up to a multiple of the device count."""
+        return -(-self.size // (denominator * self.mesh.size)) * self.mesh.size
 
     def next_key(self) -> jax.Array:
         """Returns the random key for the next calls of a model."""
@@ -208,28 +184,30 @@ class Pool:
 class _Batch:
     """The slots of one stage: their jobs on the host, and their arrays on the devices."""
 
-    def __init__(self, pool: Pool, stage: Stage, classes: int, shape: tuple[int, ...]) -> None:
+    def __init__(
+        self, pool: Pool, stage: Stage, attacked: Victim, classes: int, shape: tuple[int, ...]
+    ) -> None:
         self._pool, self._stage, self._programs = pool, stage, _programs(pool.mesh)
-        self._attacked = pool.attacked_by(stage)
+        self._attacked = attacked
         # A search may go any distance, though it must stay in [0, 1].
         self._judging = (
             pool.with_threat(Threat(pool.threat.norm, math.inf)) if stage.searches else pool
         )
-        self._runs, self._passes = stage.runs(classes), stage.attack.passes(classes)
-        self._jobs: list[_Job | None] = [None] * pool.size
+        self._passes = stage.attack.passes(classes)
+        self._jobs: list[Job | None] = [None] * shape[0]
         self._numbers: list[jax.Array] | None = None
         zeros = functools.partial(jnp.zeros_like, device=batch_sharding(pool.mesh))
-        self._images = zeros(jax.ShapeDtypeStruct((pool.size, *shape), jnp.float32))
+        self._images = zeros(jax.ShapeDtypeStruct(shape, jnp.float32))
         slots = jax.tree.map(zeros, jax.eval_shape(fresh_slots, stage.attack, self._context()))
-        idle = slots.finding._replace(given_up=pool.put(np.ones(pool.size, bool)))
+        idle = slots.finding._replace(given_up=pool.put(np.ones(shape[0], bool)))
         self._slots: Slots = slots._replace(finding=idle)
 
-    def fill(self, waiting: Iterator[Example]) -> bool:
-        """Gives each free slot the next example. Returns whether any slot has one."""
+    def fill(self, waiting: Iterator[Job]) -> bool:
+        """Gives each free slot the next job. Returns whether any slot has one."""
         for row, job in enumerate(self._jobs):
-            if not job and (example := next(waiting, None)):
-                self._jobs[row], self._numbers = _Job(example), None
-                pixels = np.asarray(example.image[None], np.float32)
+            if not job and (new := next(waiting, None)):
+                self._jobs[row], self._numbers = new, None
+                pixels = np.asarray(new.example.image[None], np.float32)
                 self._images = self._programs.set_row(self._images, np.array([row]), pixels)
         return any(self._jobs)
 
@@ -240,11 +218,11 @@ class _Batch:
         rounding, would then differ from run to run.
         """
         jobs, iterations = list(filter(None, self._jobs)), self._stage.attack.iterations
-        left = max((self._runs - job.run) * iterations - job.iterations for job in jobs)
+        left = max(len(job.runs) * iterations - job.iterations for job in jobs)
         if self._stage.searches:  # It seldom comes near its limit.
             left = min(left, max(job.iterations for job in jobs))
         # A few fixed sizes let stages share programs. An external model is no part of a program.
-        sizes = [len(jobs)] if self._attacked.external else [self._part(16), self._part(4)]
+        sizes = [len(jobs)] if self._attacked.external else map(self._pool.part, (16, 4))
         for size in sizes:
             spare = len(self._jobs) - size
             if size >= len(jobs) and spare > 0 and spare * left * self._compilations_each > 1:
@@ -258,17 +236,21 @@ class _Batch:
         """Runs one burst of iterations, and returns the rows whose runs have ended."""
         attack, pool, jobs = self._stage.attack, self._pool, self._jobs
         restart = np.array([job is not None and job.iterations == 0 for job in jobs])
-        resume = np.array([job is not None and job.resumes for job in jobs])
-        burst, flags = _burst(attack), pool.put((restart, resume))
+        burst, flags = _burst(attack), (pool.put(restart), restart.any())
         self._slots, running = self._programs.advance(
             attack, self._context(), self._slots, *flags, burst, pool.next_key()
         )
         for job in filter(None, jobs):
-            job.iterations, job.resumes = job.iterations + burst, False
+            job.iterations += burst
         return [row for row, on in enumerate(np.asarray(running)) if jobs[row] and not on]
 
-    def end_runs(self, ended: list[int], wants_image: Callable[[Verdict], bool]) -> list[Verdict]:
-        """Judges the runs in those rows. Frees each slot that has a verdict, and returns those."""
+    def end_runs(
+        self, ended: list[int], wants_image: Callable[[Verdict], bool], in_doubt: list[Job]
+    ) -> list[Verdict]:
+        """Judges the runs in those rows, and frees the slot of each job that has no run left.
+
+        Returns the verdicts of those jobs, or adds a job to `in_doubt` if it has none yet.
+        """
         if not ended:
             return []
         self._numbers, verdicts = None, []
@@ -276,12 +258,16 @@ class _Batch:
         for rows, judged, places in self._judgements(ended):
             checked = _flags(judged)
             for row, place in zip(rows, places, strict=True):
+                job: Any = self._jobs[row]
                 found, seen = _one_row(finding, row), _one_row(checked, place)
-                if verdict := self._end_run(self._jobs[row], int(iterations[row]), found, seen):
+                if verdict := self._end_run(job, int(iterations[row]), found, seen):
                     if not verdict.not_finite and wants_image(verdict):
                         image = np.array(_take_image(judged.images, np.array([place])))
                         verdict = verdict._replace(image=image)
                     verdicts.append(verdict)
+                    self._jobs[row] = None
+                elif not job.runs:
+                    in_doubt.append(job)
                     self._jobs[row] = None
         return verdicts
 
@@ -293,7 +279,7 @@ class _Batch:
             yield ended, pool.judge(pool.victim, *arrays, wanted), ended
             return
         # Beside passes on tensor cores, classifying the whole batch in float32 would be dear.
-        size = self._part(4)
+        size = pool.part(4)
         for start in range(0, len(ended), size):
             rows = ended[start : start + size]
             images, delta = self._programs.take_rows(arrays, np.resize(rows, size))
@@ -301,70 +287,54 @@ class _Batch:
             yield rows, judged, range(len(rows))
 
     def _end_run(
-        self, job: Any, iterations: int, finding: Finding, judged: Judgement
+        self, job: Job, iterations: int, finding: Finding, judged: Judgement
     ) -> Verdict | None:
-        """Returns the job's verdict if it is final, or else prepares the job to go on."""
-        pool, example = self._pool, job.example
+        """Returns the job's verdict, unless it has runs left, or doubtful ones."""
+        pool, example, logits = self._pool, job.example, np.asarray(judged.logits)
         failed = bool(finding.not_finite or not judged.finite)
         if not (failed or judged.allowed):
             raise RuntimeError(f"{self._stage.name} left the threat model. This is a bug.")
-        job.judged += 1
-        job.zero_gradient |= bool(finding.zero_gradient)
-        prediction = int(judged.logits.argmax())
+        job.iterations, job.spent, job.judged = 0, job.spent + iterations, job.judged + 1
+        prediction = int(logits.argmax())
         broken = failed or example.is_broken_by(prediction, pool.goal)
-        if finding.broken and not broken and self._tries_again(job, iterations, judged):
+        false_claim = bool(finding.broken) and not broken
+        if self._stage.searches and false_claim and job.searches_again(logits):
             return None
+        run = job.runs.pop(0)
+        if self._attacked.rounded and (failed or not broken):
+            # Such an attacker cannot see the victim's logits, or sees more noise than rounding.
+            blind = pool.transfers or pool.randomized
+            rule = self._stage.near, pool.goal.aimed, self._attacked.precision
+            if failed or (not blind and (false_claim or job.is_near(logits, *rule))):
+                job.doubtful.append(run)
+                return None
+        job.zero_gradient |= bool(finding.zero_gradient)
         length, mistaken = float(judged.length), bool(judged.finite and prediction != example.label)
         radius = pool.radius(length, mistaken)
         if self._stage.searches and broken and not failed:
             radius, broken = length, length <= float(pool.threat.eps)
-        job.spent += iterations
-        if not broken and job.run + 1 < self._runs:
-            job.run, job.iterations, job.handicap, job.false_claims = job.run + 1, 0, 0.0, 0
+        if not broken and (job.runs or job.doubtful):
             return None
         forward, backward = (job.spent * each for each in self._passes)
         faults = failed, job.zero_gradient, int(finding.misled)
         passes = forward + job.judged, backward
         return Verdict(example.place, broken, prediction, *faults, *passes, radius)
 
-    def _tries_again(self, job: _Job, iterations: int, judged: Judgement) -> bool:
-        """After a false claim of success, prepares the job to go further, if that can help."""
-        second, first = np.sort(judged.logits)[-2:]
-        # The handicap grows even if the logits are tied, so that false claims come to an end.
-        shortfall = max(first - second, 1e-6 * 2**job.false_claims)
-        if self._stage.searches and job.false_claims < _MOST_FALSE_CLAIMS:
-            # A search keeps only its nearest example, so it starts anew, with room to spare.
-            job.handicap = 2 * (job.handicap + shortfall)
-            job.spent, job.iterations = job.spent + iterations, 0
-        elif self._stage.searches or self._pool.transfers or not self._attacked.rounded:
-            return False
-        elif iterations < self._stage.attack.iterations:
-            job.handicap, job.resumes = job.handicap + shortfall, True
-        else:
-            return False
-        job.false_claims += 1
-        return True
-
     def _context(self) -> Context:
         """Returns the attack's inputs. Those of a free slot mean nothing, nor do its results."""
         pool = self._pool
         if self._numbers is None:
             numbers = [self._numbers_of(job) if job else (0, 0, 0, 0) for job in self._jobs]
-            handicaps = np.array([job.handicap if job else 0 for job in self._jobs], np.float32)
-            self._numbers = pool.put([*np.array(numbers, np.int32).T, handicaps])
+            clearance = np.array([job.clearance if job else 0 for job in self._jobs], np.float32)
+            self._numbers = pool.put([*np.array(numbers, np.int32).T, clearance])
         jobs = Jobs(self._images, *self._numbers)
         return Context(self._attacked, pool.threat, jobs, pool.key, pool.goal)
 
-    def _numbers_of(self, job: _Job) -> tuple[int, int, int, int]:
-        stage, (place, _, label, targets) = self._stage, job.example
-        rank = job.run // stage.restarts if stage.targets else 0
+    def _numbers_of(self, job: Job) -> tuple[int, int, int, int]:
+        stage, (place, _, label, targets, _) = self._stage, job.example
+        rank = job.runs[0] // stage.restarts if stage.targets else 0
         target = targets[rank] if stage.targets or self._pool.goal.aimed else NO_TARGET
-        return label, target, place, job.run
-
-    def _part(self, denominator: int) -> int:
-        """Returns that part of the pool's size, rounded up to a multiple of the device count."""
-        devices = self._pool.mesh.size
-        return -(-self._pool.size // (denominator * devices)) * devices
+        return label, target, place, job.runs[0]
 
     @functools.cached_property
     def _compilations_each(self) -> float:

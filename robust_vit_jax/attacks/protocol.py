@@ -18,6 +18,7 @@ from robust_vit_jax.threat import Threat
 
 # A rough gradient forecasts the effect of a step badly. A blind one is also no better than chance.
 ROUGH, BLIND = 1, 2
+PRECISIONS = ("float32", "tensorfloat32", "float16", "bfloat16")
 
 
 class Victim(struct.PyTreeNode):
@@ -26,10 +27,10 @@ class Victim(struct.PyTreeNode):
     Attributes:
         model: a function from images to logits.
         takes_key: whether it needs an argument `key`. It then gets a new one at each call.
-        rounded: whether an attack computes its matrix products in bfloat16.
-        split: whether each rounded product is three, which is nearly as exact as float32.
+        precision: that of its matmuls and convolutions under attack, one of `PRECISIONS`.
         external: whether it runs outside JAX, where a batch may have any size. It then gets `rows`
             as an argument, and computes the logits of those alone.
+        gpu: the index of the GPU on which an external model takes its images, if it does.
         owner: what its compiled programs last as long as; see `programs`. None is the process.
         opaque: whether it is a function that JAX cannot trace, and that gets NumPy arrays.
         differentiable: whether it has an input gradient, as far as is known.
@@ -40,15 +41,19 @@ class Victim(struct.PyTreeNode):
 
     model: Any
     takes_key: bool = struct.field(pytree_node=False, default=False)
-    rounded: bool = struct.field(pytree_node=False, default=False)
-    split: bool = struct.field(pytree_node=False, default=False)
+    precision: str = struct.field(pytree_node=False, default="float32")
     external: bool = struct.field(pytree_node=False, default=False)
+    gpu: int | None = struct.field(pytree_node=False, default=None)
     owner: Hashable = struct.field(pytree_node=False, default=None)
     opaque: bool = struct.field(pytree_node=False, default=False)
     differentiable: bool = struct.field(pytree_node=False, default=True)
     one_probability: bool = struct.field(pytree_node=False, default=False)
     repair: Any = struct.field(pytree_node=False, default=None)
     rows: jax.Array | None = None
+
+    @property
+    def rounded(self) -> bool:
+        return self.precision != "float32"
 
     def __call__(self, images: jax.Array, key: jax.Array) -> jax.Array:
         if self.repair:
@@ -151,9 +156,10 @@ class Finding(NamedTuple):
         false = zero = jnp.zeros_like(broken)
         not_finite = any_per_image(~jnp.isfinite(logits))
         if grad is not None:
-            not_finite |= any_per_image(jnp.isnan(grad))
+            size = jnp.abs(grad).reshape(len(grad), -1).sum(axis=1)
+            not_finite |= jnp.isnan(size)
             # A success may lie on a plateau: DLR is constant while the true class is third.
-            zero = ~any_per_image(grad != 0) & ~broken
+            zero = (size == 0) & ~broken
         return Finding(delta, broken, not_finite, zero, false, false.astype(jnp.int32))
 
 

@@ -16,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from robust_vit_jax.arrays import is_torch
 from robust_vit_jax.attacks.callbacks import call_torch
 from robust_vit_jax.attacks.evaluation_mode import torch_in_evaluation_mode
 from robust_vit_jax.attacks.programs import release
-from robust_vit_jax.attacks.protocol import Victim, logits_among
+from robust_vit_jax.attacks.protocol import PRECISIONS, Victim, logits_among
 from robust_vit_jax.attacks.surrogate import Opened, Tempering
 from robust_vit_jax.errors import UserError, first_line
+from robust_vit_jax.runtime.accelerator import share_gpu_memory
 
 
 def from_torch(module: Any) -> "TorchModel":
@@ -30,6 +30,7 @@ def from_torch(module: Any) -> "TorchModel":
 
     The module is not converted: it runs in PyTorch, on the device of its parameters. Each gradient
     takes one forward and one backward pass. It runs in evaluation mode, and is left as it was.
+    On a GPU, call this before JAX makes its first array, so that JAX leaves PyTorch the memory.
 
     Args:
         module: a `torch.nn.Module`, or any function that calls some, from NCHW pixels in [0, 1] to
@@ -49,11 +50,13 @@ def from_torch(module: Any) -> "TorchModel":
             f"rv.from_torch takes a torch.nn.Module or a function, not a {type(module).__name__}. "
             "Build the network, load its weights, and pass that."
         )
-    if is_torch(module, "nn.Module"):
-        return TorchModel(module)
+    import torch
+
     from robust_vit_jax.attacks.torch_function import FunctionModule
 
-    return TorchModel(FunctionModule(module))
+    if torch.cuda.is_available():
+        share_gpu_memory()
+    return TorchModel(module if isinstance(module, torch.nn.Module) else FunctionModule(module))
 
 
 class TorchModel:
@@ -61,17 +64,17 @@ class TorchModel:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self._bridges = {rounded: _Bridge(module, rounded) for rounded in (False, True)}
+        self._bridges = {precision: _Bridge(module, precision) for precision in PRECISIONS}
         self._owner = object()
         weakref.finalize(self, release, self._owner)
 
     def __call__(self, images: ArrayLike) -> jax.Array:
-        return self._bridges[False](jnp.asarray(images, jnp.float32), jax.random.key(0), None)
+        return self._bridges["float32"](jnp.asarray(images, jnp.float32), jax.random.key(0), None)
 
-    def victim(self, rounded: bool = False) -> Victim:
-        """Returns the module as an attack calls it. If `rounded`, it runs under autocast."""
-        bridge = jax.tree_util.Partial(self._bridges[rounded])
-        return Victim(bridge, takes_key=True, rounded=rounded, external=True, owner=self._owner)
+    def victim(self, precision: str = "float32") -> Victim:
+        """Returns the module as an attack calls it. In 16 bits, it runs under autocast."""
+        bridge = jax.tree_util.Partial(self._bridges[precision])
+        return Victim(bridge, takes_key=True, precision=precision, external=True, owner=self._owner)
 
     def prepare_for(self, images: np.ndarray) -> None:
         """Shows the model some of the images before any attack. A plain module needs none."""
@@ -86,29 +89,44 @@ class TorchModel:
                 return wide
         return self
 
+    def runs_in(self, precision: str, image_shape: tuple[int, ...]) -> bool:
+        """Tries both passes. A module may fail under autocast, such as on a mask of −1e9."""
+        victim = self.victim(precision)
+        gradient = jax.grad(lambda x: victim(x, jax.random.key(0)).sum())
+        try:
+            jax.eval_shape(gradient, _probe(image_shape))
+        except UserError:
+            return False
+        return True
+
     @property
     def has_16_bit_weights(self) -> bool:
         return any(w.is_floating_point() and w.element_size() < 4 for w in self.module.parameters())
 
     @property
+    def gpu(self) -> int | None:
+        """The index of the GPU that the module is on, if it is on one."""
+        device = _input_like(self.module).device
+        return device.index if device.type == "cuda" else None
+
+    @property
     def has_tensor_cores(self) -> bool:
-        """Whether the module is on a GPU that computes in bfloat16 natively."""
+        """Whether the module is on a GPU that has them, which are fastest in float16."""
         import torch
 
-        device = _input_like(self.module).device
-        return bool(device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8)
+        return self.gpu is not None and torch.cuda.get_device_capability(self.gpu)[0] >= 7
 
 
 class _Bridge:
     """Calls a module from a compiled program, and keeps its graph from forward to backward pass."""
 
-    def __init__(self, module: Any, rounded: bool) -> None:
+    def __init__(self, module: Any, precision: str) -> None:
         # JAX caches its programs, which must not keep the user's weights in the GPU's memory.
-        self._reference, self._rounded = weakref.ref(module), rounded
+        self._reference, self._precision = weakref.ref(module), precision
         self._opened: dict[tuple[Any, ...], _OpenedBridge] = {}
         self._outputs: dict[tuple[int, ...], tuple[int, ...]] = {}
         self._differentiable, self._least_rows = False, 1
-        self._graph: dict[int, tuple[Any, Any]] = {}
+        self._graph: dict[int, tuple[Any, Any, Any]] = {}
         self._tickets, self._lock = itertools.count(), threading.Lock()
 
     def __call__(self, images: jax.Array, key: jax.Array, rows: jax.Array | None) -> jax.Array:
@@ -146,7 +164,7 @@ class _Bridge:
     ) -> Opened:
         """Opens the module. With `inner`, those have the gradient in place of the outputs."""
         if (bridge := self._opened.get(how := (through, inner, tempering))) is None:
-            bridge = self._opened[how] = _OpenedBridge(self._module, self._rounded, *how)
+            bridge = self._opened[how] = _OpenedBridge(self._module, self._precision, *how)
         outputs, *others = jnp.unstack(bridge(images, key, rows), axis=1)
         return Opened(outputs, others, bridge.obstacles, bridge.connected, bridge.last)
 
@@ -164,7 +182,7 @@ class _Bridge:
             if len(rows := rows.nonzero()[:, 0]):
                 x, logits = self._run(self._select(images, rows), differentiate=ticket is not None)
                 result[rows] = logits[: len(rows)].detach().to(result)
-                self._graph = {} if ticket is None else {ticket: (x, logits)}
+                self._graph = {} if ticket is None else {ticket: (rows, x, logits)}
 
     def _forward(self, results: Any, images: Any, rows: Any, key: Any) -> None:
         results[1].fill_(ticket := next(self._tickets) % 2**31)
@@ -172,29 +190,37 @@ class _Bridge:
 
     def _backward(self, result: Any, ticket: Any, images: Any, rows: Any, cotangent: Any) -> None:
         """Writes the input gradient, from the graph that is kept if it is the right one."""
-        if len(rows := rows.nonzero()[:, 0]) < len(result):
-            result.zero_()
         with self._lock:
+            rows, *graph = self._graph.pop(int(ticket), None) or [rows.nonzero()[:, 0]]
+            if len(rows) < len(result):
+                result.zero_()
             if len(rows):
-                graph = self._graph.pop(int(ticket), None)
                 x, logits = graph or self._run(self._select(images, rows), differentiate=True)
-                gradient = self._gradient(x, logits, self._select(cotangent, rows))
-                result.index_copy_(0, rows, gradient[: len(rows)].to(result))
+                # A module's own backward pass may change its cotangent in place.
+                gradient = self._gradient(x, logits, self._select(cotangent, rows).clone())
+                result[rows if len(rows) < len(result) else ...] = gradient[: len(rows)].to(result)
 
     def _select(self, batch: Any, rows: Any) -> Any:
-        """Returns a copy of those rows. A single one is doubled if the module needs that."""
+        """Returns those rows. A single one is doubled if the module needs that.
+
+        A whole batch stays in XLA's buffer. The graph outlives that, but reads only its own copy.
+        """
+        if len(rows) == len(batch) >= self._least_rows:
+            return batch
         return batch.index_select(0, rows.expand(max(len(rows), self._least_rows)))
 
     def _run(self, images: Any, differentiate: bool) -> tuple[Any, Any]:
         """Returns NHWC images as the module's input, and its logits for them."""
         import torch
 
-        like = _input_like(self._module)
+        like, narrow = _input_like(self._module), "16" in self._precision
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(differentiate),
-            torch.autocast(like.device.type, torch.bfloat16, enabled=self._rounded),
-            _without_tensor_float(),
+            torch.autocast(
+                like.device.type, getattr(torch, self._precision) if narrow else None, narrow
+            ),
+            _tensor_float(self._precision != "float32"),
             torch_in_evaluation_mode(self._module),
         ):
             x = torch.as_tensor(images).to(like).requires_grad_(differentiate)
@@ -212,7 +238,7 @@ class _Bridge:
 
         with (
             torch.inference_mode(False),
-            _without_tensor_float(),
+            _tensor_float(self._precision != "float32"),
             torch_in_evaluation_mode(self._module),  # A checkpointed part runs forwards again.
         ):
             return torch.autograd.grad(logits, x, torch.as_tensor(cotangent).to(logits))[0]
@@ -262,12 +288,12 @@ class _OpenedBridge(_Bridge):
     def __init__(
         self,
         module: Any,
-        rounded: bool,
+        precision: str,
         through: tuple[str, ...],
         inner: bool,
         tempering: Tempering | None,
     ) -> None:
-        super().__init__(module, rounded)
+        super().__init__(module, precision)
         self._through, self._inner, self._tempering = through, inner, tempering
         self.last: tuple[int, ...] | None = None
         self.obstacles: frozenset[str] = frozenset()
@@ -314,8 +340,8 @@ def _input_like(module: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _without_tensor_float() -> Iterator[None]:
-    """Makes float32 mean float32. By default, PyTorch rounds convolutions to TF32 on a GPU."""
+def _tensor_float(allowed: bool) -> Iterator[None]:
+    """Allows or forbids TF32. By default, PyTorch uses it for a GPU's convolutions alone."""
     import torch
 
     backends = torch.backends
@@ -326,11 +352,11 @@ def _without_tensor_float() -> Iterator[None]:
             cudnn, mkldnn = backends.cudnn, backends.mkldnn
             for switch in (cudnn.conv, cudnn.rnn, backends.cuda.matmul, mkldnn.conv, mkldnn.matmul):
                 stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-                switch.fp32_precision = "ieee"
+                switch.fp32_precision = "tf32" if allowed else "ieee"
         else:
             stack.callback(setattr, backends.cudnn, "allow_tf32", convolutions)
-            backends.cudnn.allow_tf32 = False
-            if matmuls != "highest":
+            backends.cudnn.allow_tf32 = allowed
+            if matmuls != (wanted := "high" if allowed else "highest"):
                 stack.callback(torch.set_float32_matmul_precision, matmuls)
-                torch.set_float32_matmul_precision("highest")
+                torch.set_float32_matmul_precision(wanted)
         yield

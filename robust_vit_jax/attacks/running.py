@@ -14,7 +14,8 @@ from robust_vit_jax.attacks.capacity import mesh_for, wanted_size
 from robust_vit_jax.attacks.compiled import attack_one_batch, delta_or_nan, run_to_the_end
 from robust_vit_jax.attacks.goal import NO_TARGET, Goal, Jobs
 from robust_vit_jax.attacks.inputs import Problem, check_counts
-from robust_vit_jax.attacks.pool import Example, Pool
+from robust_vit_jax.attacks.pool import Pool
+from robust_vit_jax.attacks.precision import chosen_precision, victims_by_stage
 from robust_vit_jax.attacks.programs import one_call
 from robust_vit_jax.attacks.protocol import Attack, Context, Victim, where
 from robust_vit_jax.attacks.repair import repaired
@@ -50,6 +51,7 @@ def run_in_pool(
     batch_size: int,
     restore: bool = False,
     early_stop: bool = True,
+    precision: str = "float32",
 ) -> jax.Array:
     """Runs the stages of an attack, and returns the adversarial images.
 
@@ -57,7 +59,7 @@ def run_in_pool(
     that resists them all is returned unperturbed.
     """
     check_counts(batch_size=batch_size)
-    victim, threat, images, labels, key, targets, _ = problem
+    model, victim, threat, images, labels, key, targets, _ = problem
     goal = Goal(targets is not None, early_stop)
 
     def stages_if(randomized: bool) -> list[Stage]:
@@ -82,18 +84,23 @@ def run_in_pool(
         _check_differentiable(attacked)
     size = wanted_size(victim, mesh, batch_size, images.shape)
     pool = Pool(victim, threat, key, mesh, size, goal, attacked)
-    starts = range(0, len(labels), pool.size)
-    clean = pool.classify((images[i:][: pool.size], labels[i:][: pool.size]) for i in starts)
+    pool.randomized, precision = randomized, chosen_precision(precision, model, mesh)
+    victim_of = victims_by_stage(model, pool.attacked, precision, mesh, (size, *images.shape[1:]))
+    parts = [slice(start, start + size) for start in range(0, len(labels), size)]
+    batches = ((images[i], labels[i], targets[i] if goal.aimed else None) for i in parts)
+    clean = Clean.joined(list(itertools.starmap(pool.classify, batches)))
     if not clean.finite.all():
         raise UserError(_NAN_MESSAGE)
     for warning in _doubts(attacked, stages, clean, randomized):
         log.warning(warning)
-    clean, result = clean.aimed_at(targets), images.astype(np.float32)
+    result = images.astype(np.float32)
 
     def attack(stage: Stage, wanted: np.ndarray) -> Generator[Verdict, None, None]:
         indices = np.flatnonzero(wanted).tolist()
-        examples = (Example(i, images[i], labels[i], clean.targets[i]) for i in indices)
-        bursts = pool.attack(stage, examples, clean.classes, lambda v: v.broken or not restore)
+        examples = (clean.example(i, images[i]) for i in indices)
+        bursts = pool.attack(
+            stage, examples, clean.classes, lambda v: v.broken or not restore, victim_of(stage)
+        )
         for verdict in itertools.chain.from_iterable(bursts):
             if verdict.not_finite:
                 raise UserError(_NAN_MESSAGE)

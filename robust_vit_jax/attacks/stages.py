@@ -40,10 +40,21 @@ class Stage:
         """Returns whether it attacks each image, given how the gradient misled on that image."""
         return (misled == self.only_if_misled) | (not self.only_if_misled)
 
+    def precision(self, chosen: str, autocast: bool = False) -> str:
+        """Returns the precision of its passes, in an evaluation that has chosen the given one."""
+        if isinstance(self.attack, Fab | Square | AdaptiveSquare):
+            # They act on changes of the logits that bfloat16 would round away. So would autocast,
+            # whose logits have 16 bits, where those of our own networks are float32.
+            is_coarse = chosen == "bfloat16" or (chosen == "float16" and autocast)
+            return "tensorfloat32" if is_coarse else chosen
+        # The minimum-norm search ends every image at the boundary, where only float32 will do.
+        return chosen if isinstance(self.attack, Pgd | Apgd | AdaptiveApgd) else "float32"
+
     @property
-    def needs_fine_logits(self) -> bool:
-        """Whether bfloat16 would blunt it. FAB and Square act on tiny changes of the logits."""
-        return not isinstance(self.attack, Pgd | Apgd | AdaptiveApgd)
+    def near(self) -> float:
+        """The share of the clean margin within which a rounded run is repeated in float32."""
+        # Rounding hides Square's smallest gains, which at ε = 1/255 add up to about a tenth.
+        return 0.2 if isinstance(self.attack, Square | AdaptiveSquare) else 0.05
 
     @property
     def needs_gradient(self) -> bool:

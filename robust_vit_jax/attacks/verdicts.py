@@ -11,6 +11,23 @@ from robust_vit_jax.attacks.goal import Goal
 from robust_vit_jax.attacks.stages import Stage
 
 
+class Example(NamedTuple):
+    """A test image to attack, with its row of `Clean`.
+
+    `place` is its index in the test set. `targets` are its wrong classes from the likeliest down
+    or, for an aimed attack, the chosen class alone.
+    """
+
+    place: int
+    image: np.ndarray
+    label: int
+    targets: np.ndarray
+    lead: float
+
+    def is_broken_by(self, prediction: int, goal: Goal) -> bool:
+        return bool(prediction == self.targets[0] if goal.aimed else prediction != self.label)
+
+
 class Verdict(NamedTuple):
     """The result of one stage for one image.
 
@@ -65,6 +82,8 @@ class Clean(NamedTuple):
         predictions: the predicted classes.
         finite: whether each image's logits are finite.
         targets: each image's wrong classes, from the likeliest down, for the targeted attacks.
+            For an aimed attack, it is the user's target alone.
+        leads: by how much each image's largest logit exceeds the next, or the user's target.
         first_logits: the logits of the first image.
         probabilities: whether the model's outputs look like probabilities rather than logits.
     """
@@ -73,6 +92,7 @@ class Clean(NamedTuple):
     predictions: np.ndarray
     finite: np.ndarray
     targets: np.ndarray
+    leads: np.ndarray
     first_logits: np.ndarray
     probabilities: bool
 
@@ -84,9 +104,8 @@ class Clean(NamedTuple):
     def correct(self) -> np.ndarray:
         return np.asarray(self.finite & (self.predictions == self.labels))
 
-    def aimed_at(self, targets: np.ndarray | None) -> "Clean":
-        """Returns these results with the user's targets, if any, in place of the likeliest."""
-        return self if targets is None else self._replace(targets=targets[:, None])
+    def example(self, place: int, image: np.ndarray) -> Example:
+        return Example(place, image, self.labels[place], self.targets[place], self.leads[place])
 
     def short_of(self, goal: Goal) -> np.ndarray:
         """Returns bool[examples]: where the clean image leaves an attack something to do."""
@@ -97,10 +116,9 @@ class Clean(NamedTuple):
     @staticmethod
     def joined(batches: "Sequence[Clean]") -> "Clean":
         """Concatenates the results of consecutive batches."""
-        columns = zip(*(batch[:4] for batch in batches), strict=True)
-        y, predictions, finite, targets = map(np.concatenate, columns)
+        columns = zip(*(batch[:-2] for batch in batches), strict=True)
         probabilities = all(batch.probabilities for batch in batches)
-        return Clean(y, predictions, finite, targets, batches[0].first_logits, probabilities)
+        return Clean._make([*map(np.concatenate, columns), batches[0].first_logits, probabilities])
 
 
 @dataclasses.dataclass(frozen=True)

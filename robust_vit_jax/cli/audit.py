@@ -6,6 +6,7 @@ from typing import Any
 
 from robust_vit_jax.cli.cluster import start_jax
 from robust_vit_jax.cli.commands import choose_workdir, errors_in_flags, missing_flags
+from robust_vit_jax.cli.process import tune_for_evaluation
 from robust_vit_jax.cli.requirements import judged, parse_requirements
 from robust_vit_jax.config.keys import parse_value
 from robust_vit_jax.config.resolve import resolve
@@ -32,6 +33,7 @@ def _audit(flags: argparse.Namespace) -> str:
     config = resolve(values | {"threat.eps": eps or 0})
     requirements = parse_requirements(flags.require, config)
     workdir = choose_workdir(flags, flags.overrides)
+    tune_for_evaluation(config)
     start_jax("none", None, None)
     from robust_vit_jax.experiment.evaluate import evaluate_run, open_questions
 

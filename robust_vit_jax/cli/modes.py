@@ -8,7 +8,7 @@ import textwrap
 from ml_collections import ConfigDict
 
 from robust_vit_jax.cli.cluster import start_jax
-from robust_vit_jax.cli.process import tune_for_cpu
+from robust_vit_jax.cli.process import tune_for_cpu, tune_for_evaluation
 from robust_vit_jax.config.derived import configured_network
 from robust_vit_jax.config.keys import PERMISSIONS, parse_value
 from robust_vit_jax.config.own_code import EVALUATION_KEYS, TRAINING_KEYS, references_in
@@ -38,6 +38,8 @@ def run_mode(flags: argparse.Namespace) -> str:
     config = resolve(base, flags.overrides, training=flags.mode in ("train", "check"))
     if flags.cluster == "none" and flags.mode not in ("export", "predict"):
         tune_for_cpu(config.batch_size // config.accumulation, configured_network(config))
+    if flags.mode == "eval":
+        tune_for_evaluation(config)
     start_jax(flags.cluster, flags.processes, flags.process)
     if flags.mode == "export":
         from robust_vit_jax.experiment.export import export_run

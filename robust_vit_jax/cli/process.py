@@ -1,13 +1,16 @@
-"""Tunes the process for a CPU, which the programs may do but the library must not."""
+"""Tunes the process for its hardware, which the programs may do but the library must not."""
 
 import ctypes
 import os
 import sys
 
 import jax
+from ml_collections import ConfigDict
 
+from robust_vit_jax.config.code_files import as_reference
+from robust_vit_jax.models.catalog import AUTO
 from robust_vit_jax.models.network import Network, Transformer
-from robust_vit_jax.runtime.accelerator import has_accelerator_plugin
+from robust_vit_jax.runtime.accelerator import has_accelerator_plugin, share_gpu_memory
 from robust_vit_jax.runtime.console import log
 
 # By default, XLA kills the process when one CPU device waits a minute for another. That can happen
@@ -26,6 +29,13 @@ def tune_for_cpu(batch_size: int, network: Network | None) -> None:
     if not has_accelerator_plugin():
         _keep_freed_memory()
         _split_cpu(batch_size, network)
+
+
+def tune_for_evaluation(config: ConfigDict) -> None:
+    """Leaves a GPU's memory to PyTorch if the model may need that. Call it before JAX starts."""
+    name, source = config.model.name, config.model.pretrained
+    if source and (name == AUTO or config.model.architecture or as_reference(source)):
+        share_gpu_memory()
 
 
 def _keep_freed_memory() -> None:

@@ -7,6 +7,7 @@ receives every verdict.
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Generator, Mapping, Sequence
 from typing import NamedTuple
@@ -21,7 +22,8 @@ from robust_vit_jax.attacks.gradient_masking import depends_on_batch, is_randomi
 from robust_vit_jax.attacks.inputs import Model
 from robust_vit_jax.attacks.own import Own, own_verdicts
 from robust_vit_jax.attacks.own_signature import OwnAttack
-from robust_vit_jax.attacks.pool import Example, Pool
+from robust_vit_jax.attacks.pool import Pool
+from robust_vit_jax.attacks.precision import victims_by_stage
 from robust_vit_jax.attacks.protocol import AsFunction, Victim
 from robust_vit_jax.attacks.repair import PROBES, Repair, repaired
 from robust_vit_jax.attacks.stages import Stage
@@ -35,8 +37,8 @@ from robust_vit_jax.evaluation.attack_names import (
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.identity import begin_journal
 from robust_vit_jax.evaluation.journal import Journal, bluntness, digest_each, stage_key
-from robust_vit_jax.evaluation.precision import exact_victim, is_built_in, rounded_victim
 from robust_vit_jax.evaluation.results import Results, Runs
+from robust_vit_jax.evaluation.victims import exact_victim, is_built_in
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.runtime.console import Progress, log
 from robust_vit_jax.runtime.devices import replicated
@@ -85,7 +87,6 @@ class Evaluator:
             log.info(
                 "Natural accuracy: %.1f%% of %s images.", 100 * clean.correct.mean(), f"{count:,}"
             )
-        clean = clean.aimed_at(examples.targets)
         randomized = on_leader(
             lambda: begin_journal(journal, models, pool, examples, first, digest, self.seed)
         )
@@ -96,6 +97,8 @@ class Evaluator:
         trained = isinstance(model, Classifier) and not is_built_in(model)
         dependent = trained and depends_on_batch(pool.victim, first[0])
         stage_keys: list[str] = []
+        shape = (pool.size, *examples.image_shape)
+        victim_of = victims_by_stage(models[-1], pool.attacked, self.precision, self.mesh, shape)
 
         def chain(name: str, threat: Threat, alive: np.ndarray) -> list[Outcome]:
             """Runs all stages of an attack under that threat, on the images that are `alive`."""
@@ -114,7 +117,7 @@ class Evaluator:
                     heading += f", {threat.norm} ε = {format_length(float(threat.eps))}"
                 # Within a radius of 0 there is nothing to find.
                 has_room = threat.eps > 0 or stage.searches
-                return self._verdicts(heading, stage, setting, alive & has_room)
+                return self._verdicts(heading, stage, victim_of(stage), setting, alive & has_room)
 
             return run_stages(stages, clean, alive, attack, pool.goal.aimed)
 
@@ -177,14 +180,9 @@ class Evaluator:
         victims = jax.device_put(victims, replicated(self.mesh))
         attacked = self._repaired(models[-1], victims[-1], first)
         size = min(self._pool_size(victim, examples) for victim in [*victims[:-1], attacked])
-        rounded = None
-        if self.precision != "float32":
-            rounded = rounded_victim(models[-1], attacked, self.mesh, size)
         key, transfers = jax.random.key(self.seed), self.source is not None
         goal = Goal(aimed=examples.targets is not None, early_stop=not transfers)
-        return Pool(
-            victims[0], self.threat, key, self.mesh, size, goal, attacked, rounded, transfers
-        )
+        return Pool(victims[0], self.threat, key, self.mesh, size, goal, attacked, transfers)
 
     def _repaired(self, model: Model, victim: Victim, first: np.ndarray) -> Victim:
         """Diagnoses a user's model, under the first threat model that there is an attack for."""
@@ -222,12 +220,16 @@ class Evaluator:
         starts = process_share(np.arange(0, count, pool.size)).tolist()
         indices = np.array([i for s in starts for i in range(s, min(s + pool.size, count))], int)
         results: list[tuple[int, Clean, bytes]] = []
+
+        def aims(start: int) -> np.ndarray | None:
+            return None if examples.targets is None else examples.targets[start:][: pool.size]
+
         with (
             contextlib.closing(examples.read(indices, pool.size)) as batches,
             contextlib.closing(self._progress("Natural", count, 0)) as progress,
         ):
             work = (
-                [(start, pool.classify([batch]), digest_each(*batch))]
+                [(start, pool.classify(*batch, aims(start)), digest_each(*batch))]
                 for start, batch in zip(starts, batches, strict=True)
             )
             for received in pool_results(work):
@@ -238,13 +240,13 @@ class Evaluator:
         return Clean.joined(cleans), hashlib.sha256(b"".join(digests)).hexdigest()
 
     def _verdicts(
-        self, heading: str, stage: Stage, setting: "_Setting", alive: np.ndarray
+        self, heading: str, stage: Stage, victim: Victim, setting: "_Setting", alive: np.ndarray
     ) -> Generator[Verdict, None, None]:
         """Yields the verdicts that the journal holds, then attacks the other images."""
         pool, _, examples, clean, journal, pictures = setting
         key, waiting = self._key(stage, pool.threat), alive.copy()
         same_norm = pool.threat.norm == self.threat.norm
-        save, blunt = self.save_adversarial and same_norm, bluntness(pool.attacked_by(stage))
+        save, blunt = self.save_adversarial and same_norm, bluntness(victim)
 
         def counts(verdict: Verdict) -> bool:
             """Checks for a real success, not just a NaN, within the evaluation's own threat."""
@@ -284,14 +286,11 @@ class Evaluator:
                     self._progress(heading, total, done, slots, dearest)
                 ) as progress,
             ):
-                queue = (
-                    Example(index, image, clean.labels[index], clean.targets[index])
-                    for index, image in zip(local.tolist(), images, strict=True)
-                )
+                queue = itertools.starmap(clean.example, zip(local.tolist(), images, strict=True))
                 if own:
                     work = own_verdicts(stage.name, own, setting.shown, pool, queue, wants_image)
                 else:
-                    work = pool.attack(stage, queue, clean.classes, wants_image)
+                    work = pool.attack(stage, queue, clean.classes, wants_image, victim)
                 most = _PIXELS_PER_EXCHANGE / math.prod(examples.image_shape) if save else math.inf
                 for verdicts in pool_results(work, most):
                     for verdict in verdicts:

@@ -43,7 +43,7 @@ def begin_journal(
             # The probe lies between grey levels, to tell apart a model that rounds its input.
             probe = 0.01 + 0.977 * first[:1], np.zeros(1, int)
             alone = Pool(victim, pool.threat, pool.key, pool.mesh, pool.size)
-            logits += alone.classify([probe]).first_logits.tolist()
+            logits += alone.classify(*probe, None).first_logits.tolist()
     threat = {"norm": pool.threat.norm, "eps": pool.threat.eps}
     if examples.targets is not None:
         threat["targets"] = hashlib.sha256(examples.targets.astype("<i4").tobytes()).hexdigest()

@@ -84,9 +84,9 @@ def stage_key(stage: Stage, eps: float, norm: str | None = None) -> str:
     return json.dumps(dataclasses.asdict(stage) | threat, sort_keys=True)
 
 
-def bluntness(victim: Victim) -> int:
+def bluntness(victim: Victim) -> float:
     """Ranks the attacks on that victim for the column `rounded`, with the strongest lowest."""
-    return victim.rounded - 2 * bool(victim.repair)
+    return {"float32": 0, "bfloat16": 1}.get(victim.precision, 0.5) - 2 * bool(victim.repair)
 
 
 class Journal:
@@ -130,7 +130,7 @@ class Journal:
         if self._is_unfinished():
             raise self._refusal("which training would invalidate")
 
-    def verdicts(self, stage: str, blunt: int) -> Iterator[tuple[Verdict, bool]]:
+    def verdicts(self, stage: str, blunt: float) -> Iterator[tuple[Verdict, bool]]:
         """Returns each saved verdict of a stage without its image, and whether one is stored.
 
         Of the verdicts of a greater `bluntness` than `blunt`, only real successes count.
@@ -142,7 +142,7 @@ class Journal:
         )
         return ((Verdict._make(row[:-1]), row[-1]) for row in rows)
 
-    def add(self, stage: str, verdict: Verdict, blunt: int) -> None:
+    def add(self, stage: str, verdict: Verdict, blunt: float) -> None:
         """Saves a verdict. It replaces an earlier real success only if it says `broken` too."""
         if not verdict.broken and self._first_row(
             "SELECT 1 FROM verdicts WHERE stage = ? AND place = ? AND broken AND NOT not_finite",

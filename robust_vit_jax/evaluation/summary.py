@@ -82,8 +82,6 @@ def summarize(evaluator: Evaluator, results: Results, class_names: Sequence[str]
             "device": jax.devices()[0].device_kind,
         },
     }
-    if "not_finite" in flags and evaluator.precision != "float32":
-        report["warnings"].append("Rounding may cause NaNs. Evaluate with the precision float32.")
     if "repaired" not in flags and (sentence := repairs(results)):
         report["warnings"].append(sentence)
     if results.searched:

@@ -7,11 +7,11 @@ import jax
 from ml_collections import ConfigDict
 
 from robust_vit_jax.attacks.own_signature import OwnAttack
+from robust_vit_jax.attacks.precision import chosen_precision
 from robust_vit_jax.config.derived import eval_step_size, evaluation_batch_size, further_threats
 from robust_vit_jax.config.own_code import attack_columns
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.evaluation.precision import chosen_precision
 from robust_vit_jax.evaluation.report import Report
 from robust_vit_jax.experiment.build_data import RunData, model_labels
 from robust_vit_jax.experiment.build_examples import build_examples

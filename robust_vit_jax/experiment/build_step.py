@@ -190,7 +190,7 @@ def chosen_precision(config: ConfigDict, mesh: Mesh) -> str:
     # A CPU with the accelerator's layout imitates an accelerator, however slow that is.
     if platform_of(mesh) == "cpu" and config.layout == "accelerator":
         return "bfloat16"
-    return fastest_precision()
+    return fastest_precision(mesh)
 
 
 def for_training(model: Classifier, config: ConfigDict, mesh: Mesh) -> Classifier:

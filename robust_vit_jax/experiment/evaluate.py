@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from robust_vit_jax.attacks.callbacks import module_errors
 from robust_vit_jax.attacks.capacity import mesh_for
 from robust_vit_jax.attacks.inputs import Model, examined
+from robust_vit_jax.attacks.precision import chosen_precision
 from robust_vit_jax.attacks.programs import one_call
 from robust_vit_jax.attacks.repair import PROBES
 from robust_vit_jax.config.own_code import evaluation_keys, is_own_attack
@@ -16,9 +17,9 @@ from robust_vit_jax.data.grey import in_channels
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.examples import Examples
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.evaluation.precision import checked_model, chosen_precision
 from robust_vit_jax.evaluation.report import ModelFacts, Origins, Report
 from robust_vit_jax.evaluation.report_upgrade import UNKNOWN_DIGEST
+from robust_vit_jax.evaluation.victims import checked_model
 from robust_vit_jax.experiment.build_data import (
     RunData,
     describe_reading,

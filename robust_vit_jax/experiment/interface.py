@@ -21,6 +21,7 @@ from robust_vit_jax.attacks.inputs import (
     examined,
 )
 from robust_vit_jax.attacks.own_signature import OwnAttack
+from robust_vit_jax.attacks.precision import chosen_precision
 from robust_vit_jax.attacks.programs import one_call
 from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.attacks.pytorch import TorchModel
@@ -34,8 +35,8 @@ from robust_vit_jax.evaluation.attack_names import (
 from robust_vit_jax.evaluation.evaluator import Evaluator
 from robust_vit_jax.evaluation.given import Given, given_arrays, given_batches
 from robust_vit_jax.evaluation.outputs import evaluate_into
-from robust_vit_jax.evaluation.precision import checked_model, chosen_precision
 from robust_vit_jax.evaluation.report import Origins
+from robust_vit_jax.evaluation.victims import checked_model
 from robust_vit_jax.models.classifier import Classifier
 from robust_vit_jax.models.provenance import provenance_of
 from robust_vit_jax.runtime.accelerator import require_accelerator
@@ -94,8 +95,9 @@ def evaluate(
         save_adversarial: whether to write the adversarial images to `adversarial.npz` there.
         curve_attacks: the attacks to run at the radii of `curve`. Each skips the images that it
             broke at a smaller radius.
-        precision: that of the attacks' passes: `float32`, `bfloat16`, or `auto` for bfloat16 on an
-            accelerator. Every verdict is in float32.
+        precision: that of the attacks' passes: `float32`, `tensorfloat32`, `float16`, `bfloat16`,
+            or `auto` to use an accelerator's tensor cores. Every verdict is in float32, and a run
+            that comes near to success is repeated in it.
         targets: int[examples], classes to aim the attacks at, or one class for all. The report
             then gives the rate of success as `target_success`.
         source: another model with the same classes. The attacks are made on it, with no early
@@ -168,7 +170,7 @@ def evaluate(
         folder.local.mkdir(parents=True, exist_ok=True)
     cure = f"Lower batch_size, which is {batch_size}."
     if any(victim.external for victim in victims):
-        cure += " If JAX shares PyTorch's GPU, set XLA_PYTHON_CLIENT_PREALLOCATE=false."
+        cure += " If JAX shares PyTorch's GPU, call rv.from_torch before any use of JAX."
     with given.open(problem) as (examples, y, overlap, warnings):
         if targets is not None:
             aims = checked_targets(as_array(targets), y, problem.classes)

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from robust_vit_jax.attacks.capacity import bytes_per_image, images_that_fit
+from robust_vit_jax.attacks.precision import chosen_precision
 from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.attacks.stages import component
 from robust_vit_jax.config.checks import check_divides, check_trainable
@@ -42,7 +43,7 @@ from robust_vit_jax.planning.iterations import Iterations
 from robust_vit_jax.planning.program import ProgramCost, program_cost
 from robust_vit_jax.runs.workdir import PLAN, open_workdir
 from robust_vit_jax.runtime.console import log
-from robust_vit_jax.runtime.devices import replicated
+from robust_vit_jax.runtime.devices import fastest_precision, replicated
 from robust_vit_jax.runtime.memory import GIB
 from robust_vit_jax.threat import Threat
 from robust_vit_jax.training.sharding import trace_step
@@ -202,9 +203,12 @@ class Plan:
 
 def make_plan(config: ConfigDict, gpu: Gpu, devices: int) -> Plan:
     """Returns the costs of the run on that many GPUs. Call it in `call_with_compiler`."""
-    automatic = [key for key in ("precision", "eval.precision") if flatten(config)[key] == "auto"]
-    config = parse(flatten(config) | dict.fromkeys(automatic, "bfloat16"))
     mesh, data = compile_only_mesh(gpu, devices), _workload(config)
+    precisions = {
+        "precision": fastest_precision(mesh) if config.precision == "auto" else config.precision,
+        "eval.precision": chosen_precision(config.eval.precision, None, mesh),
+    }
+    config = parse(flatten(config) | precisions)
     model = abstract_model(config, num_classes=data.classes, channels=data.channels)
     settle_config(config, model)
     check_trainable(config, model.network, steps_per_epoch(config, data.train))

@@ -7,7 +7,7 @@ accumulated in float32.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,6 @@ from robust_vit_jax.models.fused_attention import Attend
 
 PRECISIONS = ("float32", "bfloat16")
 LAYOUTS = ("cpu", "accelerator")
-_Types = tuple[Any, Any, Any]
 _Pair = tuple[jax.Array, jax.Array]
 
 
@@ -25,7 +24,8 @@ class Arithmetic:
     """The settings that tell each layer how to compute.
 
     Attributes:
-        precision: the type of the operands of matmuls and convolutions.
+        precision: that of the operands of matmuls and convolutions. Besides `PRECISIONS`, attacks
+            use `float16`, and `tensorfloat32`, which lets tensor cores round float32 arrays.
         layout: `cpu` or `accelerator`. A CPU is limited by its cache, and an accelerator by its
             memory bandwidth. So `accelerator` keeps activations in `precision` too, unrolls the
             blocks and never branches.
@@ -41,9 +41,14 @@ class Arithmetic:
         return self.layout == "accelerator"
 
     @property
+    def operands(self) -> str:
+        """The type of the arrays that matmuls and convolutions are given."""
+        return "float32" if self.precision == "tensorfloat32" else self.precision
+
+    @property
     def activations(self) -> str:
         """The type of the arrays that one layer passes to the next."""
-        return self.precision if self.for_accelerator else "float32"
+        return self.operands if self.for_accelerator else "float32"
 
 
 def in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -64,40 +69,49 @@ def in_float32(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 def matmul(subscripts: str, a: jax.Array, b: jax.Array, arithmetic: Arithmetic) -> jax.Array:
     """Computes an einsum of two operands. Each index must occur in two or more of the terms."""
-    if arithmetic.precision == "float32":
+    if arithmetic.operands == "float32":
         # By default, GPUs and TPUs round float32 operands.
-        return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
-    return _mixed_matmul(subscripts, (a.dtype, b.dtype, arithmetic.activations), a, b)
+        return jnp.einsum(subscripts, a, b, precision=arithmetic.precision)
+    types = _Types(a.dtype, b.dtype, arithmetic.activations, arithmetic.operands)
+    return _mixed_matmul(subscripts, types, a, b)
 
 
-def _bfloat16_einsum(subscripts: str, a: jax.Array, b: jax.Array, result_type: Any) -> jax.Array:
-    a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
-    return jnp.einsum(subscripts, a, b, preferred_element_type=result_type)
+class _Types(NamedTuple):
+    """The dtypes of a, of b and of their product, and the one that operands are rounded to."""
+
+    a: Any
+    b: Any
+    result: Any
+    rounded: str
+
+    def einsum(self, subscripts: str, a: jax.Array, b: jax.Array, result: Any) -> jax.Array:
+        a, b = a.astype(self.rounded), b.astype(self.rounded)
+        return jnp.einsum(subscripts, a, b, preferred_element_type=result)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _mixed_matmul(subscripts: str, types: _Types, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Computes an einsum in bfloat16. `types` are the dtypes of a, b and the result.
+    """Computes an einsum in 16 bits.
 
     It has a custom derivative because JAX's would multiply by a float32 cotangent, which is off the
-    fast path, and would round the gradient of a float32 operand to bfloat16.
+    fast path, and would round the gradient of a float32 operand.
     """
-    return _bfloat16_einsum(subscripts, a, b, types[2])
+    return types.einsum(subscripts, a, b, types.result)
 
 
 def _forward(subscripts: str, types: _Types, a: jax.Array, b: jax.Array) -> tuple[jax.Array, _Pair]:
-    return _bfloat16_einsum(subscripts, a, b, types[2]), (a.astype(jnp.bfloat16), b)
+    return types.einsum(subscripts, a, b, types.result), (a.astype(types.rounded), b)
 
 
 def _backward(subscripts: str, types: _Types, operands: _Pair, cotangent: jax.Array) -> _Pair:
     a, b = operands
     left, right, out = subscripts.replace("->", ",").split(",")
-    of_a = _bfloat16_einsum(f"{out},{right}->{left}", cotangent, b, types[0])
-    if types[2] == "float32" and subscripts == "ni,io->no" and a.shape[1] % 2 == 0:
+    of_a = types.einsum(f"{out},{right}->{left}", cotangent, b, types.a)
+    if types.result == "float32" and subscripts == "ni,io->no" and a.shape[1] % 2 == 0:
         # A CPU's bfloat16 kernel, which is four times as fast, takes no transposed left operand.
         # XLA would fold a plain transpose back into the product, but not one of three axes.
         a, left = a.reshape(len(a), 2, -1).transpose(1, 2, 0).reshape(-1, len(a)), "in"
-    return of_a, _bfloat16_einsum(f"{left},{out}->{right}", a, cotangent, types[1])
+    return of_a, types.einsum(f"{left},{out}->{right}", a, cotangent, types.b)
 
 
 _mixed_matmul.defvjp(_forward, _backward)

@@ -1,14 +1,16 @@
 """The `Classifier`: a network with its weights and its input normalisation."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import Mesh
 from PIL import Image
 
 from robust_vit_jax.arrays import check_floats, check_shape
@@ -20,6 +22,7 @@ from robust_vit_jax.models.naming import digest
 from robust_vit_jax.models.network import STACKED, Network, initialize, is_kernel, unstacked
 from robust_vit_jax.models.parts import without_frozen_gradients
 from robust_vit_jax.models.preprocessing import HALVES, Preprocessing
+from robust_vit_jax.models.tuning import for_attacks, verified
 
 initial_variables = jax.jit(initialize, static_argnums=0)
 
@@ -157,6 +160,17 @@ class Classifier(struct.PyTreeNode):
         network = self.network.clone(arithmetic=Arithmetic(precision))
         return dataclasses.replace(self, network=network)
 
+    @property
+    def _for_attacks(self) -> Callable[[str, Mesh, int], "Classifier"] | None:
+        """How `attacks.precision`, which knows no networks, gets this one in a lower precision."""
+        return None if isinstance(self.network, Custom) else functools.partial(_rounded, self)
+
+
+def _rounded(model: Classifier, precision: str, mesh: Mesh, batch_per_device: int) -> Classifier:
+    network = verified(for_attacks(model.network, mesh, precision), batch_per_device, alone=True)
+    model = model.replace(network=network)
+    return jax.jit(with_rounded_kernels)(model) if network.arithmetic.for_accelerator else model
+
 
 def _checked_images(model: Classifier, images: jax.typing.ArrayLike) -> jax.Array:
     images = jnp.asarray(images)
@@ -257,7 +271,7 @@ def with_rounded_kernels(model: Classifier) -> Classifier:
     def rounded(path: tuple[Any, ...], node: Any) -> Any:
         if not is_layer(node) or path[0].key.startswith("head"):
             return node
-        layer = {**node, "kernel": node["kernel"].astype(arithmetic.precision)}
+        layer = {**node, "kernel": node["kernel"].astype(arithmetic.operands)}
         if "bias" in node and "scale" not in node:  # A bias beside a scale belongs to a norm.
             layer["bias"] = node["bias"].astype(arithmetic.activations)
         return layer

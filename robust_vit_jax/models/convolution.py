@@ -41,7 +41,7 @@ def convolve_depthwise(x: jax.Array, kernel: jax.Array, arithmetic: Arithmetic) 
     """Convolves each channel of x[batch, h, w, c] with its slice of kernel[size, size, 1, c]."""
 
     def by_shifts(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        x, kernel = (a.astype(arithmetic.precision).astype(jnp.float32) for a in (x, kernel))
+        x, kernel = (a.astype(arithmetic.operands).astype(jnp.float32) for a in (x, kernel))
         return _sum_of_shifts(x, kernel[:, :, 0]).astype(arithmetic.activations)
 
     padding = (len(kernel) // 2,) * 2
@@ -90,14 +90,15 @@ def _im2col_conv(
 def _native_conv(
     x: jax.Array, kernel: jax.Array, stride: int, padding: tuple[int, int], arithmetic: Arithmetic
 ) -> jax.Array:
-    precision = arithmetic.precision
     # The result is rounded too, because JAX cannot differentiate a convolution of mixed types.
     return jax.lax.conv_general_dilated(
-        x.astype(precision),
-        kernel.astype(precision),
+        x.astype(arithmetic.operands),
+        kernel.astype(arithmetic.operands),
         (stride, stride),
         [padding] * 2,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=x.shape[-1] // kernel.shape[2],
-        precision=jax.lax.Precision.HIGHEST if precision == "float32" else None,
+        precision=jax.lax.Precision(arithmetic.precision)
+        if arithmetic.operands == "float32"
+        else None,
     ).astype(arithmetic.activations)

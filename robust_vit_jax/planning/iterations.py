@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 
-from robust_vit_jax.attacks.compiled import PRECISION, fresh_slots, iterate
+from robust_vit_jax.attacks.compiled import fresh_slots, iterate
 from robust_vit_jax.attacks.goal import Jobs
+from robust_vit_jax.attacks.precision import in_precision
 from robust_vit_jax.attacks.protocol import Context, Victim
 from robust_vit_jax.attacks.stages import Stage
 from robust_vit_jax.models.classifier import Classifier, with_rounded_kernels
-from robust_vit_jax.models.tuning import for_devices
+from robust_vit_jax.models.tuning import for_attacks
 from robust_vit_jax.planning.program import ProgramCost, program_cost
 from robust_vit_jax.runtime.devices import batch_sharding, replicated
 from robust_vit_jax.threat import Threat
@@ -22,7 +23,7 @@ class Iterations:
 
     def __init__(self, model: Classifier, mesh: Mesh, size: int, precision: str) -> None:
         self._model, self._mesh, self._size = model, mesh, size
-        self._rounded = precision != "float32"
+        self._precision = precision
         self._costs: dict[Any, ProgramCost] = {}
 
     def cost(self, stage: Stage, threat: Threat) -> ProgramCost:
@@ -33,27 +34,25 @@ class Iterations:
         return self._costs[kind]
 
     def _compile(self, stage: Stage, threat: Threat) -> ProgramCost:
-        model, mesh, split = self._model, self._mesh, self._rounded and stage.needs_fine_logits
-        if self._rounded and not split:
-            network = for_devices(model.network, mesh, "bfloat16", "accelerator")
-            model = jax.eval_shape(with_rounded_kernels, model.replace(network=network))
+        mesh, precision = self._mesh, stage.precision(self._precision)
+        model = self._model.replace(network=for_attacks(self._model.network, mesh, precision))
+        model = jax.eval_shape(with_rounded_kernels, model)
 
         def trace(model: Classifier) -> jax.stages.Traced:
-            victim = Victim(model, rounded=self._rounded, split=split)
+            victim = in_precision(Victim(model), model, precision)
             shared = stage.attack, victim, threat, jax.random.key(0)
             attack, victim, placed_threat, key = _placed(shared, replicated(mesh))
             context = Context(victim, placed_threat, self._jobs(), key)
             slots = _placed(jax.eval_shape(fresh_slots, attack, context), batch_sharding(mesh))
             program = jax.jit(iterate, donate_argnames="slots", out_shardings=batch_sharding(mesh))
-            with jax.default_matmul_precision(PRECISION):
-                return program.trace(attack, context, slots, key)
+            return program.trace(attack, context, slots, key)
 
         return program_cost(trace, model, mesh)
 
     def _jobs(self) -> Any:
         images = jax.ShapeDtypeStruct((self._size, *self._model.input_shape), jnp.float32)
-        numbers, handicaps = (jax.ShapeDtypeStruct((self._size,), t) for t in ("int32", "float32"))
-        return _placed(Jobs._make([images, *[numbers] * 4, handicaps]), batch_sharding(self._mesh))
+        numbers, clearance = (jax.ShapeDtypeStruct((self._size,), t) for t in ("int32", "float32"))
+        return _placed(Jobs._make([images, *[numbers] * 4, clearance]), batch_sharding(self._mesh))
 
 
 def _placed(tree: Any, sharding: NamedSharding) -> Any:

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -32,6 +33,27 @@ def has_accelerator_plugin() -> bool:
 def keep_to_the_cpu() -> None:
     """Leaves the accelerator to another process. It has no effect once JAX has started."""
     jax.config.update("jax_platforms", "cpu")
+
+
+def share_gpu_memory() -> None:
+    """Makes JAX take a GPU's memory as it needs it, not 75% at once, unless it has started."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def device_beside(gpu: int | None) -> Any:
+    """Returns JAX's device for a model outside it, on the GPU of that index or on none."""
+    platforms = str(jax.config.values["jax_platforms"] or "")
+    if gpu is None or platforms == "cpu":
+        has_cpu = not platforms or "cpu" in platforms.split(",")
+        return jax.local_devices(backend="cpu" if has_cpu else None)[0]
+    for device in jax.local_devices():
+        if device.platform == "gpu" and device.local_hardware_id == gpu:
+            return device
+    raise UserError(
+        f"The PyTorch module is on GPU {gpu}, which JAX does not have. The attacks' own arithmetic "
+        'runs in JAX, and on the CPU it would take most of the time. pip install "jax[cuda13]", or '
+        '"jax[cuda12]" beside a PyTorch for CUDA 12. To use the CPU, start with JAX_PLATFORMS=cpu.'
+    )
 
 
 def require_accelerator() -> None:

@@ -1,7 +1,9 @@
 """Builds the device mesh, places arrays on it, and chooses the fastest settings for it."""
 
 import functools
+import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,9 +30,9 @@ def make_mesh(count: int | None = None) -> Mesh:
     return jax.make_mesh((len(devices),), ("data",), axis_types=(AxisType.Auto,), devices=devices)
 
 
-def local_mesh(count: int | None = None, backend: str | None = None) -> Mesh:
-    """Returns a mesh over this host's devices, or `count` of them, for work that it does alone."""
-    return _mesh_in_order(jax.local_devices(backend=backend)[:count])
+def local_mesh(*devices: Any) -> Mesh:
+    """Returns a mesh over those devices, or all of this host's, for work that it does alone."""
+    return _mesh_in_order(list(devices) or jax.local_devices())
 
 
 def _mesh_in_order(devices: list[Any]) -> Mesh:
@@ -122,15 +124,23 @@ def compiler_options(mesh: Mesh) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in flags}
 
 
-def fastest_precision() -> str:
+def fastest_precision(mesh: Mesh) -> str:
     """Returns `bfloat16` if the hardware has it, or else `float32`, which beats emulating it."""
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":
+    if platform_of(mesh) == "cpu":
         cpuinfo = Path("/proc/cpuinfo")
         flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
         native = "avx512_bf16" in flags or "amx_bf16" in flags
-    elif "cuda" in device.client.platform_version.lower():
-        native = float(device.compute_capability) >= 8
     else:
-        native = True
+        native = _generation(mesh) >= 8
     return "bfloat16" if native else "float32"
+
+
+def has_tensor_cores(mesh: Mesh) -> bool:
+    """Checks for GPUs that are fastest in float16, as all are from the V100 and the T4 on."""
+    return platform_of(mesh) == "gpu" and _generation(mesh) >= 7
+
+
+def _generation(mesh: Mesh) -> float:
+    """Returns an NVIDIA card's compute capability. Any other accelerator counts as the newest."""
+    capability = getattr(mesh.devices.flat[0], "compute_capability", "")
+    return float(capability) if re.fullmatch(r"\d+\.\d+", capability) else math.inf

@@ -34,7 +34,7 @@ def attack(read, wants_image=lambda verdict: False):
     def examples():
         for place in PLACES:
             read.append(place)
-            yield pool.Example(place, IMAGES[place], LABELS[place], None)
+            yield pool.Example(place, IMAGES[place], LABELS[place], None, None)
 
     runner = pool.Pool(as_victim(MODEL), Threat("linf", 0.03), KEY, make_mesh(), 16)
     return runner.attack(square_stage(2000), examples(), 10, wants_image)

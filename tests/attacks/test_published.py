@@ -23,9 +23,9 @@ def accuracies(real_images, out, flags):
     return {file.stem: json.loads(file.read_text())["accuracy"] for file in out.glob("*.json")}
 
 
-def test_standard_agrees_with_the_reference_in_bfloat16_too(real_images, tmp_path):
+def test_standard_agrees_with_the_reference_when_rounded_too(real_images, tmp_path):
     found = accuracies(real_images, tmp_path, "--networks mnist_cnn_a_adv --images 12")
-    assert len(found) == 4
+    assert len(found) == 5
     assert 50 < min(found.values()) == max(found.values()) < 100
 
 

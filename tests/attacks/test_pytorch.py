@@ -89,13 +89,47 @@ def test_pgd_is_the_same_as_in_jax_also_inside_a_function_and_jit():
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
-def test_bfloat16_passes_run_under_autocast_and_verdicts_do_not():
+@pytest.mark.parametrize("name", ["float16", "bfloat16"])
+def test_16_bit_passes_run_under_autocast_and_verdicts_do_not(name):
     module = Linear().eval()
-    settings = {"eps": 0.01, "attacks": "apgd_t", "precision": "bfloat16"}
+    settings = {"eps": 0.01, "attacks": "apgd_t", "precision": name}
     report = rv.evaluate(rv.from_torch(module), IMAGES, LABELS, **settings)
     assert report["accuracy"]["apgd_t"] == pytest.approx(100 * ROBUST.mean())
-    assert {kind for kind, differentiated in module.types if differentiated} == {torch.bfloat16}
-    assert (torch.float32, False) in module.types
+    assert {(getattr(torch, name), True), (torch.float32, False)} <= module.types
+
+
+class Doubling(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: 2 * x)
+    backward = staticmethod(lambda _, cotangent: cotangent.mul_(2))
+
+
+def test_a_backward_pass_that_works_in_place_leaves_the_callers_array_alone():
+    module, ones = Linear(), jax.numpy.ones((len(IMAGES), 10))
+    model = rv.from_torch(lambda x: Doubling.apply(module(x)["logits"]))
+    (gradient,) = jax.vjp(model, IMAGES)[1](ones)
+    np.testing.assert_allclose(gradient[0].ravel(), 2 * WEIGHTS.sum(axis=1), atol=1e-5)
+    assert (ones == 1).all()
+
+
+class Masking(Linear):
+    def forward(self, x):
+        return super().forward(x)["logits"].masked_fill(torch.zeros(10, dtype=bool), -1e9)
+
+
+def test_a_module_that_fails_in_float16_runs_in_tf32():
+    seen, module = set(), Masking().eval()
+    with pytest.raises(RuntimeError, match="overflow"), torch.autocast("cpu", torch.float16):
+        module(torch.zeros(1, 3, 4, 4))
+    module.register_forward_hook(
+        lambda *_: seen.add(
+            (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32)
+        )
+    )
+    settings = {"eps": 0.01, "attacks": "apgd_t", "precision": "float16"}
+    report = rv.evaluate(rv.from_torch(module), IMAGES, LABELS, **settings)
+    assert report["accuracy"]["apgd_t"] == pytest.approx(100 * ROBUST.mean())
+    assert seen == {(True, True), (False, False)}
+    assert torch.get_float32_matmul_precision() == "highest"
 
 
 def state_of(module):

@@ -16,7 +16,7 @@ def searched(radii, labels, wrong=None, names=(), eps=4 / 255, norm="linf"):
     radii, labels = np.asarray(radii, float), np.asarray(labels)
     wrong = (labels + 1) % (labels.max() + 1) if wrong is None else np.asarray(wrong)
     predictions = np.where(radii > 0, labels, -1 - labels)
-    clean = Clean(labels, predictions, np.ones(len(labels), bool), None, np.zeros(2), False)
+    clean = Clean(labels, predictions, np.ones(len(labels), bool), None, None, np.zeros(2), False)
     stage, threat = stages_of("radius", norm, 0.1, False)[0], Threat(norm, eps)
     breaks = Breaks(radii, np.where(radii < np.inf, wrong, -1))
     outcomes = {"radius": [Outcome(stage, radii > eps, radii > eps, breaks=breaks)]}

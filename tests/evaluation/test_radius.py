@@ -134,7 +134,10 @@ def test_an_own_attack_has_measured_radii_which_count_at_a_smaller_epsilon(searc
 
 def test_a_search_on_a_twin_that_errs_goes_on_until_the_model_itself_is_wrong(search, monkeypatch):
     twin = jax.tree.map(lambda w: w + 0.003 * np.roll(w, 1), MODEL)
-    monkeypatch.setattr(pool.Pool, "attacked_by", lambda self, _: self.victim.replace(model=twin))
+    attack = pool.Pool.attack
+    monkeypatch.setattr(
+        pool.Pool, "attack", lambda self, *a: attack(self, *a[:4], self.victim.replace(model=twin))
+    )
     _, radii, _ = search(eps=0)
     assert (radii >= EXACT).all()
     assert np.max((radii - EXACT)[CORRECT]) < 0.001

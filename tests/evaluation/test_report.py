@@ -81,7 +81,7 @@ def test_saved_images_reproduce_the_worst_case(folder):
 
 def test_the_worst_case_is_per_image():
     right = np.ones(4, bool)
-    clean = Clean(np.zeros(4, int), np.zeros(4, int), right, None, np.zeros(2), False)
+    clean = Clean(np.zeros(4, int), np.zeros(4, int), right, None, None, np.zeros(2), False)
     outcomes = {}
     for kept, name in zip(np.eye(2, 4) == 0, ["pgd20", "cw20"], strict=True):
         breaks = Breaks(np.where(kept, np.inf, 0.1), np.where(kept, -1, 1))

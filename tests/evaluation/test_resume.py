@@ -175,8 +175,10 @@ def test_targets_and_a_source_make_it_another_evaluation(tmp_path, attacked, cha
         rv.evaluate(**SETTINGS | changes, workdir=tmp_path)
 
 
-@pytest.mark.parametrize(("first", "second"), [("float32", "bfloat16"), ("bfloat16", "float32")])
-def test_resisting_bfloat16_passes_does_not_count_in_float32(tmp_path, attacked, first, second):
+@pytest.mark.parametrize(
+    ("first", "second"), [("float32", "float16"), ("float16", "float32"), ("bfloat16", "float16")]
+)
+def test_resisting_coarse_passes_does_not_count_for_finer_ones(tmp_path, attacked, first, second):
     interrupt(attacked, tmp_path, 60, precision=first, batch_size=8)
     before = set(attacked)
     attacked.clear()

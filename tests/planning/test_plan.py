@@ -4,42 +4,19 @@ import dataclasses
 import re
 from unittest import mock
 
-import jax
-import numpy as np
 import pytest
 
-from robust_vit_jax.attacks import pool
-from robust_vit_jax.attacks.compiled import fresh_slots
-from robust_vit_jax.attacks.goal import Jobs
-from robust_vit_jax.attacks.protocol import Context, Victim
-from robust_vit_jax.attacks.stages import COMPONENTS, ensemble
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.experiment.plan import abstract_model, plan_run, step_cost
 from robust_vit_jax.main import main
-from robust_vit_jax.models.classifier import with_rounded_kernels
-from robust_vit_jax.models.tuning import for_devices
 from robust_vit_jax.planning import compiler
 from robust_vit_jax.planning.gpus import GPUS
-from robust_vit_jax.planning.iterations import Iterations
-from robust_vit_jax.runtime.devices import batch_sharding, replicated
-from robust_vit_jax.threat import Threat
-from tests.programs import AS_A_USER
 from tests.support import write_classes
 
-INSTALLED = compiler.compiler_folder()  # Before the tests are given a cache of their own.
 QUICKSTART = "--config=configs/quickstart.py"
 # ViT-B at 224×224, with three of its blocks and two steps of the attack.
 VIT = {"model.name": "vit_base", "model.depth": 3, "model.patch_size": 16, "attack.steps": 2}
 VIT |= {"data.image_size": 224, "batch_size": 128, "precision": "bfloat16"}
-
-
-@pytest.fixture
-def gpu_compiler(monkeypatch):
-    monkeypatch.setattr(compiler, "compiler_folder", lambda: INSTALLED)
-    if not compiler.has_compiler():
-        pytest.skip("needs make gpu-compiler")
-    for name, value in AS_A_USER.items():
-        monkeypatch.setenv(name, value)
 
 
 def on_h100(keys, devices=1, in_warmup=False):
@@ -131,54 +108,6 @@ def test_the_later_families_compile_to_cudnns_kernels_and_gather_nothing():
     for program, kernel in zip(programs, ("fmha", "conv", "conv"), strict=True):
         assert f"__cudnn${kernel}" in program
         assert "all-gather" not in program
-
-
-def iterations_on_h100(keys, stages):
-    mesh = compiler.compile_only_mesh(GPUS["h100"], 1)
-    iterations = Iterations(abstract_model(resolve(keys)), mesh, 8, "bfloat16")
-    return [iterations.cost(stage, Threat("linf", 0.1)) for stage in stages]
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("gpu_compiler")
-def test_each_stage_is_priced_at_the_rate_of_its_own_products():
-    keys = {"model.name": "resnet18", "data.image_size": 224}
-    stages = COMPONENTS["apgd_ce"], COMPONENTS["square"]
-    apgd, square = compiler.call_with_compiler(iterations_on_h100, keys, stages)
-    forward = 8 * 2 * 1.81e9  # torchvision states 1.81 G multiply-adds for an image.
-    assert apgd.seconds(GPUS["h100"])[0] == pytest.approx(2 * forward / 989e12, rel=0.03)
-    # Square's convolutions get no tensor cores.
-    assert square.seconds(GPUS["h100"])[0] == pytest.approx(forward / 67e12, rel=0.03)
-
-
-def rounded_attack_on_h100s():
-    mesh = compiler.compile_only_mesh(GPUS["h100"], 2)
-    model = abstract_model(resolve({"model.name": "vit", "model.depth": 2}))
-    model = model.replace(network=for_devices(model.network, mesh, "bfloat16", "accelerator"))
-    victim = Victim(jax.eval_shape(with_rounded_kernels, model), rounded=True)
-    numbers, flags = np.zeros(8, np.int32), np.zeros(8, bool)
-    jobs = Jobs(np.zeros((8, *model.input_shape), np.float32), *[numbers] * 4, np.float32(numbers))
-    key, attack = jax.eval_shape(jax.random.key, 0), ensemble("adaptive", "linf")[0].attack
-    context = Context(victim, Threat("linf", 0.1), jobs, key)
-    slots = jax.eval_shape(fresh_slots, attack, context)
-
-    def on_the_devices(x):
-        x = jax.eval_shape(lambda x: x, x)
-        sharding = batch_sharding if x.shape[:1] == (8,) else replicated
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh))
-
-    arguments = jax.tree.map(on_the_devices, (attack, context, slots, flags, flags, 20, key))
-    return pool._programs(mesh).advance.lower(*arguments).compile().as_text()
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("gpu_compiler")
-def test_an_attack_in_bfloat16_uses_tensor_cores_and_fused_attention():
-    program = compiler.call_with_compiler(rounded_attack_on_h100s)
-    products = re.findall(r"= \(?(\w+)\[.*custom_call_target=\"__cublas", program)
-    assert products.count("bf16") > 20 > 4 >= products.count("f32")  # The head is in float32.
-    assert "__cudnn$fmhaSoftmaxBackward" in program
-    assert "all-gather" not in program
 
 
 @pytest.mark.slow
