@@ -1,9 +1,11 @@
 """Checks and times the product on this machine's accelerator, offline, and writes Markdown.
 
     python benchmarks/accelerator.py [--out runs/accelerator.md] [--minutes 7.5] [--tiny]
+        [--parts training vit_base resnet50]
 
-Compiling is most of the work, so everything compiles at once, each in its own process. The steps
-are timed afterwards, one at a time. The exit status is 1 if anything failed or ran out of time.
+In the part `training`, compiling is most of the work, so everything compiles at once, each in its
+own process. The steps are timed afterwards, one at a time. Each other part times the attacks on
+that model. The exit status is 1 if anything failed or ran out of time.
 """
 
 import argparse
@@ -31,6 +33,8 @@ class Work(NamedTuple):
     cases: list[Case]
     compiled: tuple[bool, ...]  # PyTorch's settings
     rounds: int
+    attacked: dict[str, dict[str, Any]]  # a model's name, and its sizes
+    attacked_images: int
 
 
 FULL = Work(
@@ -52,6 +56,11 @@ FULL = Work(
     ],
     compiled=(False, True),
     rounds=5,
+    attacked={
+        "vit_base": {"image_size": 224, "patch_size": 16, "num_classes": 1000},
+        "resnet50": {"image_size": 224, "num_classes": 1000},
+    },
+    attacked_images=32,
 )
 TINY = Work(
     checks={"vit": {"image_size": 8, "patch_size": 2, "width": 16, "depth": 2}},
@@ -60,6 +69,10 @@ TINY = Work(
     cases=[Case("deit_tiny", 32, 8, 2, 2)],
     compiled=(False,),
     rounds=2,
+    attacked={
+        "vit": {"image_size": 8, "patch_size": 4, "width": 16, "depth": 1, "num_classes": 10}
+    },
+    attacked_images=2,
 )
 
 
@@ -119,7 +132,8 @@ def write_checks(page: Page, jobs: dict[str, Job], deadline: float) -> None:
     page.table(
         "The fast path against the plain one",
         "Each pair is the error against float32, and what rounding the weights alone causes.",
-        *("Model", "Precision", "Fused attention", "Input gradient", "Logits", "Weight gradient"),
+        *("Model", "Precision", "Fused attention", "Attack's gradient, float16"),
+        *("Input gradient", "Logits", "Weight gradient"),
     )
     for name, job in jobs.items():
         found, fault = job.outcome(deadline)
@@ -173,6 +187,36 @@ def write_timings(
             job.process.kill()
 
 
+def write_attacks(page: Page, name: str, work: Work, platform: str, deadline: float) -> None:
+    page.table(
+        f"AutoAttack on `{name}`",
+        f"Seconds for one batch of {work.attacked_images} images that resist, with the default "
+        "precision. Only a first call compiles. Speed is the second's, against pyautoattack.",
+        *("Setting", "Ensemble", "First call", "Second call", "Speed"),
+    )
+    ensembles = {"standard": "autoattack", "adaptive": "autoattack_adaptive"}
+    runs = [("native", version, ("ours", attack)) for version, attack in ensembles.items()]
+    if platform != "tpu" and importlib.util.find_spec("pyautoattack"):
+        runs += [("rv.from_torch", *run[1:]) for run in runs]
+        runs.insert(0, ("pyautoattack", "standard", ("reference",)))
+    reference = None
+    for contender, version, call in runs:
+        set_up = ("set_up", name, work.attacked[name], work.attacked_images, contender)
+        job, cells = Job("attack_timing", set_up, call), [f"`{contender}`", f"`{version}`"]
+        found, fault = job.outcome(deadline)
+        job.process.kill()
+        if found:
+            accuracy, first, second = found
+            reference = second if contender == "pyautoattack" else reference
+            cells += [
+                f"{first:.1f}",
+                f"{second:.1f}",
+                f"{reference / second:.2f}×" if reference else "",
+            ]
+            fault = None if accuracy == 100 else "an image did not resist"
+        page.row(cells, fault)
+
+
 def batch_size(case: Case, platform: str, memory: int) -> int:
     """The steps of all cases share the device, and at their full batches need an 80 GB card."""
     if platform == "cpu":
@@ -181,23 +225,9 @@ def batch_size(case: Case, platform: str, memory: int) -> int:
     return max(2, case.accelerator_batch_size // divisor)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", type=Path, default="runs/accelerator.md", help="is appended to")
-    parser.add_argument("--minutes", type=float, default=7.5, help="the time allowed")
-    parser.add_argument("--tiny", action="store_true", help="only shows that this script works")
-    options, started = parser.parse_args(), time.monotonic()
-    work, page = TINY if options.tiny else FULL, Page(options.out)
-    deadline = started + 60 * options.minutes - _SECONDS_FOR_TIMING
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-    with contextlib.closing(Contender("step_jax")) as ours:
-        (platform, description), (precision, memory) = ours("describe"), ours("abilities")
-    page.write(f"\n# {description}")
-    if platform == "cpu" and not options.tiny:
-        page.write("\nJAX finds no accelerator. Install its plugin, such as `jax[cuda13]`.")
-        return 1
-
+def write_training(
+    page: Page, work: Work, platform: str, precision: str, memory: int, deadline: float
+) -> None:
     def start(module: str, *call: Any) -> Job:
         job = Job(module, call)
         if platform == "tpu":  # It serves one process at a time.
@@ -220,6 +250,33 @@ def main() -> int:
         write_timings(page, steps, work.rounds, deadline)
     else:
         page.write("\nOn a TPU, `benchmarks/train_step.py` times the step.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default="runs/accelerator.md", help="is appended to")
+    parser.add_argument("--minutes", type=float, default=7.5, help="the time for each part")
+    parser.add_argument("--parts", nargs="+", help="all by default")
+    parser.add_argument("--tiny", action="store_true", help="only shows that this script works")
+    options, started = parser.parse_args(), time.monotonic()
+    work, page = TINY if options.tiny else FULL, Page(options.out)
+    if set(options.parts or ()) - set(parts := ["training", *work.attacked]):
+        parser.error(f"the parts are {', '.join(parts)}")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+    with contextlib.closing(Contender("step_jax")) as ours:
+        (platform, description), (precision, memory) = ours("describe"), ours("abilities")
+    page.write(f"\n# {description}")
+    if platform == "cpu" and not options.tiny:
+        page.write("\nJAX finds no accelerator. Install its plugin, such as `jax[cuda13]`.")
+        return 1
+
+    for part in options.parts or parts:
+        deadline = time.monotonic() + 60 * options.minutes
+        if part == "training":
+            write_training(page, work, platform, precision, memory, deadline - _SECONDS_FOR_TIMING)
+        else:
+            write_attacks(page, part, work, platform, deadline)
     page.write(f"\nThis took {(time.monotonic() - started) / 60:.1f} minutes.")
     return page.failed
 

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import robust_vit_jax as rv
+from robust_vit_jax.attacks.losses import cross_entropy
+from robust_vit_jax.attacks.precision import rounded_victim
+from robust_vit_jax.attacks.protocol import Victim
 from robust_vit_jax.config.resolve import resolve
 from robust_vit_jax.experiment.build_step import for_training, with_verified_attention
 from robust_vit_jax.models.classifier import with_rounded_kernels
@@ -57,6 +60,19 @@ def errors(method: str, fast: rv.Classifier, *batch: np.ndarray) -> dict[str, tu
     }
 
 
+def attack_errors(model: rv.Classifier, x: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
+    """As `errors`, for the input gradient in float16, which evaluations take on a GPU."""
+    mesh, exact = make_mesh(1), Victim(model)
+
+    @functools.partial(jax.jit, compiler_options=compiler_options(mesh))
+    def gradient(victim: Victim) -> jax.Array:
+        return jax.grad(lambda x: cross_entropy(victim(x, jax.random.key(0)), labels).sum())(x)
+
+    rounded = jax.tree.map(lambda w: np.asarray(w).astype(np.float16).astype(np.float32), exact)
+    fast, expected = rounded_victim(model, exact, "float16", mesh, x.shape), gradient(exact)
+    return distance(gradient(fast), expected), distance(gradient(rounded), expected)
+
+
 def check(name: str, sizes: dict[str, Any]) -> tuple[list[str], bool]:
     """The cells of that model's row, and whether its fast path is in use and right."""
     config, mesh = resolve({"layout": "accelerator", "batch_size": 8}), make_mesh(1)
@@ -65,10 +81,12 @@ def check(name: str, sizes: dict[str, Any]) -> tuple[list[str], bool]:
     params = jax.tree.map(
         lambda w: w + random.normal(0, 0.02, w.shape), jax.device_get(model.params)
     )
-    wanted = for_training(model.replace(params=jax.device_put(params)), config, mesh)
+    model = model.replace(params=jax.device_put(params))
+    wanted = for_training(model, config, mesh)
     fast = with_verified_attention(wanted, config, mesh)
     images = random.random((config.batch_size, *model.input_shape), np.float32)
     found = errors("at", fast, images, np.arange(config.batch_size))
+    found["attack in float16"] = attack_errors(model, images, np.arange(config.batch_size))
     arithmetic, kept = fast.network.arithmetic, fast.network == wanted.network
     attention = getattr(arithmetic.fused_attention, "implementation", "none")
     right = all(error < ALLOWED_RATIO * yardstick for error, yardstick in found.values())

@@ -45,7 +45,7 @@ def load_subject(name: str, folder: Path, count: int, test_set: str | None = Non
         images, labels = (array[:count] for array in load_images(folder, test_set))
     else:
         images, labels = _own_images(model, config, count)
-    return Subject(Path(name).name, model, _exported(model), images, labels, threat)
+    return Subject(Path(name).name, model, exported(model), images, labels, threat)
 
 
 def _own_images(
@@ -61,7 +61,7 @@ def _own_images(
     return images, np.array([label for _, label in examples])
 
 
-def _exported(model: rv.Classifier) -> torch.nn.Module:
+def exported(model: rv.Classifier) -> torch.nn.Module:
     with tempfile.TemporaryDirectory() as folder:
         module = runpy.run_path(str(rv.export(model, folder) / "robust_model.py"))["RobustModel"]()
     return module.eval().requires_grad_(False)

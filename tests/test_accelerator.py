@@ -1,5 +1,6 @@
 """`make accelerator`, in its tiny form."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -24,9 +25,12 @@ def results(tmp_path, minutes, status):
 def test_it_checks_trains_and_times(tmp_path):
     page = results(tmp_path, 14, 0)
     assert "| `vit` | bfloat16 | xla |" in page
-    assert page.count("| fine |") == 4
+    assert page.count("| fine |") == 9
     assert re.search(r"\| ours \| [\d.]+ \| \d+% \| [\d.]+× \|", page)
+    timed = re.findall(r"\| `([\w.]+)` \| `(\w+)` (?:\| [\d.]+ ){2}\| [\d.]+× \|", page)
+    ours = itertools.product(["native", "rv.from_torch"], ["standard", "adaptive"])
+    assert timed == [("pyautoattack", "standard"), *ours]
 
 
 def test_what_does_not_finish_in_time_is_stopped_and_named(tmp_path):
-    assert results(tmp_path, 0, 1).count("out of time") == 4
+    assert results(tmp_path, 0, 1).count("out of time") == 9

@@ -11,7 +11,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import robust_vit_jax as rv
-from benchmarks.layouts import ALLOWED_RATIO, distance, errors, passes
+from benchmarks.layouts import ALLOWED_RATIO, attack_errors, distance, errors, passes
 from robust_vit_jax.experiment.build_step import build_step_settings, for_training
 from robust_vit_jax.models.arithmetic import Arithmetic
 from robust_vit_jax.models.fused_attention import FusedAttention
@@ -44,6 +44,13 @@ def test_logits_and_gradients_are_float32s_but_for_rounding(kind, method):
     found = errors(method, model, *random_batch(8, model.input_shape))
     for name, (error, yardstick) in found.items():
         assert 0 < error < ALLOWED_RATIO * yardstick < 1, name
+
+
+@pytest.mark.parametrize("kind", slow_except(["vit"], KINDS))
+def test_an_attacks_gradient_in_float16_is_float32s_but_for_rounding(kind):
+    model = tiny_model(kind)
+    error, yardstick = attack_errors(model, *random_batch(8, model.input_shape))
+    assert 0 < error < ALLOWED_RATIO * yardstick < 1
 
 
 @pytest.mark.parametrize("kind", slow_except(["vit"], KINDS))
