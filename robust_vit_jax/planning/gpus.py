@@ -1,8 +1,16 @@
 """The GPUs that a run can be planned for."""
 
 import dataclasses
+from typing import NamedTuple
 
-from robust_vit_jax.attacks.protocol import PRECISIONS
+
+class Peak(NamedTuple):
+    """The TFLOP/s of dense products. A card that lacks a precision computes it in float32."""
+
+    float32: float
+    tensorfloat32: float
+    float16: float
+    bfloat16: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,8 +20,6 @@ class Gpu:
     Attributes:
         memory: the device memory in bytes.
         bandwidth: the memory bandwidth in bytes per second.
-        teraflops: the peak rate of dense products in each of `PRECISIONS`. A card that lacks one
-            computes it in float32.
         capability: the CUDA compute capability, in XLA's text format.
         cores: the number of streaming multiprocessors.
         lanes: the floating-point units of one core.
@@ -25,7 +31,7 @@ class Gpu:
     title: str
     memory: int
     bandwidth: float
-    teraflops: tuple[float, ...]
+    teraflops: Peak
     capability: str
     cores: int
     lanes: int
@@ -35,23 +41,23 @@ class Gpu:
     shared_memory: int
 
     def peak(self, precision: str) -> float:
-        return 1e12 * self.teraflops[PRECISIONS.index(precision)]
+        return 1e12 * float(getattr(self.teraflops, precision))
 
 
 _MIB = 2**20
 # fmt: off
-_A100 = Gpu("A100 SXM 80 GB", 81_158 * _MIB, 2.039e12, (19.5, 156, 312, 312),
+_A100 = Gpu("A100 SXM 80 GB", 81_158 * _MIB, 2.039e12, Peak(19.5, 156, 312, 312),
             "major: 8", 108, 64, 2048, 1.41, 40 * _MIB, 164 * 1024)
 GPUS = {
-    "h100": Gpu("H100 SXM", 81_008 * _MIB, 3.352e12, (67, 495, 989, 989),
+    "h100": Gpu("H100 SXM", 81_008 * _MIB, 3.352e12, Peak(67, 495, 989, 989),
                 "major: 9 feature_extension: ACCELERATED_FEATURES",
                 132, 128, 2048, 1.98, 50 * _MIB, 228 * 1024),
     "a100": _A100,
     "a100-40gb": dataclasses.replace(
         _A100, title="A100 SXM 40 GB", memory=40_337 * _MIB, bandwidth=1.555e12),
-    "l4": Gpu("L4", 22_478 * _MIB, 0.3e12, (30.3, 60, 121, 121),
+    "l4": Gpu("L4", 22_478 * _MIB, 0.3e12, Peak(30.3, 60, 121, 121),
               "major: 8 minor: 9", 58, 128, 1536, 2.04, 48 * _MIB, 100 * 1024),
-    "t4": Gpu("T4", 14_912 * _MIB, 0.32e12, (8.1, 8.1, 65, 8.1),
+    "t4": Gpu("T4", 14_912 * _MIB, 0.32e12, Peak(8.1, 8.1, 65, 8.1),
               "major: 7 minor: 5", 40, 64, 1024, 1.59, 4 * _MIB, 64 * 1024),
 }
 # fmt: on
