@@ -129,7 +129,9 @@ def test_memory_does_not_follow_the_number_of_batches():
         tracemalloc.stop()
         return most
 
-    assert peak(80) < 1.5 * peak(8)
+    # The first call also pays for imports and tracing, unless an earlier test has.
+    few, many = (min(peak(count), peak(count)) for count in (8, 80))
+    assert many < 1.5 * few
 
 
 @pytest.mark.parametrize(
