@@ -21,10 +21,11 @@ from robust_vit_jax.experiment.build_step import (
 )
 from robust_vit_jax.models.arithmetic import PRECISIONS, Arithmetic, matmul
 from robust_vit_jax.runtime import devices
+from robust_vit_jax.runtime.accelerator import share_gpu_memory
 from robust_vit_jax.training.sharding import compile_step
 from robust_vit_jax.training.step import StepSettings, initial_state
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some too.
+share_gpu_memory()  # PyTorch needs some too.
 _run: dict[Any, Any] = {}
 
 
@@ -36,9 +37,8 @@ def describe() -> tuple[str, str]:
 
 def abilities() -> tuple[str, int]:
     """The precision that training takes, and the bytes that JAX may use on an accelerator."""
-    return devices.fastest_precision(devices.local_mesh()), (
-        jax.devices()[0].memory_stats() or {}
-    ).get("bytes_limit", 0)
+    memory = jax.devices()[0].memory_stats() or {}
+    return devices.fastest_precision(devices.local_mesh()), memory.get("bytes_limit", 0)
 
 
 def quickstart(keys: dict[str, Any], workdir: str) -> dict[str, Any]:

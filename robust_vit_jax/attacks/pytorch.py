@@ -164,7 +164,7 @@ class _Bridge:
     ) -> Opened:
         """Opens the module. With `inner`, those have the gradient in place of the outputs."""
         if (bridge := self._opened.get(how := (through, inner, tempering))) is None:
-            bridge = self._opened[how] = _OpenedBridge(self._module, self._precision, *how)
+            bridge = self._opened[how] = _OpenedBridge(self._module, *how)
         outputs, *others = jnp.unstack(bridge(images, key, rows), axis=1)
         return Opened(outputs, others, bridge.obstacles, bridge.connected, bridge.last)
 
@@ -288,12 +288,11 @@ class _OpenedBridge(_Bridge):
     def __init__(
         self,
         module: Any,
-        precision: str,
         through: tuple[str, ...],
         inner: bool,
         tempering: Tempering | None,
     ) -> None:
-        super().__init__(module, precision)
+        super().__init__(module, "float32")  # A repaired model is never rounded.
         self._through, self._inner, self._tempering = through, inner, tempering
         self.last: tuple[int, ...] | None = None
         self.obstacles: frozenset[str] = frozenset()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from robust_vit_jax.attacks import protocol
+from robust_vit_jax.attacks.precision import CHOICES as ATTACK_PRECISIONS
 from robust_vit_jax.config import rules
 from robust_vit_jax.config.code_files import as_reference
 from robust_vit_jax.config.derived import NO_BUDGET, loss_depends_on_micro_batches
@@ -374,7 +374,7 @@ KEYS = {
     "eval.curve": Key((), several(number()), FREE, "Values of ε at which accuracy is plotted."),
     "eval.curve_attacks": Key(",".join(DEFAULT_CURVE_ATTACKS), _attacks, FREE,
         "Attacks that run at each ε of eval.curve."),
-    "eval.precision": Key("auto", one_of("precision", ("auto", *protocol.PRECISIONS)), FREE,
+    "eval.precision": Key("auto", one_of("precision", ATTACK_PRECISIONS), FREE,
         "Precision of the attacks' passes: float32, tensorfloat32, float16 or bfloat16. auto uses "
         "an accelerator's tensor cores. Verdicts are always float32."),
     "eval.save_adversarial": Key(False, boolean, FREE,

@@ -1,5 +1,6 @@
 """`rv.from_torch`."""
 
+import collections
 import gc
 import os
 import subprocess
@@ -29,6 +30,7 @@ class Linear(nn.Module):
         by_channel = WEIGHTS.reshape(4, 4, 3, 10).transpose(2, 0, 1, 3).reshape(48, 10)
         self.weights = nn.Parameter(torch.tensor(by_channel))
         self.forward_passes, self.backward_passes, self.types = 0, 0, set()
+        self.backward_types = collections.Counter()
 
     def forward(self, x):
         x -= 0.5  # Real modules change their input in place, and view it.
@@ -41,6 +43,7 @@ class Linear(nn.Module):
 
     def count_backward(self, cotangent):
         self.backward_passes += len(cotangent)
+        self.backward_types[cotangent.dtype] += len(cotangent)
         self.types.add((cotangent.dtype, True))
 
 
@@ -96,6 +99,8 @@ def test_16_bit_passes_run_under_autocast_and_verdicts_do_not(name):
     report = rv.evaluate(rv.from_torch(module), IMAGES, LABELS, **settings)
     assert report["accuracy"]["apgd_t"] == pytest.approx(100 * ROBUST.mean())
     assert {(getattr(torch, name), True), (torch.float32, False)} <= module.types
+    # Only the few runs that are repeated take their gradients in float32.
+    assert module.backward_types[getattr(torch, name)] > 0.9 * module.backward_passes
 
 
 class Doubling(torch.autograd.Function):

@@ -195,6 +195,7 @@ def test_a_classifiers_passes_use_the_accelerators_arithmetic_and_are_as_strong(
     assert (exact["precision"], fast["precision"]) == ("float32", name)
     assert exact["accuracy"]["natural"] == fast["accuracy"]["natural"] == 100
     assert 10 < fast["accuracy"]["pgd20"] <= exact["accuracy"]["pgd20"] < 90
+    assert fast["accuracy"]["pgd20"] == pytest.approx(exact["accuracy"]["pgd20"], abs=1)
 
 
 @pytest.mark.slow
