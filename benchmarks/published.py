@@ -58,6 +58,7 @@ def measure(subject: Subject, column: str, workdir: Path, seed: int) -> dict[str
             precision=precision,
             workdir=workdir,
             seed=seed,
+            allow_training_images=True,  # They fill up a small test set; only attacks are compared.
         )
         passes = sum(report["passes"][attack].values())
         found = {"accuracy": report["accuracy"][attack], "passes": passes}

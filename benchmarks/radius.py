@@ -58,7 +58,9 @@ def main() -> int:
     print(f"| {' | '.join(header)} |\n|---|" + "--:|" * (len(header) - 1), flush=True)
     for name in flags.networks:
         _, model, _, images, labels, threat, _ = load_subject(name, flags.folder, flags.images)
-        eps, settings = threat.eps, {"norm": threat.norm, "seed": flags.seed}
+        # A run's training images fill up a small test set; only attacks are compared.
+        settings = {"norm": threat.norm, "seed": flags.seed, "allow_training_images": True}
+        eps = threat.eps
         for attack in ("radius", _ADAPTIVE):  # Only a whole run compiles every batch size.
             measure(model, images, labels, attack, eps=eps, **settings)
         search = measure(model, images, labels, "radius", eps=eps, **settings)

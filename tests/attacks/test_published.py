@@ -34,3 +34,10 @@ def test_adaptive_lies_between_the_proved_bound_and_the_best_attack(real_images,
     found = accuracies(real_images, tmp_path, flags)
     assert 48.0 <= found["cifar_cnn_a_mix_200_adaptive"] <= 53.0
     assert 76.0 <= found["mnist_cnn_a_adv_200_adaptive"] <= 76.5
+
+
+def test_a_run_with_few_test_images_is_attacked_on_its_other_images_too(finished, tmp_path):
+    tested = json.loads((finished / "report.json").read_text())["examples"]
+    flags = f"--networks {finished} --columns adaptive --images {tested + 400}"
+    (name,) = accuracies(tmp_path, tmp_path, flags)
+    assert int(name.split("_")[1]) > tested
