@@ -17,7 +17,7 @@ def for_devices(network: Network, mesh: Mesh, precision: str, layout: str) -> Ne
     """Returns the network in that precision and layout, with fused attention where it applies."""
     arithmetic = Arithmetic(precision, layout)
     if arithmetic.activations != "float32":
-        arithmetic = Arithmetic(precision, layout, _fused_attention(network, mesh))
+        arithmetic = Arithmetic(precision, layout, _fused_attention(network, mesh, precision))
     return network.clone(arithmetic=arithmetic)
 
 
@@ -50,12 +50,12 @@ def verified(network: Network, batch_per_device: int, alone: bool = False) -> Ne
     return network.clone(arithmetic=dataclasses.replace(network.arithmetic, fused_attention=None))
 
 
-def _fused_attention(network: Network, mesh: Mesh) -> FusedAttention | None:
+def _fused_attention(network: Network, mesh: Mesh, precision: str) -> FusedAttention | None:
     """Returns the fused attention that suits the network and the devices, if there is one."""
     if not isinstance(network, Transformer):
         return None
-    if platform_of(mesh) == "cpu":
-        return FusedAttention("xla", mesh.abstract_mesh)
+    if platform_of(mesh) == "cpu":  # JAX's attention has no float16 there.
+        return None if precision == "float16" else FusedAttention("xla", mesh.abstract_mesh)
     head_width = network.width // network.heads
     has_kernel = platform_of(mesh) == "gpu" and fastest_precision(mesh) == "bfloat16"
     if has_kernel and head_width % 8 == 0 and head_width <= 128:

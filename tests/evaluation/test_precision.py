@@ -183,7 +183,7 @@ def test_a_tpu_is_asked_for_three_passes_in_every_product_but_the_heads():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
-def test_a_classifiers_passes_use_the_accelerators_arithmetic_and_are_as_strong(name):
+def test_a_classifiers_passes_use_the_accelerators_arithmetic_and_are_as_strong(name, capsys):
     model = tiny_model(image_size=4, num_classes=10)
     attacked = precision.rounded_victim(model, Victim(model), name, make_mesh(), (8, 4, 4, 3))
     program = jax.jit(lambda victim: victim(IMAGES, None)).lower(attacked).as_text()
@@ -193,6 +193,7 @@ def test_a_classifiers_passes_use_the_accelerators_arithmetic_and_are_as_strong(
         rv.evaluate(model, IMAGES, labels, precision=each, **settings) for each in ("auto", name)
     )
     assert (exact["precision"], fast["precision"]) == ("float32", name)
+    assert "Fused attention" not in capsys.readouterr().err
     assert exact["accuracy"]["natural"] == fast["accuracy"]["natural"] == 100
     assert 10 < fast["accuracy"]["pgd20"] <= exact["accuracy"]["pgd20"] < 90
     assert fast["accuracy"]["pgd20"] == pytest.approx(exact["accuracy"]["pgd20"], abs=1)
