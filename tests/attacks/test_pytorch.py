@@ -29,22 +29,20 @@ class Linear(nn.Module):
         super().__init__()
         by_channel = WEIGHTS.reshape(4, 4, 3, 10).transpose(2, 0, 1, 3).reshape(48, 10)
         self.weights = nn.Parameter(torch.tensor(by_channel))
-        self.forward_passes, self.backward_passes, self.types = 0, 0, set()
-        self.backward_types = collections.Counter()
+        self.forward_passes, self.backward_passes, self.types = 0, 0, collections.Counter()
 
     def forward(self, x):
         x -= 0.5  # Real modules change their input in place, and view it.
         logits = x.view(len(x), -1) @ self.weights
         self.forward_passes += len(x)
-        self.types.add((logits.dtype, False))
+        self.types[logits.dtype, False] += len(x)
         if logits.requires_grad:  # A hook on the tensor would be tried as a custom gradient.
             logits.grad_fn.register_prehook(lambda cotangents: self.count_backward(*cotangents))
         return {"logits": logits}
 
     def count_backward(self, cotangent):
         self.backward_passes += len(cotangent)
-        self.backward_types[cotangent.dtype] += len(cotangent)
-        self.types.add((cotangent.dtype, True))
+        self.types[cotangent.dtype, True] += len(cotangent)
 
 
 def convolutional():
@@ -98,9 +96,9 @@ def test_16_bit_passes_run_under_autocast_and_verdicts_do_not(name):
     settings = {"eps": 0.01, "attacks": "apgd_t", "precision": name}
     report = rv.evaluate(rv.from_torch(module), IMAGES, LABELS, **settings)
     assert report["accuracy"]["apgd_t"] == pytest.approx(100 * ROBUST.mean())
-    assert {(getattr(torch, name), True), (torch.float32, False)} <= module.types
+    assert {(getattr(torch, name), True), (torch.float32, False)} <= module.types.keys()
     # Only the few runs that are repeated take their gradients in float32.
-    assert module.backward_types[getattr(torch, name)] > 0.9 * module.backward_passes
+    assert module.types[getattr(torch, name), True] > 0.9 * module.backward_passes
 
 
 class Doubling(torch.autograd.Function):
